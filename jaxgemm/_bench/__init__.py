@@ -1,0 +1,1 @@
+"""Benchmarks: suites of cases, and the runner that checks and times their contenders."""

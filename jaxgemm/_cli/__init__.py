@@ -1,0 +1,1 @@
+"""The `jaxgemm` command: one module per subcommand."""

@@ -1,0 +1,1 @@
+"""The search for the fastest backend and config of each product."""
