@@ -1,0 +1,30 @@
+"""Fused matrix products for JAX, on Pallas and OpenCL kernels."""
+
+from jaxgemm import activations, reference
+from jaxgemm._api.drop_ins import dot_general, matmul
+from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
+from jaxgemm._api.packed import Packed, prepack
+from jaxgemm._api.products import gemm, gemm_reshaped
+from jaxgemm._errors import UnsupportedError
+from jaxgemm._explain import explain
+from jaxgemm._opencl.config import OpenCLConfig
+
+__all__ = [
+    "OpenCLConfig",
+    "Packed",
+    "UnsupportedError",
+    "activations",
+    "dot_general",
+    "explain",
+    "gemm",
+    "gemm_reshaped",
+    "interleave_4x4",
+    "matmul",
+    "matrix_add",
+    "prepack",
+    "reference",
+    "reshape_lhs",
+    "reshape_rhs",
+    "transpose",
+    "transpose_1xw",
+]

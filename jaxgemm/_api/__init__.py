@@ -1,0 +1,1 @@
+"""The public operations: they check and normalise their arguments, then bind a primitive."""

@@ -1,0 +1,150 @@
+"""`matmul` and `dot_general`, which stand in for JAX's own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm import _checks, _plan
+from jaxgemm._api.multiply import Labelled, kernel_precision, multiply
+from jaxgemm._api.packed import Packed
+from jaxgemm._api.products import factor, label_matrices, unpacked
+from jaxgemm._errors import UnsupportedError
+from jaxgemm._plan import Request
+from jaxgemm._primitive import sharding
+from jaxgemm._primitive.labels import Labels, without
+from jaxgemm._problem import FLOAT_TYPES
+
+_JAX_HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
+
+
+def matmul(
+    a: ArrayLike | Packed,
+    b: ArrayLike | Packed,
+    *,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    reduction_order: Any = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """As `jnp.matmul`. With `backend=None`, what the kernels do not cover (integers, complex) goes to XLA."""
+    a, b = factor("a", a, 1), factor("b", b, 1)
+    _checks.product_shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
+    options = _options(precision, preferred_element_type, out_sharding, reduction_order)
+    out_dtype = _checks.result_type(a, b) if preferred_element_type is None else preferred_element_type
+    weak_type = preferred_element_type is None and all(getattr(x, "weak_type", False) for x in (a, b))
+    return _product(
+        jnp.matmul, a, b, label_matrices(a, b), _checks.canonical(out_dtype), weak_type, options, backend
+    )
+
+
+def dot_general(
+    lhs: ArrayLike | Packed,
+    rhs: ArrayLike | Packed,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    reduction_order: Any = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """As `lax.dot_general`. With `backend=None`, what the kernels do not cover goes to XLA."""
+    lhs, rhs = factor("lhs", lhs, 0), factor("rhs", rhs, 0)
+    numbers = tuple(
+        tuple(tuple(np.atleast_1d(axes).astype(int).tolist()) for axes in pair) for pair in dimension_numbers
+    )
+    preferred = None if preferred_element_type is None else _checks.canonical(preferred_element_type)
+    result = _dot_result(
+        *((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in (lhs, rhs)), numbers, preferred
+    )
+    options = _options(precision, preferred_element_type, out_sharding, reduction_order)
+    on_xla = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
+    return _product(
+        on_xla, lhs, rhs, label_dot(lhs, rhs, numbers), result.dtype, result.weak_type, options, backend
+    )
+
+
+def label_dot(
+    lhs: jax.Array | Packed, rhs: jax.Array | Packed, numbers: Any
+) -> tuple[Labelled, Labelled, Labels]:
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
+    paired = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True))
+    lhs_labels = tuple(range(lhs.ndim))
+    rhs_labels = tuple(paired.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
+    out = (*lhs_batch, *without(lhs_labels + rhs_labels, tuple(paired.values())))
+    return Labelled.of(lhs, lhs_labels), Labelled.of(rhs, rhs_labels), out
+
+
+def beyond_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any]) -> str | None:
+    """What no kernel covers in a product with `lax.dot_general`'s keyword `options`, if anything."""
+    if not all(isinstance(size, int) for size in (*a.shape, *b.shape)):
+        return "symbolic shapes"
+    # JAX refuses to promote the 8-bit floats, and takes them in a product all the same.
+    if any(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype not in FLOAT_TYPES for x in (a, b)) or not (
+        out_dtype in FLOAT_TYPES and jnp.promote_types(a.dtype, b.dtype) in FLOAT_TYPES
+    ):
+        return f"{a.dtype} times {b.dtype} giving {out_dtype}"
+    if kernel_precision(options.get("precision")) is None:
+        return f"the dot algorithm {options.get('precision') or 'that is the default precision'}"
+    if options.get("reduction_order") is not None:
+        return "a fixed reduction_order"
+    wanted = options.get("out_sharding")
+    specs = [
+        getattr(wanted, "spec", wanted),
+        *(getattr(getattr(x, "aval", x), "sharding", None) for x in (a, b)),
+    ]
+    specs = [getattr(spec, "spec", spec) for spec in specs]
+    if any(getattr(spec, "unreduced", None) or getattr(spec, "reduced", None) for spec in specs):
+        return "reduced or unreduced shardings"
+    return None
+
+
+def _options(precision: Any, preferred: Any, out_sharding: Any, reduction_order: Any) -> dict[str, Any]:
+    options = {"precision": precision, "preferred_element_type": preferred, "out_sharding": out_sharding}
+    if reduction_order is None:
+        return options
+    if not _JAX_HAS_REDUCTION_ORDER:
+        raise UnsupportedError(
+            f"No backend honours reduction_order on JAX {jax.__version__}. A newer JAX's XLA does."
+        )
+    return options | {"reduction_order": reduction_order}
+
+
+@functools.lru_cache(maxsize=256)
+def _dot_result(lhs: Any, rhs: Any, numbers: Any, preferred: np.dtype | None) -> Any:
+    """Has JAX check the dimension numbers and name the result's type."""
+    operands = (jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in (lhs, rhs))
+    return jax.eval_shape(lambda a, b: lax.dot_general(a, b, numbers, None, preferred), *operands)
+
+
+def _product(
+    on_xla: Callable[..., jax.Array],
+    a: jax.Array | Packed,
+    b: jax.Array | Packed,
+    labelled: tuple[Labelled, Labelled, Labels],
+    out_dtype: np.dtype,
+    weak_type: bool,
+    options: dict[str, Any],
+    backend: str | None,
+) -> jax.Array:
+    request = Request.parse(backend)
+    if why := beyond_kernels(a, b, out_dtype, options):
+        _plan.plan_without_kernel(why, request)
+        return on_xla(unpacked(a), unpacked(b), **options)
+    wanted = options["out_sharding"]
+    if isinstance(wanted, PartitionSpec):
+        wanted = NamedSharding(jax.sharding.get_abstract_mesh(), wanted)
+    precision = kernel_precision(options["precision"])
+    assert precision is not None
+    types = _checks.gemm_types(a, b, None, out_dtype)
+    result = multiply(*labelled, types, precision, request, weak_type=weak_type, wanted=wanted)
+    return result if wanted is None else sharding.reshard(result, wanted)

@@ -1,0 +1,83 @@
+"""Addition, the transpose and Arm's packed layouts."""
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxgemm import _checks
+from jaxgemm._layout import Layout
+from jaxgemm._plan import Request
+from jaxgemm._primitive.add import add
+from jaxgemm._primitive.labels import Packing
+from jaxgemm._primitive.rearrange import rearrange
+from jaxgemm._problem import accumulator_type
+
+
+def matrix_add(a: ArrayLike, b: ArrayLike, *, beta: ArrayLike = 1.0, backend: str | None = None) -> jax.Array:
+    """`a + beta * b` for float arrays of equal shape, rounded once. With beta = 0, b cannot reach the result."""
+    a, b = _checks.summands(a, b)
+    return add(a, b, _checks.scalar("beta", beta, accumulator_type(a.dtype)), Request.parse(backend))
+
+
+def transpose(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
+    """Swaps the last two axes, moving elements bit for bit."""
+    return rearrange(_checks.array("x", x, 2), None, True, Request.parse(backend))
+
+
+def transpose_1xw(x: ArrayLike, w: int | None = None, *, backend: str | None = None) -> jax.Array:
+    """Transposes runs of w elements, by default 16 bytes: `(..., r, c)` to `(..., ceil(c / w), r * w)`.
+
+    `out[j // w, i * w + j % w] = x[i, j]`, padded with zeros.
+    """
+    x = _checks.array("x", x, 2)
+    return _pack(x, _checks.layout_1xw(w, x.dtype), True, backend)
+
+
+def interleave_4x4(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
+    """Interleaves each four rows: `(..., r, c)` to `(..., ceil(r / 4), 4 * c)`.
+
+    `out[i // 4, 4 * j + i % 4] = x[i, j]`, padded with zeros.
+    """
+    return _pack(_checks.array("x", x, 2), _checks.LAYOUT_4X4, False, backend)
+
+
+def reshape_lhs(
+    a: ArrayLike,
+    *,
+    m0: int,
+    k0: int,
+    v0: int = 1,
+    transpose: bool = False,
+    interleave: bool = False,
+    backend: str | None = None,
+) -> jax.Array:
+    """Packs `(..., m, k)` in zero-padded blocks of m0 by k0, with v0 blocks down the matrix to a packed row.
+
+    `transpose` stores each block by columns; `interleave` makes the v0 blocks take turns.
+    """
+    return _pack(
+        _checks.array("a", a, 2), _checks.lhs_layout(m0, k0, v0, transpose, interleave), False, backend
+    )
+
+
+def reshape_rhs(
+    b: ArrayLike,
+    *,
+    n0: int,
+    k0: int,
+    h0: int = 1,
+    transpose: bool = False,
+    interleave: bool = False,
+    backend: str | None = None,
+) -> jax.Array:
+    """Packs `(..., k, n)` in zero-padded blocks of k0 by n0, with h0 blocks across the matrix to a packed row.
+
+    `transpose` stores each block by columns; `interleave` makes the h0 blocks take turns.
+    """
+    return _pack(
+        _checks.array("b", b, 2), _checks.rhs_layout(n0, k0, h0, transpose, interleave), True, backend
+    )
+
+
+def _pack(x: jax.Array, layout: Layout, k_first: bool, backend: str | None) -> jax.Array:
+    lines, k = x.shape[-2:][:: -1 if k_first else 1]
+    return rearrange(x, Packing(layout, lines, k), k_first, Request.parse(backend))

@@ -1,0 +1,122 @@
+"""From checked arguments to the product primitive: the one road that every public product takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm import _activation, _checks
+from jaxgemm._api.packed import Packed
+from jaxgemm._plan import Request
+from jaxgemm._primitive import operation
+from jaxgemm._primitive.gemm import gemm_p
+from jaxgemm._primitive.labels import Labels, Packing
+from jaxgemm._primitive.product import Axes, Gemm
+from jaxgemm._problem import FLOAT_TYPES
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """An array, packed or not, with a label for each axis."""
+
+    data: jax.Array
+    labels: Labels
+    packing: Packing | None = None
+
+    @classmethod
+    def of(cls, x: jax.Array | Packed, labels: Sequence[int]) -> "Labelled":
+        if not isinstance(x, Packed):
+            return cls(x, tuple(labels))
+        if x._packing and not x._transposed:
+            labels = (*labels[:-2], labels[-1], labels[-2])
+        return cls(x._data, tuple(labels), x._packing)
+
+    def drop(self, labels: Sequence[int]) -> "Labelled":
+        """Without these axes of size 1: an operand is shared along an axis by not having it."""
+        axes = [axis for axis, label in enumerate(self.labels) if label in labels]
+        kept = tuple(label for label in self.labels if label not in labels)
+        return Labelled(lax.squeeze(self.data, axes), kept, self.packing) if axes else self
+
+
+def broadcasting(x: jax.Array, out: Labels) -> Labelled:
+    """`x` labelled so that it broadcasts against `out`."""
+    labels = out[len(out) - x.ndim :]
+    return Labelled(x, labels).drop([label for label, size in zip(labels, x.shape, strict=True) if size == 1])
+
+
+def kernel_precision(precision: Any) -> lax.Precision | None:
+    """The one precision that serves both operands; None for a dot algorithm, which kernels do not honour."""
+    precision = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        precision = lax.DotAlgorithmPreset[precision]
+    if precision is None or precision is lax.DotAlgorithmPreset.DEFAULT:
+        return lax.Precision.DEFAULT
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return None
+    pair = precision if isinstance(precision, tuple | list) and len(precision) == 2 else (precision,)
+    try:
+        return max(map(lax.Precision, pair), key=lambda one: one.value)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"Unknown precision {precision!r}. Pass 'default', 'high', 'highest', a lax.Precision or a pair of them."
+        ) from None
+
+
+def multiply(
+    a: Labelled,
+    b: Labelled,
+    out: Labels,
+    types: _checks.Types,
+    precision: lax.Precision,
+    request: Request,
+    *,
+    c: Labelled | None = None,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    activation: _activation.ActivationLike | _activation.Activation = None,
+    weak_type: bool = False,
+    wanted: Any = None,
+) -> jax.Array:
+    """`wanted` is the sharding that the caller will give the result."""
+    alpha, beta = _checks.scalar("alpha", alpha, types.acc), _checks.scalar("beta", beta, types.acc)
+    if _checks.is_statically(beta, 0):
+        c = None
+    if c and (c.data.dtype not in FLOAT_TYPES or c.data.dtype.itemsize > types.acc.itemsize):
+        c = replace(c, data=c.data.astype(types.acc))
+    given = [
+        *(replace(x, data=_converted(x.data, types.operands)) for x in (a, b)),
+        c,
+        None if _checks.is_statically(alpha, 1) else Labelled(alpha, ()),
+        None if c is None or _checks.is_statically(beta, 1) else Labelled(beta, ()),
+    ]
+    # The cotangent of a wider result may not fit f16's range. It always fits bf16's.
+    outgrows = types.operands == np.float16 and types.out != np.float16
+    op = Gemm(
+        axes=Axes(*(x and x.labels for x in given)),  # type: ignore[arg-type]
+        out=out,
+        out_dtype=types.out,
+        cotangent_dtype=types.acc if outgrows else types.operands,
+        request=request,
+        a_packing=a.packing,
+        b_packing=b.packing,
+        precision=precision,
+        half_sums=types.half_sums,
+        weak_type=weak_type,
+    )
+    operands = operation.agree(op, [x.data for x in given if x], wanted)
+    if activation is not None and not isinstance(activation, _activation.Activation):
+        (result,) = operation.result_avals(op, [jax.typeof(x) for x in operands])
+        traced = _activation.trace(activation, result.update(dtype=types.acc, weak_type=False))
+        if isinstance(traced, _activation.Unfused):
+            (total,) = gemm_p.bind(*operands, op=replace(op, out_dtype=types.acc, unfused=traced.reason))
+            return traced.function(total).astype(types.out)
+        activation = traced
+    return gemm_p.bind(*operands, op=replace(op, activation=activation))[0]
+
+
+def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return x if x.dtype == dtype else jnp.astype(x, dtype)

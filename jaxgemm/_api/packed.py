@@ -1,0 +1,101 @@
+"""Weights laid out once, for the kernel that will read them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxgemm import _checks, _plan
+from jaxgemm._backend import Config
+from jaxgemm._errors import UnsupportedError
+from jaxgemm._plan import Request
+from jaxgemm._primitive.labels import Packing
+from jaxgemm._primitive.rearrange import rearrange
+from jaxgemm._problem import Product, Shape
+from jaxgemm._target import find_target
+
+_TYPICAL_ROWS = 128  # of the a that weights will meet
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Packed:
+    """What `prepack` returns: a stand-in for the array that it was given, and a pytree with one leaf.
+
+    Batch axes are those of the leaf, so `scan` and `vmap` can take a stack of weights apart.
+    """
+
+    _data: Any
+    _packing: Packing | None  # None: the leaf is the array itself
+    _transposed: bool  # the array is (n, k)
+
+    @property
+    def shape(self) -> Shape:
+        if self._packing is None:
+            return self._data.shape
+        n, k = self._packing.lines, self._packing.k
+        return (*self._data.shape[:-2], *((n, k) if self._transposed else (k, n)))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._data.ndim
+
+    def unpack(self) -> jax.Array:
+        """The array that was packed."""
+        if self._packing is None:
+            return self._data
+        return rearrange(self._data, self._packing, not self._transposed, Request(), inverse=True)
+
+    def __repr__(self) -> str:
+        holds = f"{self.dtype}{list(self.shape)}" if hasattr(self._data, "shape") else repr(self._data)
+        return f"Packed({holds}, {self._packing.layout if self._packing else 'as given'})"
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[Packing | None, bool]]:
+        return (self._data,), (self._packing, self._transposed)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Packing | None, bool], leaves: tuple[Any]) -> "Packed":
+        return cls(*leaves, *static)
+
+
+def prepack(
+    b: ArrayLike, *, transpose: bool = False, backend: str | None = None, config: Config | None = None
+) -> Packed:
+    """Lays weights `(..., k, n)` out once for a backend's kernels. Use the result wherever `b` was used.
+
+    `transpose=True` is for weights stored `(..., n, k)`, which are then used with `transpose_b=True`.
+    """
+    request = Request.parse(backend, config)
+    b = _checks.array("b", b.unpack() if isinstance(b, Packed) else b, 2)
+    _checks.float_type("The type of b", b.dtype)
+    k, n = b.shape[-2:][:: -1 if transpose else 1]
+    if b.size == 0:
+        return Packed(b, None, bool(transpose))
+    try:
+        opencl = _reader(Product(m=_TYPICAL_ROWS, n=n, k=k, dtype=b.dtype, out_dtype=b.dtype), request)
+        layout = opencl and opencl.weight_layout(k, n, b.dtype, config)
+    except UnsupportedError:
+        if request.strict:
+            raise
+        layout = None
+    if layout is None:
+        return Packed(b, None, bool(transpose))
+    packing = Packing(layout, n, k)
+    data = rearrange(b, packing, not transpose, Request("opencl", strict=request.strict))
+    if not isinstance(data, jax.core.Tracer):
+        opencl.retain(data)
+    return Packed(data, packing, bool(transpose))
+
+
+def _reader(problem: Product, request: Request) -> Any:
+    """The OpenCL backend, if that is where products with these weights go. The others read plain arrays."""
+    target = find_target()
+    name = request.backend or _plan.plan(problem, request, target).backend
+    backend = _plan.open_backend(name, target)
+    return backend if name == "opencl" else None

@@ -1,0 +1,167 @@
+"""`gemm` and `gemm_reshaped`."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm import _checks, _plan, reference
+from jaxgemm._activation import ActivationLike
+from jaxgemm._api.multiply import Labelled, broadcasting, kernel_precision, multiply
+from jaxgemm._api.packed import Packed
+from jaxgemm._backend import Config
+from jaxgemm._opencl.config import OpenCLConfig, lhs_layout, rhs_layout
+from jaxgemm._plan import Request
+from jaxgemm._primitive.labels import Labels, Packing
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike | Packed,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    activation: ActivationLike = None,
+    precision: Any = None,
+    acc_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """`activation(alpha * op(a) @ op(b) + beta * c)`, evaluated in the accumulator's type and rounded once.
+
+    Args:
+        a: `(..., m, k)`, or `(..., k, m)` with `transpose_a`.
+        b: `(..., k, n)`, or `(..., n, k)` with `transpose_b`; may be `Packed`. Batch axes broadcast.
+        c: broadcasts to the result: `(n,)` is a bias. With beta = 0 it cannot reach the result.
+        alpha, beta: Python or traced scalars.
+        activation: the name of a `jax.nn` function, or a JAX callable that keeps the shape. An elementwise
+            one is fused into the kernel.
+        precision: as in `jnp.matmul`.
+        acc_dtype: `float16` permits f16 operands to be summed in f16. By default 16-bit types sum in f32.
+        out_dtype: by default `jnp.result_type(a, b)`.
+        backend: `"pallas"`, `"opencl"`, `"xla"`, or None for the fastest known.
+        config: an `OpenCLConfig`, or a config from `explain` or `tune`, for the forward product.
+
+    Returns:
+        `(..., m, n)`.
+
+    Raises:
+        UnsupportedError: if the named backend cannot do this here.
+    """
+    return _gemm(
+        factor("a", a, 2),
+        factor("b", b, 2),
+        c,
+        Request.parse(backend, config),
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        precision=precision,
+        acc_dtype=acc_dtype,
+        out_dtype=out_dtype,
+        alpha=alpha,
+        beta=beta,
+        activation=activation,
+    )
+
+
+def gemm_reshaped(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    m: int,
+    n: int,
+    k: int,
+    config: OpenCLConfig,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    activation: ActivationLike = None,
+    acc_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`gemm` of an `(m, k)` and a `(k, n)` matrix that are already in the layouts of `config`.
+
+    The kernel `"reshaped"` takes the results of `reshape_lhs` and `reshape_rhs`; `"reshaped_rhs"` takes a
+    plain `lhs`, and `"native"` two plain operands. Backends other than OpenCL unpack them first.
+    """
+    if not isinstance(config, OpenCLConfig):
+        raise TypeError(f"config must be the OpenCLConfig that describes the layouts, not {config!r}.")
+    m, n, k = (_checks.integer(name, size, 0) for name, size in (("m", m), ("n", n), ("k", k)))
+    a_layout, b_layout = lhs_layout(config), rhs_layout(config)
+    lhs = _checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
+    rhs = _checks.reshaped_operand("rhs", rhs, b_layout, n, k, k_first=True)
+    request = Request.parse(backend)
+    return _gemm(
+        Packed(lhs, a_layout and Packing(a_layout, m, k), True),
+        Packed(rhs, b_layout and Packing(b_layout, n, k), False),
+        c,
+        Request("opencl", config, request.strict) if request.backend in (None, "opencl") else request,
+        acc_dtype=acc_dtype,
+        out_dtype=out_dtype,
+        alpha=alpha,
+        beta=beta,
+        activation=activation,
+    )
+
+
+def factor(name: str, x: Any, min_rank: int) -> jax.Array | Packed:
+    return x if isinstance(x, Packed) else _checks.array(name, x, min_rank)
+
+
+def unpacked(x: jax.Array | Packed) -> jax.Array:
+    return x.unpack() if isinstance(x, Packed) else x
+
+
+def label_matrices(
+    a: jax.Array | Packed, b: jax.Array | Packed, transpose_a: bool = False, transpose_b: bool = False
+) -> tuple[Labelled, Labelled, Labels]:
+    """The labels of `op(a) @ op(b)`, whose batch axes broadcast. A vector has only k."""
+    rank = max(a.ndim, b.ndim, 2) - 2
+    m, n, k = rank, rank + 1, rank + 2
+
+    def batch_sizes(x: jax.Array | Packed) -> dict[int, int]:
+        return dict(zip(range(rank - x.ndim + 2, rank), x.shape[:-2], strict=True))
+
+    def labelled(x: jax.Array | Packed, other: jax.Array | Packed, matrix: Labels) -> Labelled:
+        own, others = batch_sizes(x), batch_sizes(other)
+        shared = [label for label, size in own.items() if size == 1 != others.get(label, 1)]
+        return Labelled.of(x, (*own, *matrix) if x.ndim > 1 else (k,)).drop(shared)
+
+    lhs, rhs = (
+        labelled(a, b, (k, m) if transpose_a else (m, k)),
+        labelled(b, a, (n, k) if transpose_b else (k, n)),
+    )
+    return lhs, rhs, tuple(label for label in range(k) if label in lhs.labels + rhs.labels)
+
+
+def _gemm(
+    a: jax.Array | Packed,
+    b: jax.Array | Packed,
+    c: ArrayLike | None,
+    request: Request,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: Any = None,
+    acc_dtype: DTypeLike | None,
+    out_dtype: DTypeLike | None,
+    **epilogue: Any,
+) -> jax.Array:
+    shape = _checks.product_shape(a.shape, b.shape, transpose_a, transpose_b)
+    types = _checks.gemm_types(a, b, acc_dtype, out_dtype)
+    if (honoured := kernel_precision(precision)) is None:
+        _plan.plan_without_kernel(
+            f"the dot algorithm {precision or 'that is the default precision'}", request
+        )
+        flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "precision": precision}
+        return reference.gemm(
+            unpacked(a), unpacked(b), c, acc_dtype=acc_dtype, out_dtype=out_dtype, **flags, **epilogue
+        )
+    lhs, rhs, out = label_matrices(a, b, transpose_a, transpose_b)
+    addend = None if c is None else broadcasting(_checks.addend(c, shape), out)
+    return multiply(lhs, rhs, out, types, honoured, request, c=addend, **epilogue)

@@ -1,0 +1,1 @@
+"""JAX primitives for the operations, with their derivative, batching and sharding rules."""

@@ -1,0 +1,134 @@
+"""Arranges a product of labelled axes as the batched matrix product that kernels compute."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from jaxgemm._primitive.labels import Labels, Packing, Sizes, among, reorder, shape_of, without
+from jaxgemm._problem import Shape
+
+
+class Factor(NamedTuple):
+    """a or b."""
+
+    labels: Labels
+    packing: Packing | None
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """The labels that merge into each axis of the kernel's problem. Those of size 1 may be in none."""
+
+    sizes: Sizes
+    swapped: bool  # the kernel's a is the caller's b
+    batch: tuple[Labels, ...]
+    m: Labels
+    n: Labels
+    k: Labels
+
+    def size(self, group: Labels) -> int:
+        return math.prod(shape_of(group, self.sizes))
+
+    def shape(self, labels: Labels, groups: Sequence[Labels]) -> Shape:
+        """The size of each group in an array with `labels`: 1 where the array is shared."""
+        return tuple(self.size(among(group, labels)) for group in groups)
+
+    def matrix_groups(self, labels: Labels, lines: Labels, k_first: bool) -> tuple[bool, tuple[Labels, ...]]:
+        """Whether to read a factor transposed, and its groups as it is then stored."""
+        usual = (*self.batch, *((self.k, lines) if k_first else (lines, self.k)))
+        flipped = (*self.batch, usual[-1], usual[-2])
+        if self.is_in_order(labels, usual):
+            return False, usual
+        # If it has to be copied anyway, keeping its last axis last makes that a copy of whole rows.
+        transposed = self.is_in_order(labels, flipped) or self._real(labels)[-1] in flipped[-1]
+        return transposed, flipped if transposed else usual
+
+    @property
+    def result_groups(self) -> tuple[Labels, ...]:
+        return (*self.batch, self.m, self.n)
+
+    def is_in_order(self, labels: Labels, groups: Sequence[Labels]) -> bool:
+        return self._real(labels) == self._real(among(itertools.chain(*groups), labels))
+
+    def reads_packed(self, factor: Factor, lines: Labels) -> bool:
+        return factor.packing is not None and (lines, self.k) == (factor.labels[-2:-1], factor.labels[-1:])
+
+    def merge(self, x: jax.Array, labels: Labels, groups: Sequence[Labels]) -> jax.Array:
+        if not self.is_in_order(labels, groups):
+            order = among(itertools.chain(*groups), labels)
+            x = reorder(x, labels, (*without(labels, order), *order))
+        return x.reshape(self.shape(labels, groups))
+
+    def merge_packed(self, x: jax.Array, labels: Labels) -> jax.Array:
+        order = among(itertools.chain(*self.batch), labels)
+        x = reorder(x, labels, (*without(labels[:-2], order), *order, *labels[-2:]))
+        return x.reshape(*self.shape(labels, self.batch), *x.shape[-2:])
+
+    def unmerge(self, x: jax.Array, labels: Labels) -> jax.Array:
+        if self.is_in_order(labels, self.result_groups):
+            return x.reshape(shape_of(labels, self.sizes))
+        order = tuple(itertools.chain(*self.result_groups))
+        order = (*without(labels, order), *order)
+        return reorder(x.reshape(shape_of(order, self.sizes)), order, labels)
+
+    def _real(self, labels: Labels) -> Labels:
+        return tuple(label for label in labels if self.sizes[label] > 1)
+
+
+def arrange(
+    a: Factor, b: Factor, c: Labels, scalars: Sequence[Labels], out: Labels, sizes: Sizes
+) -> Arrangement:
+    """The arrangement that copies least. `scalars` are the labels of alpha and beta."""
+    packed = [label for factor in (a, b) if factor.packing for label in factor.labels[-2:]]
+    kept = [label for label in sizes if sizes[label] > 1 or label in packed]
+    # Labels can merge only if every operand has all of them or none.
+    holders = {label: tuple(label in x for x in (a.labels, b.labels, c, *scalars)) for label in kept}
+
+    def cost(option: Arrangement) -> tuple[int, ...]:
+        lhs, rhs = (b, a) if option.swapped else (a, b)
+        reads_rhs = option.reads_packed(rhs, option.n)
+        unpacked = copied = 0
+        for factor, lines in (lhs, option.m), (rhs, option.n):
+            if reads_rhs and option.reads_packed(factor, lines):
+                continue
+            unpacked += factor.packing is not None
+            if not option.is_in_order(factor.labels, option.matrix_groups(factor.labels, lines, False)[1]):
+                copied += option.size(factor.labels)
+        copied += sum(option.size(x) for x in (c, out) if not option.is_in_order(x, option.result_groups))
+        # A copy is better than matrices so thin that they waste the kernel's tiles.
+        thin = sum(
+            option.size(lines) < min(_TILE, option.size(whole))
+            for lines, whole in zip((option.m, option.n), widest[:: -1 if option.swapped else 1], strict=True)
+        )
+        return unpacked, thin, copied, -option.size(option.m + option.n), option.swapped
+
+    free = [
+        [label for label in among(out, kept) if label not in other.labels and not any(holders[label][3:])]
+        for other in (b, a)
+    ]
+    choices = [list(_matrix_axes(labels, holders)) for labels in free]
+    widest = [max(options, key=lambda labels: math.prod(shape_of(labels, sizes))) for options in choices]
+    summed = dict.fromkeys(without(among(factor.labels, kept), out) for factor in (a, b))
+    options = []
+    for swapped, from_a, from_b, k in itertools.product((False, True), *choices, summed):
+        batch = without(among(out, kept), from_a + from_b)
+        groups = tuple(tuple(group) for _, group in itertools.groupby(batch, holders.get))
+        m, n = (from_b, from_a) if swapped else (from_a, from_b)
+        options.append(Arrangement(sizes, swapped, groups, m, n, k))
+    return min(options, key=cost)
+
+
+_TILE = 64
+
+
+def _matrix_axes(free: Sequence[int], holders: Mapping[int, tuple[bool, ...]]) -> Iterator[Labels]:
+    """The ways to make m, or n, from the labels that only one factor has. The rest become batch axes."""
+    if not free:
+        yield ()
+    for kind in dict.fromkeys(holders[label] for label in reversed(free)):
+        alike = tuple(label for label in free if holders[label] == kind)
+        yield from (alike[start:] for start in range(len(alike)))

@@ -1,0 +1,45 @@
+"""The device that code is being prepared for, which need not be present."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.backend import get_default_device
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str  # as JAX lowers for it: "cpu", "cuda", "rocm", "tpu"
+    kind: str | None = None  # None: lowering for a platform that is neither present nor described
+    cores: int | None = None
+
+    def __str__(self) -> str:
+        return self.kind or self.platform
+
+
+def find_target(platform: str | None = None, mesh: Any = None) -> Target:
+    """The abstract device of `mesh` or of the current mesh, else a real one. By default, of any platform."""
+    for candidate in (mesh, jax.sharding.get_abstract_mesh()):
+        if device := getattr(candidate, "abstract_device", None):
+            described = _describe(device, device.num_cores)
+            if platform in (None, described.platform):
+                return described
+    try:
+        device = _default_device() if platform is None else jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        if platform is None:
+            raise
+        return Target(platform)
+    return _describe(device, getattr(device, "core_count", None) or getattr(device, "num_cores", None))
+
+
+def _default_device() -> Any:
+    device = get_default_device()
+    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+
+
+def _describe(device: Any, cores: int | None) -> Target:
+    platform = device.platform
+    if platform == "gpu":
+        platform = "rocm" if "AMD" in device.device_kind else "cuda"
+    return Target(platform, device.device_kind, cores)

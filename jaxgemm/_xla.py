@@ -1,0 +1,67 @@
+"""XLA as a backend: the reference, on problems in the form that kernels get."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm import _epilogue
+from jaxgemm._backend import Choice, Config
+from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement
+from jaxgemm._target import Target
+
+
+@dataclass(frozen=True)
+class XlaBackend:
+    target: Target
+
+    name: ClassVar[str] = "xla"
+    config_type: ClassVar[type] = type(None)
+    reads_layouts: ClassVar[bool] = True
+
+    @property
+    def device(self) -> str:
+        return f"{self.target} (JAX {jax.__version__})"
+
+    def choose(self, problem: Problem, config: Config | None = None) -> Choice:
+        return Choice("reference")
+
+    def candidates(self, problem: Product) -> Iterable[Config]:
+        return ()
+
+    def beats_xla(self, problem: Problem) -> bool:
+        return False
+
+    def dot_dtype(self, dtype: np.dtype, acc_dtype: np.dtype, out_dtype: np.dtype, bare: bool) -> np.dtype:
+        """The result type to ask XLA's product for.
+
+        Accelerators sum 16-bit types in f32 and round once by themselves, which saves a pass over the result.
+        """
+        return dtype if bare and dtype == out_dtype and self.target.platform != "cpu" else acc_dtype
+
+    def gemm(self, problem: Product, config: Config, operands: Operands) -> Sequence[jax.Array]:
+        a, b, c, alpha, beta = operands
+        if problem.a_layout:
+            a = problem.a_layout.unpack(a, problem.m, problem.k, k_first=False)
+        if problem.b_layout:
+            b = problem.b_layout.unpack(b, problem.n, problem.k, k_first=True)
+        bare = c is None and alpha is None and problem.program is None
+        product = jnp.matmul(
+            a.mT if problem.transpose_a else a,
+            b.mT if problem.transpose_b else b,
+            precision=problem.precision,
+            preferred_element_type=self.dot_dtype(problem.dtype, problem.acc_dtype, problem.out_dtype, bare),
+        )
+        alpha, beta = (None if x is None else x[..., None, None] for x in (alpha, beta))
+        total = _epilogue.combine(product, c, alpha, beta)
+        results = (problem.program.evaluate(total) if problem.program else total, total)
+        return [x.astype(dtype) for x, dtype in zip(results, problem.result_dtypes, strict=False)]
+
+    def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
+        return _epilogue.combine(a.astype(beta.dtype), b, None, beta[..., None]).astype(problem.dtype)
+
+    def rearrange(self, problem: Rearrangement, x: jax.Array) -> jax.Array:
+        return problem.layout.pack(x, k_first=problem.k_first) if problem.layout else x.mT
