@@ -1,0 +1,93 @@
+// Vectors of any power-of-two width, and loads and stores of the four float formats.
+//
+// jaxgemm writes a kernel's parameters as defines, then this file, then the kernel's own files.
+// `jaxgemm kernel` prints the result, which builds alone as OpenCL C 1.2.
+//
+//   USE_FP16   1: the device computes in half. 0: halves are only loaded and stored
+//   USE_FP64   1: some operand or result is a double
+
+#if USE_FP16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#endif
+#if USE_FP64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+#define JOIN_EXPANDED(a, b) a##b
+#define JOIN(a, b) JOIN_EXPANDED(a, b)
+
+// A vector of one lane is a scalar.
+#define uchar1 uchar
+#define ushort1 ushort
+#define int1 int
+#define uint1 uint
+#define long1 long
+#define ulong1 ulong
+#define half1 half
+#define float1 float
+#define double1 double
+#define vload1(offset, p) ((p)[offset])
+#define vstore1(value, offset, p) ((p)[offset] = (value))
+#define vload_half1 vload_half
+#define vstore_half1 vstore_half
+
+// Not through JOIN, which would expand the bare names first: PoCL defines them as macros.
+#define VLOAD(lanes) vload##lanes
+#define VSTORE(lanes) vstore##lanes
+#define VLOAD_HALF(lanes) vload_half##lanes
+#define VSTORE_HALF(lanes) vstore_half##lanes
+
+#define VECTOR(type, lanes) JOIN(type, lanes)
+#define CONVERT(type, lanes, x) JOIN(convert_, VECTOR(type, lanes))(x)
+#define REINTERPRET(type, lanes, x) JOIN(as_, VECTOR(type, lanes))(x)
+
+// A vector whose lanes an unrolled loop can index.
+#define LANES_OF(type, lanes) union { VECTOR(type, lanes) all; type lane[lanes]; }
+
+// GPU compilers split vloadn and vstoren into scalar accesses, so an aligned vector is dereferenced instead.
+#define READ(type, lanes, aligned, p) \
+    ((aligned) ? *(__global const VECTOR(type, lanes) *)(p) \
+               : VLOAD(lanes)(0, (__global const type *)(p)))
+#define WRITE(type, lanes, aligned, value, p) \
+    do { \
+        if (aligned) *(__global VECTOR(type, lanes) *)(p) = (value); \
+        else VSTORE(lanes)(value, 0, (__global type *)(p)); \
+    } while (0)
+
+// A format is f16, bf16, f32 or f64. Loads are exact, and stores round to nearest, ties to even.
+#define STORED(format) JOIN(stored_, format)
+#define LOAD(format, type, lanes, aligned, p) CONVERT(type, lanes, JOIN(load_, format)(lanes, aligned, p))
+#define STORE(format, lanes, aligned, value, p) JOIN(store_, format)(lanes, aligned, value, p)
+
+#define stored_f64 double
+#define load_f64(lanes, aligned, p) READ(double, lanes, aligned, p)
+#define store_f64(lanes, aligned, value, p) WRITE(double, lanes, aligned, CONVERT(double, lanes, value), p)
+
+#define stored_f32 float
+#define load_f32(lanes, aligned, p) READ(float, lanes, aligned, p)
+#define store_f32(lanes, aligned, value, p) WRITE(float, lanes, aligned, CONVERT(float, lanes, value), p)
+
+#define stored_f16 ushort
+#if USE_FP16
+#define load_f16(lanes, aligned, p) READ(half, lanes, aligned, p)
+#define store_f16(lanes, aligned, value, p) WRITE(half, lanes, aligned, CONVERT(half, lanes, value), p)
+#else
+#define load_f16(lanes, aligned, p) VLOAD_HALF(lanes)(0, (__global const half *)(p))
+#define store_f16(lanes, aligned, value, p) VSTORE_HALF(lanes)(value, 0, (__global half *)(p))
+#endif
+
+// bf16 is the upper half of an f32. Rounding could carry a NaN into infinity, so NaN is stored as such.
+#define stored_bf16 ushort
+#define load_bf16(lanes, aligned, p) \
+    REINTERPRET(float, lanes, CONVERT(uint, lanes, READ(ushort, lanes, aligned, p)) << 16)
+#define store_bf16(lanes, aligned, value, p) \
+    do { \
+        VECTOR(uint, lanes) bits = REINTERPRET(uint, lanes, CONVERT(float, lanes, value)); \
+        bits = (bits & 0x7fffffffu) > 0x7f800000u ? (VECTOR(uint, lanes))0x7fc00000u \
+                                                  : bits + 0x7fffu + (bits >> 16 & 1u); \
+        WRITE(ushort, lanes, aligned, CONVERT(ushort, lanes, bits >> 16), p); \
+    } while (0)

@@ -1,0 +1,115 @@
+// The native family for CPUs: one work item computes V0 x H0 tiles, and walks k in chunks of K0.
+//
+// A tile that walks all of k down a row-major B takes one cache line from every page, and no prefetcher
+// follows that. Here each chunk of both operands is first read along its rows into local memory, which on
+// a CPU is ordinary memory that stays in the core's cache, and is widened to the type of the sums on the way.
+//
+//              H0 tiles of N0              rhs_chunk[h][j]  row j of the chunk under tile column h
+//            +-----+-----+-----+           lhs_chunk[i][j]  row i of the block
+//   V0 tiles |     |     |     |           sums[i]          row i of the block, between chunks
+//   of M0    +-----+-----+-----+
+//
+//   M0, N0, K0, V0, H0               as above
+//   LHS_K_FASTEST, RHS_K_FASTEST     1: the operand's rows run along k
+
+#define ROW_VECTORS (N0 / LANES)
+#define BLOCK_ROWS (V0 * M0)
+#define BLOCK_COLS (H0 * N0)
+#define CHUNK_VECTORS ((K0 + LANES - 1) / LANES)
+
+typedef LANES_OF(SUM, LANES) SumLanes;
+
+// The first `count` elements at `p`, and zeros after them.
+INLINE Sums read_up_to(__global const Element *p, const int count)
+{
+    if (count >= LANES) return LOAD(FORMAT, SUM, LANES, 0, p);
+    SumLanes some = {0};
+    NO_UNROLL for (int i = 0; i < count; i++) some.lane[i] = LOAD(FORMAT, SUM, 1, 0, p + i);
+    return some.all;
+}
+
+INLINE void copy_lhs(__local Sums chunk[BLOCK_ROWS][CHUNK_VECTORS], __global const Element *p, const size_t pitch,
+                     const int rows, const int depth)
+{
+#if LHS_K_FASTEST
+    for (int i = 0; i < rows; i++)
+        NO_UNROLL for (int j = 0; j < depth; j += LANES) chunk[i][j / LANES] = read_up_to(p + i * pitch + j, depth - j);
+#else
+    for (int j = 0; j < depth; j++) {
+        NO_UNROLL for (int i = 0; i < rows; i += LANES) {
+            const SumLanes column = {read_up_to(p + j * pitch + i, rows - i)};
+            UNROLL for (int lane = 0; lane < LANES; lane++)
+                if (i + lane < BLOCK_ROWS) ((__local SUM *)chunk[i + lane])[j] = column.lane[lane];
+        }
+    }
+#endif
+    for (int i = rows; i % M0; i++)
+        NO_UNROLL for (int j = 0; j < CHUNK_VECTORS; j++) chunk[i][j] = 0;
+}
+
+// One row more than K0 keeps the tile columns from falling into the same cache sets.
+INLINE void copy_rhs(__local Sums chunk[H0][K0 + 1][ROW_VECTORS], __global const Element *p, const size_t pitch,
+                     const int cols, const int depth)
+{
+#if RHS_K_FASTEST
+    for (int col = 0; col < cols || col % N0; col++) {
+        NO_UNROLL for (int j = 0; j < depth; j += LANES) {
+            const SumLanes line = {col < cols ? read_up_to(p + col * pitch + j, depth - j) : (Sums)0};
+            UNROLL for (int lane = 0; lane < LANES; lane++)
+                if (K0 % LANES == 0 || j + lane < K0)
+                    ((__local SUM *)chunk[col / N0][j + lane])[col % N0] = line.lane[lane];
+        }
+    }
+#else
+    for (int j = 0; j < depth; j++) {
+        NO_UNROLL for (int h = 0; h * N0 < cols; h++) {
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
+                const int col = h * N0 + v * LANES;
+                chunk[h][j][v] = read_up_to(p + j * pitch + col, cols - col);
+            }
+        }
+    }
+#endif
+}
+
+__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+void gemm_blocked(__global const Element *restrict lhs, __global const Element *restrict rhs,
+                  EPILOGUE_PARAMETERS, const Sizes sizes)
+{
+    __local Sums lhs_chunk[BLOCK_ROWS][CHUNK_VECTORS];
+    __local Sums rhs_chunk[H0][K0 + 1][ROW_VECTORS];
+    __local Sums sums[V0][H0][M0][ROW_VECTORS];
+
+    const uint col = get_global_id(0) * BLOCK_COLS, row = get_global_id(1) * BLOCK_ROWS, z = get_global_id(2);
+    const int rows = min(sizes.m - row, (uint)BLOCK_ROWS), cols = min(sizes.n - col, (uint)BLOCK_COLS);
+    const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
+    const Sources at = find_sources(sizes, z);
+    lhs += (size_t)at.lhs * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
+    rhs += (size_t)at.rhs * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);
+
+    for (uint k = 0; k < sizes.k; k += K0) {
+        const int depth = min(sizes.k - k, (uint)K0);
+        copy_lhs(lhs_chunk, lhs + k * (LHS_K_FASTEST ? 1 : lhs_pitch), lhs_pitch, rows, depth);
+        copy_rhs(rhs_chunk, rhs + k * (RHS_K_FASTEST ? 1 : rhs_pitch), rhs_pitch, cols, depth);
+
+        for (int y = 0; y * M0 < rows; y++) {
+            for (int h = 0; h * N0 < cols; h++) {
+                Sums tile[M0][ROW_VECTORS];
+#define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+                EACH_VECTOR(i, v) tile[i][v] = 0;
+                _Pragma("unroll 4") for (int j = 0; j < depth; j++) {
+                    EACH_VECTOR(i, v) tile[i][v] += ((__local SUM *)lhs_chunk[y * M0 + i])[j] * rhs_chunk[h][j][v];
+                }
+                if (k > 0) EACH_VECTOR(i, v) tile[i][v] += sums[y][h][i][v];
+                EACH_VECTOR(i, v) sums[y][h][i][v] = tile[i][v];
+            }
+        }
+    }
+
+    for (int i = 0; i < rows; i++) {
+        NO_UNROLL for (int v = 0; v * LANES < cols; v++) {
+            finish_vector(EPILOGUE_ARGUMENTS, sizes, at, z, row + i, col + v * LANES, 0,
+                          sums[i / M0][v / ROW_VECTORS][i % M0][v % ROW_VECTORS]);
+        }
+    }
+}

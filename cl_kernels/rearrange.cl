@@ -1,0 +1,84 @@
+// Moves matrices bit for bit: into Arm's packed layout, or into their transposes.
+//
+// Work item (x, y, z) moves tile (y, x) of matrix z. A tile never straddles two blocks of the layout,
+// so its rows, or its columns, are evenly spaced runs in the destination.
+//
+//   BITS                   an unsigned type of the element's size
+//   TILE_ROWS, TILE_COLS   powers of two up to 16
+//   TURN                   1: a tile's columns are contiguous in the destination. 0: its rows are
+//   SOURCE_ALIGNED         1: every row of a tile starts at a multiple of its size
+//   DESTINATION_ALIGNED    likewise for the runs that are written
+//
+// With BLOCK undefined, the result is the transpose. Otherwise (see operands.cl):
+//   BLOCK, K0, GROUP       lines and values of k in a block, and blocks side by side in a packed row
+//   K_FASTEST, INTERLEAVE  the order within a group
+//   K_FIRST                1: the source's row index is k, as in B
+
+typedef struct {
+    uint rows, cols, batch;
+    uint padded_rows, padded_cols;   // the source with the zeros that the layout adds
+    uint out_rows, out_pitch;
+} Sizes;
+
+#define RUNS (TURN ? TILE_COLS : TILE_ROWS)
+#if TURN
+#define RUN_LANES TILE_ROWS
+#else
+#define RUN_LANES TILE_COLS
+#endif
+
+#ifdef BLOCK
+#define RUN_LENGTH (K_FASTEST ? K0 : BLOCK)
+#define RUN_STRIDE(sizes) (INTERLEAVE ? RUN_LENGTH * GROUP : RUN_LENGTH)
+
+INLINE size_t destination(const Sizes sizes, const uint row, const uint col)
+{
+    const uint line = K_FIRST ? col : row, k = K_FIRST ? row : col;
+    const uint run = K_FASTEST ? line % BLOCK : k % K0, within_run = K_FASTEST ? k % K0 : line % BLOCK;
+    const uint block_start = line / BLOCK % GROUP * (INTERLEAVE ? RUN_LENGTH : BLOCK * K0);
+    const uint within_row = k / K0 * (BLOCK * K0 * GROUP) + block_start + run * RUN_STRIDE(sizes) + within_run;
+    return (size_t)(line / (BLOCK * GROUP)) * sizes.out_pitch + within_row;
+}
+#define IS_STORED(row, col) true
+#else
+#define RUN_STRIDE(sizes) (size_t)sizes.out_pitch
+
+INLINE size_t destination(const Sizes sizes, const uint row, const uint col)
+{
+    return (size_t)col * sizes.out_pitch + row;
+}
+#define IS_STORED(row, col) (row < sizes.rows && col < sizes.cols)
+#endif
+
+__kernel void rearrange(__global const BITS *restrict source, __global BITS *restrict out, const Sizes sizes)
+{
+    const uint col = get_global_id(0) * TILE_COLS, row = get_global_id(1) * TILE_ROWS, z = get_global_id(2);
+    if (col >= sizes.padded_cols || row >= sizes.padded_rows || z >= sizes.batch) return;
+    source += ((size_t)z * sizes.rows + row) * sizes.cols + col;
+    out += (size_t)z * sizes.out_rows * sizes.out_pitch + destination(sizes, row, col);
+
+    if (row + TILE_ROWS > sizes.rows || col + TILE_COLS > sizes.cols) {
+        NO_UNROLL for (uint i = 0; i < TILE_ROWS; i++) {
+            NO_UNROLL for (uint j = 0; j < TILE_COLS; j++) {
+                const bool inside = row + i < sizes.rows && col + j < sizes.cols;
+                if (IS_STORED(row + i, col + j))
+                    out[(TURN ? j : i) * RUN_STRIDE(sizes) + (TURN ? i : j)] =
+                        inside ? source[(size_t)i * sizes.cols + j] : 0;
+            }
+        }
+        return;
+    }
+
+    LANES_OF(BITS, TILE_COLS) tile[TILE_ROWS];
+    UNROLL for (int i = 0; i < TILE_ROWS; i++, source += sizes.cols)
+        tile[i].all = READ(BITS, TILE_COLS, SOURCE_ALIGNED, source);
+    UNROLL for (int j = 0; j < RUNS; j++, out += RUN_STRIDE(sizes)) {
+        LANES_OF(BITS, RUN_LANES) run;
+#if TURN
+        UNROLL for (int i = 0; i < TILE_ROWS; i++) run.lane[i] = tile[i].lane[j];
+#else
+        run.all = tile[j].all;
+#endif
+        WRITE(BITS, RUN_LANES, DESTINATION_ALIGNED, run.all, out);
+    }
+}

@@ -1,0 +1,131 @@
+"""The OpenCL backend: chooses a config, schedules the launches, and runs them in a host callback."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from jaxgemm._backend import Choice
+from jaxgemm._layout import Layout
+from jaxgemm._opencl import defaults, rules
+from jaxgemm._opencl.config import OpenCLConfig, rhs_layout
+from jaxgemm._opencl.discovery import describe, select_device
+from jaxgemm._opencl.job import Job
+from jaxgemm._opencl.runtime import Runtime
+from jaxgemm._opencl.schedule import schedule_addition, schedule_product
+from jaxgemm._opencl.schedule_moves import schedule_rearrangement
+from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement, Shape
+
+_runtimes: dict[str | None, Runtime] = {}  # by PYOPENCL_CTX
+
+
+def open_backend(platform: str) -> "OpenCLBackend":
+    """The backend for arrays on JAX's `platform`. Raises UnsupportedError if there is no device."""
+    return OpenCLBackend(open_runtime(), platform)
+
+
+def open_runtime() -> Runtime:
+    """The runtime of the chosen device. Its context is made only when a kernel is needed."""
+    for runtime in list(_runtimes.values()):
+        runtime.check_process()
+    wanted = os.environ.get("PYOPENCL_CTX")
+    if wanted not in _runtimes:
+        with _opening:  # not every driver survives being started by two threads at once
+            device = select_device()
+            _runtimes.setdefault(wanted, Runtime(device, describe(device)))
+    return _runtimes[wanted]
+
+
+_opening = threading.Lock()
+
+
+@dataclass(frozen=True)
+class OpenCLBackend:
+    name: ClassVar[str] = "opencl"
+    config_type: ClassVar[type] = OpenCLConfig
+    reads_layouts: ClassVar[bool] = True
+
+    runtime: Runtime
+    platform: str
+
+    @property
+    def device(self) -> str:
+        return f"{self.runtime.description.name} ({self.runtime.description.driver})"
+
+    def choose(self, problem: Problem, config: OpenCLConfig | None = None) -> Choice:
+        description = self.runtime.description
+        rules.check_problem(problem, description)
+        if not isinstance(problem, Product):
+            return Choice("matrix_add" if isinstance(problem, Addition) else "rearrange")
+        config = config or defaults.default_config(problem, description)
+        rules.check_config(problem, config, description)
+        return Choice(config.kernel, config)
+
+    def candidates(self, problem: Product) -> Iterable[OpenCLConfig]:
+        return [defaults.default_config(problem, self.runtime.description)]
+
+    def beats_xla(self, problem: Problem) -> bool:
+        return False
+
+    def weight_layout(self, k: int, n: int, dtype: np.dtype, config: OpenCLConfig | None = None) -> Layout:
+        """The layout in which `prepack` keeps a b of shape (k, n), for products with any m."""
+        if config is None:
+            return defaults.weight_layout(k, n, dtype, self.runtime.description)
+        if (layout := rhs_layout(config)) is None:
+            raise ValueError(
+                f"prepack needs a kernel that packs b, 'reshaped_rhs' or 'reshaped', not {config}"
+            )
+        return layout
+
+    def retain(self, array: jax.Array) -> None:
+        """Lets calls share one device copy of a prepacked array, until the array is dropped."""
+        if self.platform == "cpu":  # from anywhere else, each call is handed a fresh host copy
+            self.runtime.retained.add(array)
+
+    def gemm(self, problem: Product, config: OpenCLConfig, operands: Operands) -> Sequence[jax.Array]:
+        job = schedule_product(problem, config, self.runtime.description)
+        return self._call(
+            job, [getattr(operands, name) for name in job.inputs], problem.out_shape, problem.result_dtypes
+        )
+
+    def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
+        job = schedule_addition(problem, self.runtime.description)
+        return self._call(job, [a, b, beta], (*problem.batch, problem.size), [problem.dtype])[0]
+
+    def rearrange(self, problem: Rearrangement, x: jax.Array) -> jax.Array:
+        job = schedule_rearrangement(problem, self.runtime.description)
+        return self._call(job, [x], problem.out_shape, [problem.dtype])[0]
+
+    def _call(
+        self, job: Job, inputs: list[jax.Array], shape: Shape, dtypes: Sequence[np.dtype]
+    ) -> list[jax.Array]:
+        self.runtime.build(job)
+        results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
+        if self.platform == "cpu":
+            return buffer_callback(functools.partial(_run_in_place, self.runtime, job), results)(*inputs)
+        # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
+        return jax.pure_callback(
+            functools.partial(_run_on_copies, self.runtime, job, results), results, *inputs
+        )
+
+
+def _run_in_place(runtime: Runtime, job: Job, _context: object, outputs: list[Any], *inputs: Any) -> None:
+    runtime.run(job, [as_bytes(x) for x in inputs], [as_bytes(x) for x in outputs])
+
+
+def _run_on_copies(
+    runtime: Runtime, job: Job, results: list[jax.ShapeDtypeStruct], *inputs: Any
+) -> list[np.ndarray]:
+    outputs = [np.empty(result.shape, result.dtype) for result in results]
+    runtime.run(job, [as_bytes(x) for x in inputs], [as_bytes(x) for x in outputs])
+    return outputs
+
+
+def as_bytes(array: Any) -> np.ndarray:
+    return np.asarray(array).ravel().view(np.uint8)

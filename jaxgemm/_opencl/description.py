@@ -1,0 +1,83 @@
+"""What jaxgemm needs to know about a device, as plain data. Every choice is a function of this."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+_MALI_MODELS = {
+    "bifrost": "G31 G51 G52 G71 G72 G76",
+    "valhall": "G57 G68 G77 G78 G310 G510 G610 G710 G615 G715",
+    "fifth_generation": "G620 G720 G1",
+}
+_MALI_ARCHITECTURES = {model: name for name, models in _MALI_MODELS.items() for model in models.split()}
+_MALI_CODE_NAMES = {"LODX": "G610"}  # as the RK3588's first libmali calls it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: str
+    driver: str = ""
+    is_cpu: bool = False
+    compute_units: int
+    float_lanes: int = 1  # of a CPU's vector registers
+    max_group_size: int
+    max_group_shape: tuple[int, ...]
+    max_allocation: int
+    local_memory: int = 32768
+    unified_memory: bool = True
+    fp16: bool = False
+    fp64: bool = False
+    image_pitch_alignment: int = 0  # in pixels; 0 if no image can be made over a buffer
+    max_image_shape: tuple[int, int] = (0, 0)  # width and height
+
+    @cached_property
+    def mali_model(self) -> str | None:
+        """ "G610", "T860" and so on, without suffixes such as LIT or AE. None if this is not a Mali."""
+        match = re.search(r"(?:Mali|Immortalis)[- ]([A-Z]\d+|\w+)", self.name)
+        return _MALI_CODE_NAMES.get(match[1], match[1]) if match else None
+
+    @cached_property
+    def architecture(self) -> str:
+        """ "cpu", a Mali architecture, "nvidia", or "gpu" for any other."""
+        if self.is_cpu:
+            return "cpu"
+        if self.mali_model is None:
+            return "nvidia" if re.search("NVIDIA|GeForce|Tesla|Quadro", self.name) else "gpu"
+        if re.fullmatch(r"T\d+", self.mali_model):
+            return "midgard"
+        return _MALI_ARCHITECTURES.get(self.mali_model, "fifth_generation")
+
+
+def _mali(name: str, cores: int, group: int, pitch: int, *, fp64: bool = False) -> Description:
+    return Description(
+        name=name,
+        compute_units=cores,
+        max_group_size=group,
+        max_group_shape=(group,) * 3,
+        max_allocation=4 << 30,
+        fp16=True,
+        fp64=fp64,
+        image_pitch_alignment=pitch,
+        max_image_shape=(65536, 65536),
+    )
+
+
+# Under libmali, from published clinfo dumps. The G52's pitch alignment is not published: it is the G610's.
+_TYPICAL = {
+    "midgard": _mali("Mali-T860", 4, 256, 16, fp64=True),
+    "bifrost": _mali("Mali-G52", 1, 384, 64),
+    "valhall": _mali("Mali-G610 r0p0", 4, 1024, 64),
+}
+GPU_NAMES = (*_MALI_ARCHITECTURES, "T860")
+
+
+def describe_named(gpu: str) -> Description:
+    """A typical Mali of this name, such as "G610", "Mali-LODX r0p0" or "Mali-G52 (Panfrost)"."""
+    name = gpu if re.search("Mali|Immortalis", gpu) else f"Mali-{gpu.upper().removeprefix('MALI-')}"
+    named = replace(_TYPICAL["valhall"], name=name)
+    if named.mali_model not in _MALI_ARCHITECTURES and named.architecture != "midgard":
+        raise ValueError(f"unknown GPU {gpu!r}; choose from {', '.join(GPU_NAMES)}")
+    description = replace(_TYPICAL.get(named.architecture, named), name=name)
+    if "panfrost" in gpu.lower():
+        return replace(description, max_group_size=256, max_group_shape=(256,) * 3, image_pitch_alignment=0)
+    return description

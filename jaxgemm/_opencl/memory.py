@@ -1,0 +1,121 @@
+"""How arrays reach a device and come back, and the buffers that are kept between calls."""
+
+import enum
+import weakref
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import pyopencl as cl
+
+from jaxgemm._opencl.description import Description
+
+POOL_BYTES = 256 << 20
+POOL_BUFFERS = 16
+
+
+class Transfer(enum.Enum):
+    SHARED = "no copy"  # USE_HOST_PTR: the kernel works in JAX's own memory
+    MAPPED = "mapped"  # ALLOC_HOST_PTR, filled through a mapping: on Mali, USE_HOST_PTR would copy twice
+    COPIED = "copied"  # to and from a GPU's own memory
+
+
+def choose_transfer(queue: cl.CommandQueue, device: Description) -> Transfer:
+    if not device.unified_memory:
+        return Transfer.COPIED
+    return Transfer.SHARED if device.is_cpu and _works_in_host_memory(queue) else Transfer.MAPPED
+
+
+def _works_in_host_memory(queue: cl.CommandQueue) -> bool:
+    """OpenCL lets a driver cache a USE_HOST_PTR buffer elsewhere, so see whether a write shows unasked."""
+    block = np.zeros(256, np.uint8)
+    start = -block.ctypes.data % 64 + 4  # less aligned than any array of JAX's
+    probe = block[start : start + 12]
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
+    cl.enqueue_fill_buffer(queue, buffer, np.uint8(1), 0, probe.size).wait()
+    return bool(probe.all())
+
+
+class Staging:
+    """Buffers that the driver allocates, with a bounded pool of idle ones. Not thread-safe."""
+
+    def __init__(self, queue: cl.CommandQueue, transfer: Transfer) -> None:
+        self._queue = queue
+        self._mapped = transfer is not Transfer.COPIED
+        self._idle: list[tuple[int, cl.Buffer]] = []  # with their sizes, the longest idle first
+
+    @property
+    def idle_sizes(self) -> list[int]:
+        return [size for size, _ in self._idle]
+
+    def allocate(self, size: int) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self._mapped else 0)
+        return cl.Buffer(self._queue.context, flags, size)
+
+    def borrow(self, size: int) -> cl.Buffer:
+        fitting = [(held, index) for index, held in enumerate(self.idle_sizes) if size <= held <= 2 * size]
+        return self._idle.pop(min(fitting)[1])[1] if fitting else self.allocate(size)
+
+    def give_back(self, buffer: cl.Buffer) -> None:
+        if (size := buffer.size) <= POOL_BYTES:
+            self._idle.append((size, buffer))
+        while len(self._idle) > POOL_BUFFERS or sum(self.idle_sizes) > POOL_BYTES:
+            del self._idle[0]
+
+    def upload(self, buffer: cl.Buffer, rows: np.ndarray, pitch: int) -> None:
+        """Writes a matrix of bytes with its rows `pitch` apart."""
+        if not self._mapped and pitch == rows.shape[1]:
+            cl.enqueue_copy(self._queue, buffer, rows)
+            return
+        flags = cl.map_flags.WRITE_INVALIDATE_REGION
+        mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (len(rows), pitch), np.uint8)
+        with mapped.base:
+            mapped[:, : rows.shape[1]] = rows
+
+    def download(self, buffer: cl.Buffer, out: np.ndarray) -> None:
+        if not self._mapped:
+            cl.enqueue_copy(self._queue, out, buffer)
+            return
+        mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ, 0, out.shape, np.uint8)
+        with mapped.base:
+            out[...] = mapped
+
+
+class Retained:
+    """Device copies of prepacked arrays, each kept for as long as its array lives.
+
+    A callback sees only an address, and `scan` and donation reuse addresses. But while an array is alive and
+    not donated it owns its memory and never changes, so whatever lies at its address is that array.
+    """
+
+    def __init__(self) -> None:
+        # Only single dict operations touch this, since a finalizer may run at any point in any thread.
+        self._arrays: dict[tuple[int, int], tuple[weakref.ref[jax.Array], dict[object, cl.Buffer]]] = {}
+
+    def add(self, array: jax.Array) -> None:
+        for shard in array.addressable_shards:
+            self._add(array, (shard.data.unsafe_buffer_pointer(), shard.data.nbytes))
+
+    def _add(self, array: jax.Array, key: tuple[int, int]) -> None:
+        def forget(owner: "weakref.ref[jax.Array]") -> None:
+            if self._arrays.get(key, (None,))[0] is owner:
+                self._arrays.pop(key, None)
+
+        self._arrays[key] = weakref.ref(array, forget), {}
+
+    def copy_of(self, host: np.ndarray, variant: object, upload: Callable[[], cl.Buffer]) -> cl.Buffer | None:
+        """The device copy of `host`, uploaded if need be; None unless `host` is a live retained array."""
+        key = host.ctypes.data, host.nbytes
+        if (entry := self._arrays.get(key)) is None:
+            return None
+        owner, copies = entry[0](), entry[1]
+        if owner is None or owner.is_deleted():
+            self._arrays.pop(key, None)
+            return None
+        if variant not in copies:
+            copies[variant] = upload()
+        return copies[variant]
+
+    def drop_copies(self) -> None:
+        for _, copies in list(self._arrays.values()):
+            copies.clear()

@@ -1,0 +1,30 @@
+"""Times a product by the device's own clock, leaving out the transfers and the bridge from JAX."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxgemm._opencl.backend import as_bytes, open_backend
+from jaxgemm._opencl.config import OpenCLConfig
+from jaxgemm._opencl.runtime import Runtime
+from jaxgemm._opencl.schedule import schedule_product
+from jaxgemm._problem import Product
+
+
+def timed_matmul(
+    a: np.ndarray, b: np.ndarray, config: OpenCLConfig | None = None
+) -> Callable[[], tuple[np.ndarray, float]]:
+    """A function that gives `a @ b` and the seconds spent in its kernels, packing included."""
+    (m, k), (_, n) = a.shape, b.shape
+    problem = Product(m=m, n=n, k=k, dtype=a.dtype, out_dtype=a.dtype)
+    backend = open_backend("cpu")
+    device = backend.runtime.description
+    job = schedule_product(problem, backend.choose(problem, config).config, device)
+    runtime = Runtime(backend.runtime.device, device, timed=True)
+    out = np.empty((m, n), a.dtype)
+
+    def run() -> tuple[np.ndarray, float]:
+        events = runtime.run(job, [as_bytes(a), as_bytes(b)], [as_bytes(out)])
+        return out, 1e-9 * sum(event.profile.end - event.profile.start for event in events)
+
+    return run
