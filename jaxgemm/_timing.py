@@ -1,0 +1,79 @@
+"""Timing for the benchmark and the tuner: rivals take turns under one timer, and the median counts."""
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+Call = Callable[[], Any]  # does the work, and returns once it is finished
+Timer = Callable[[Call], list[float]]  # one turn: the seconds that each of a few calls took
+Key = TypeVar("Key", bound=Hashable)
+
+
+def wall_time(call: Call, turn_s: float = 0.06) -> list[float]:
+    """The first half of the turn is not counted: caches refill and the last rival's threads stop spinning."""
+    samples = []
+    start = now = time.perf_counter()
+    while now - start < turn_s:
+        before = now
+        call()
+        now = time.perf_counter()
+        samples.append(now - before)
+    if len(samples) == 1 and samples[0] < 10 * turn_s:
+        call()
+        return [time.perf_counter() - now]
+    return samples[len(samples) // 2 :]
+
+
+def cuda_kernel_time(call: Call) -> list[float]:
+    """The summed time of all kernels that a call launches, by CUPTI, whichever library launches them."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    # Detaching CUPTI after every turn would cost far more than the turn.
+    _, milliseconds = profiler.Cupti(finalize=False).measure(_Untraced(call), iterations=5)()
+    if milliseconds is None:
+        raise RuntimeError("CUPTI saw no kernel")
+    return [value / 1e3 for value in milliseconds]
+
+
+def reported_time(call: Call) -> list[float]:
+    """For calls that return their own time on the device."""
+    return [call() for _ in range(3)]
+
+
+def on_cuda() -> bool:
+    device = jax.devices()[0]
+    return device.platform == "gpu" and "NVIDIA" in device.device_kind
+
+
+def default_timer(through_host: bool) -> Timer:
+    """Kernel time on CUDA, unless a rival works through the host, where CUPTI would not see it."""
+    return cuda_kernel_time if on_cuda() and not through_host else wall_time
+
+
+def race(calls: Mapping[Key, Call], timer: Timer, rounds: int) -> dict[Key, float]:
+    """Median seconds per call. The order rotates, so that drifting clocks favour nobody."""
+    samples: dict[Key, list[float]] = {key: [] for key in calls}
+    order = list(calls)
+    for _ in range(rounds):
+        for key in order:
+            samples[key] += timer(calls[key])
+        order = order[1:] + order[:1]
+    return {key: statistics.median(values) for key, values in samples.items()}
+
+
+class _Untraced:
+    """A call with the shape of `jax.stages.Wrapped`, which the profiler runs without jitting it."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __call__(self) -> None:
+        self._call()
+
+    def trace(self) -> None:
+        raise TypeError("this call cannot be traced")
+
+    lower = trace

@@ -1,0 +1,116 @@
+import dataclasses
+import json
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxgemm import _accuracy, _timing
+from jaxgemm._bench import cases, libraries, report, runner, suites
+from jaxgemm._bench.shapes import SHAPE_SETS, Shape
+
+SMALL = Shape(150, 33, 21)
+
+
+def run(*work, rounds=0):
+    return list(runner.run(work, jobs=2, rounds=rounds))
+
+
+def failures(results):
+    return {
+        (r.case, name): part.failure for r in results for name, part in r.contenders.items() if part.failure
+    }
+
+
+def test_every_kind_of_case_agrees_with_float64():
+    results = run(
+        cases.product("", SMALL, "float32", transposes="TN", epilogue="bias+gelu", backend="xla"),
+        cases.product("", SMALL, "bfloat16", transposes="NT", epilogue="bias+silu", backend="xla"),
+        cases.product("", Shape(9, 140, 5, 6), "float16", transposes="TT", epilogue="relu(ab+0.5C)"),
+        cases.mlp("", 130, 16, 140, "bfloat16", "xla"),
+        cases.addition("", 20, 48, "bfloat16", "xla"),
+        cases.transposition("", 20, 48, "uint8", "xla", runs=False),
+        cases.transposition("", 20, 48, "bfloat16", "xla", runs=True),
+    )
+    assert failures(results) == {}
+    assert all(result.ours.error < 0.01 for result in results)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y.at[-1, -1].add(0.5),
+        lambda y: y.at[0, 0].set(jnp.nan),
+        lambda y: y[:-1],
+        lambda y: y.no_such,
+    ],
+    ids=["corner", "nan", "shape", "exception"],
+)
+def test_a_failing_case_is_reported_untimed_and_spares_the_others(spoil):
+    good = cases.product("", SMALL, "float32", backend="xla")
+    bad = dataclasses.replace(good, name="bad", ours=lambda a, b: spoil(a @ b))
+    first, second = run(bad, good, rounds=1)
+    assert list(failures([first, second])) == [("bad", "jaxgemm")]
+    assert first.ours.seconds is None
+    assert second.ratios["XLA"] == second.contenders["XLA"].seconds / second.ours.seconds
+    assert "FAILED" in report.as_tables([first, second])
+    json.dumps(report.as_json([first, second]), allow_nan=False)
+
+
+def test_a_missing_bias_is_noticed_even_in_bfloat16():
+    case = cases.product("", Shape(64, 64, 4096), "bfloat16", epilogue="bias+gelu")
+    (result,) = run(dataclasses.replace(case, ours=lambda a, b, c: jax.nn.gelu(a @ b), xla=None))
+    assert "wrong result" in result.ours.failure
+
+
+def test_a_case_beyond_memory_is_refused_before_anything_is_allocated():
+    (result,) = run(cases.product("", Shape(10**6, 10**6, 1), "float32"))
+    assert "GB" in result.ours.failure
+
+
+def test_opencl_kernels_report_their_own_time():
+    peers = {"jaxgemm": libraries.opencl_kernels}
+    case = cases.product("", SMALL, "float32", backend="opencl", libraries=peers)
+    (result,) = run(dataclasses.replace(case, xla=None, timer=_timing.reported_time), rounds=1)
+    assert failures([result]) == {}
+    assert result.ours.seconds > 0
+
+
+def test_geometric_means():
+    def result(ours, theirs):
+        parts = {"jaxgemm": runner.Measurement(ours), "XLA": runner.Measurement(theirs)}
+        return runner.Result("", "", 1, 1, contenders=parts)
+
+    assert runner.geometric_means([result(1, 8), result(2, 1), result(None, 1)]) == {"XLA": pytest.approx(2)}
+
+
+def test_rivals_take_turns_in_rotating_order():
+    order = []
+    calls = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
+    assert _timing.race(calls, lambda call: [call()], rounds=3) == {"a": 4, "b": 3}
+    assert "".join(order) == "abbaab"
+
+
+def test_the_profiler_sums_the_kernels_of_each_untraced_call(monkeypatch):
+    from jax.experimental.mosaic.gpu import profiler
+
+    launches = []
+    cupti = types.SimpleNamespace(_cupti_init=launches.clear, _cupti_get_timings=lambda finalize: launches)
+    monkeypatch.setattr(profiler, "mosaic_gpu_lib", types.SimpleNamespace(_mosaic_gpu_ext=cupti))
+    assert _timing.cuda_kernel_time(lambda: launches.extend([("pad", 1.0), ("gemm", 3.0)])) == [0.004] * 5
+
+
+def test_suites_hold_what_they_promise():
+    options = suites.Options("xla")
+    sizes = {name: len(list(suite.cases(options))) for name, suite in suites.SUITES.items()}
+    assert all(sizes.values())
+    assert (sizes["dense"], sizes["fused"], sizes["sweep"], sizes["googlenet"]) == (20, 30, 48, 43)
+    assert [case.name for case in suites.SUITES["sweep"].cases(options)] == [
+        case.name for case in suites.SUITES["sweep"].cases(options)
+    ]
+    assert set(SHAPE_SETS) <= set(suites.SUITES)
+
+
+def test_samples_include_both_edges():
+    assert {0, 4094} <= set(_accuracy.sample(4095))
