@@ -5,6 +5,8 @@
 //
 //   USE_FP16   1: the device computes in half. 0: halves are only loaded and stored
 //   USE_FP64   1: some operand or result is a double
+//   USE_CLANG  1: use Clang's own vector operations. PoCL may leave vloadn and convert_type as function
+//              calls, which spill every register, and Mesa splits vloadn into scalar loads
 
 #if USE_FP16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
@@ -33,29 +35,40 @@
 #define vload1(offset, p) ((p)[offset])
 #define vstore1(value, offset, p) ((p)[offset] = (value))
 #define vload_half1 vload_half
+#define vloada_half1 vload_half
 #define vstore_half1 vstore_half
 
-// Not through JOIN, which would expand the bare names first: PoCL defines them as macros.
-#define VLOAD(lanes) vload##lanes
-#define VSTORE(lanes) vstore##lanes
-#define VLOAD_HALF(lanes) vload_half##lanes
-#define VSTORE_HALF(lanes) vstore_half##lanes
-
 #define VECTOR(type, lanes) JOIN(type, lanes)
-#define CONVERT(type, lanes, x) JOIN(convert_, VECTOR(type, lanes))(x)
 #define REINTERPRET(type, lanes, x) JOIN(as_, VECTOR(type, lanes))(x)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 // A vector whose lanes an unrolled loop can index.
 #define LANES_OF(type, lanes) union { VECTOR(type, lanes) all; type lane[lanes]; }
 
-// GPU compilers split vloadn and vstoren into scalar accesses, so an aligned vector is dereferenced instead.
+#if USE_CLANG
+#define CONVERT(type, lanes, x) JOIN(convert_lanes_, lanes)(x, VECTOR(type, lanes))
+#define convert_lanes_1(x, type) ((type)(x))
+#define convert_lanes_2 __builtin_convertvector
+#define convert_lanes_4 __builtin_convertvector
+#define convert_lanes_8 __builtin_convertvector
+#define convert_lanes_16 __builtin_convertvector
+#define UNALIGNED(type, lanes, p) \
+    ((__global struct __attribute__((packed, aligned(sizeof(type)))) { VECTOR(type, lanes) all; } *)(p))->all
+#define READ_UNALIGNED(type, lanes, p) UNALIGNED(type, lanes, p)
+#define WRITE_UNALIGNED(type, lanes, value, p) UNALIGNED(type, lanes, p) = (value)
+#else
+#define CONVERT(type, lanes, x) JOIN(convert_, VECTOR(type, lanes))(x)
+#define READ_UNALIGNED(type, lanes, p) vload##lanes(0, (__global const type *)(p))
+#define WRITE_UNALIGNED(type, lanes, value, p) vstore##lanes(value, 0, (__global type *)(p))
+#endif
+
+// An aligned vector is dereferenced, since that is one access with every compiler.
 #define READ(type, lanes, aligned, p) \
-    ((aligned) ? *(__global const VECTOR(type, lanes) *)(p) \
-               : VLOAD(lanes)(0, (__global const type *)(p)))
+    ((aligned) ? *(__global const VECTOR(type, lanes) *)(p) : READ_UNALIGNED(type, lanes, p))
 #define WRITE(type, lanes, aligned, value, p) \
     do { \
         if (aligned) *(__global VECTOR(type, lanes) *)(p) = (value); \
-        else VSTORE(lanes)(value, 0, (__global type *)(p)); \
+        else WRITE_UNALIGNED(type, lanes, value, p); \
     } while (0)
 
 // A format is f16, bf16, f32 or f64. Loads are exact, and stores round to nearest, ties to even.
@@ -76,8 +89,20 @@
 #define load_f16(lanes, aligned, p) READ(half, lanes, aligned, p)
 #define store_f16(lanes, aligned, value, p) WRITE(half, lanes, aligned, CONVERT(half, lanes, value), p)
 #else
-#define load_f16(lanes, aligned, p) VLOAD_HALF(lanes)(0, (__global const half *)(p))
-#define store_f16(lanes, aligned, value, p) VSTORE_HALF(lanes)(value, 0, (__global half *)(p))
+#define store_f16(lanes, aligned, value, p) vstore_half##lanes(value, 0, (__global half *)(p))
+#if USE_CLANG && (defined(__F16C__) || defined(__aarch64__))  // a CPU that converts halves in one instruction
+#define load_f16(lanes, aligned, p) JOIN(widen_, lanes)(READ(ushort, lanes, aligned, p), lanes)
+#define widen_1(bits, lanes) widen_2((ushort2)(bits), 2).x
+#define widen_2(bits, lanes) CONVERT(float, lanes, __builtin_astype(bits, halves##lanes))
+#define widen_4 widen_2
+#define widen_8 widen_2
+#define widen_16 widen_2
+typedef half halves2 __attribute__((ext_vector_type(2))), halves4 __attribute__((ext_vector_type(4))),
+    halves8 __attribute__((ext_vector_type(8))), halves16 __attribute__((ext_vector_type(16)));
+#else
+#define load_f16(lanes, aligned, p) \
+    ((aligned) ? vloada_half##lanes(0, (__global const half *)(p)) : vload_half##lanes(0, (__global const half *)(p)))
+#endif
 #endif
 
 // bf16 is the upper half of an f32. Rounding could carry a NaN into infinity, so NaN is stored as such.

@@ -69,7 +69,7 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_PARAMETER, EPI
 
     // Rows move up through the tile's first row. So the epilogue is compiled once and not M0 times,
     // and no register is indexed by a variable, which would put the whole tile in memory.
-    NO_UNROLL for (uint out_row = row; out_row < min(row + M0, sizes.m); out_row++) {
+    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes.m); out_row++) {
         if (out_row >= y * M0) {
             UNROLL for (int v = 0; v < ROW_VECTORS; v++)
                 finish_vector(EPILOGUE_ARGUMENTS, sizes, at, z, out_row, col + v * LANES, x * N0, sums[0][v]);

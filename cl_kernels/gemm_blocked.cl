@@ -16,6 +16,9 @@
 #define BLOCK_ROWS (V0 * M0)
 #define BLOCK_COLS (H0 * N0)
 #define CHUNK_VECTORS ((K0 + LANES - 1) / LANES)
+#define CACHE_LINE 64
+#define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+#define LHS(i, j) ((__local SUM *)lhs_chunk[i])[j]
 
 typedef LANES_OF(SUM, LANES) SumLanes;
 
@@ -72,6 +75,16 @@ INLINE void copy_rhs(__local Sums chunk[H0][K0 + 1][ROW_VECTORS], __global const
 #endif
 }
 
+// Each tile asks for its share of the next chunk of B, so that memory and arithmetic overlap.
+INLINE void prefetch_rhs(__global const Element *chunk, const size_t pitch, const int y, const int h)
+{
+#if USE_CLANG && !RHS_K_FASTEST
+    for (int j = K0 + y; j < 2 * K0; j += V0)
+        UNROLL for (int col = 0; col < N0; col += CACHE_LINE / sizeof(Element))
+            __builtin_prefetch(chunk + j * pitch + h * N0 + col, 0, 2);
+#endif
+}
+
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void gemm_blocked(__global const Element *restrict lhs, __global const Element *restrict rhs,
                   EPILOGUE_PARAMETERS, const Sizes sizes)
@@ -81,24 +94,32 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
     __local Sums sums[V0][H0][M0][ROW_VECTORS];
 
     const uint col = get_global_id(0) * BLOCK_COLS, row = get_global_id(1) * BLOCK_ROWS, z = get_global_id(2);
-    const int rows = min(sizes.m - row, (uint)BLOCK_ROWS), cols = min(sizes.n - col, (uint)BLOCK_COLS);
+    const int rows = MIN(sizes.m - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, (uint)BLOCK_COLS);
     const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
     const Sources at = find_sources(sizes, z);
     lhs += (size_t)at.lhs * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
     rhs += (size_t)at.rhs * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);
 
     for (uint k = 0; k < sizes.k; k += K0) {
-        const int depth = min(sizes.k - k, (uint)K0);
+        const int depth = MIN(sizes.k - k, (uint)K0);
         copy_lhs(lhs_chunk, lhs + k * (LHS_K_FASTEST ? 1 : lhs_pitch), lhs_pitch, rows, depth);
-        copy_rhs(rhs_chunk, rhs + k * (RHS_K_FASTEST ? 1 : rhs_pitch), rhs_pitch, cols, depth);
+        __global const Element *const rhs_rows = rhs + k * (RHS_K_FASTEST ? 1 : rhs_pitch);
+        // Under a single row of tiles each element of B is used once, and a copy would gain nothing.
+        const int direct_cols = V0 == 1 && !RHS_K_FASTEST ? cols / N0 * N0 : 0;
+        copy_rhs(rhs_chunk, rhs_rows + direct_cols, rhs_pitch, cols - direct_cols, depth);
 
         for (int y = 0; y * M0 < rows; y++) {
             for (int h = 0; h * N0 < cols; h++) {
                 Sums tile[M0][ROW_VECTORS];
-#define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
                 EACH_VECTOR(i, v) tile[i][v] = 0;
-                _Pragma("unroll 4") for (int j = 0; j < depth; j++) {
-                    EACH_VECTOR(i, v) tile[i][v] += ((__local SUM *)lhs_chunk[y * M0 + i])[j] * rhs_chunk[h][j][v];
+                if (h * N0 < direct_cols) {
+                    __global const Element *p = rhs_rows + h * N0;
+                    NO_UNROLL for (int j = 0; j < depth; j++, p += rhs_pitch)
+                        EACH_VECTOR(i, v) tile[i][v] += LHS(i, j) * LOAD(FORMAT, SUM, LANES, 0, p + v * LANES);
+                } else {
+                    if (k + 2 * K0 <= sizes.k) prefetch_rhs(rhs_rows, rhs_pitch, y, h);
+                    _Pragma("unroll 4") for (int j = 0; j < depth; j++)
+                        EACH_VECTOR(i, v) tile[i][v] += LHS(y * M0 + i, j) * rhs_chunk[h - direct_cols / N0][j][v];
                 }
                 if (k > 0) EACH_VECTOR(i, v) tile[i][v] += sums[y][h][i][v];
                 EACH_VECTOR(i, v) sums[y][h][i][v] = tile[i][v];

@@ -33,7 +33,7 @@ typedef struct {
 // over its neighbour instead of overhanging. Tiles are never larger than the matrix.
 INLINE uint first_line(const uint tile, const uint block, const uint lines, const bool packed)
 {
-    return packed ? tile * block : min(tile * block, lines - block);
+    return packed ? tile * block : MIN(tile * block, lines - block);
 }
 
 INLINE Walk plan_walk(const size_t first_row, const uint line, const uint block, const bool k_fastest,

@@ -93,7 +93,7 @@ INLINE void finish_vector(EPILOGUE_PARAMETERS, const Sizes sizes, const Sources 
 
     const REAL c_weight = HAS_C && beta ? beta[at.beta] : 1;
     if (HAS_C && c_weight != 0) {  // with beta = 0, a NaN in c must not reach the result
-        c += ((size_t)at.c * sizes.c_rows + min(row, sizes.c_rows - 1)) * sizes.c_cols;
+        c += ((size_t)at.c * sizes.c_rows + MIN(row, sizes.c_rows - 1)) * sizes.c_cols;
         LANES_OF(REAL, LANES) addend;
         addend.all = 0;
         if (sizes.c_cols == 1) addend.all = LOAD(C_FORMAT, REAL, 1, 0, c);

@@ -36,6 +36,11 @@ class Description:
         match = re.search(r"(?:Mali|Immortalis)[- ]([A-Z]\d+|\w+)", self.name)
         return _MALI_CODE_NAMES.get(match[1], match[1]) if match else None
 
+    @property
+    def has_clang_vectors(self) -> bool:
+        """PoCL and Mesa compile with a stock Clang."""
+        return self.driver.startswith(("Portable Computing Language", "rusticl"))
+
     @cached_property
     def architecture(self) -> str:
         """ "cpu", a Mali architecture, "nvidia", or "gpu" for any other."""
@@ -79,5 +84,5 @@ def describe_named(gpu: str) -> Description:
         raise ValueError(f"unknown GPU {gpu!r}; choose from {', '.join(GPU_NAMES)}")
     description = replace(_TYPICAL.get(named.architecture, named), name=name)
     if "panfrost" in gpu.lower():
-        return replace(description, max_group_size=256, max_group_shape=(256,) * 3, image_pitch_alignment=0)
+        return replace(description, driver='rusticl', max_group_size=256, max_group_shape=(256,) * 3, image_pitch_alignment=0)
     return description

@@ -17,6 +17,8 @@ _IMAGE_PITCH_ALIGNMENT = 0x104A
 
 
 def platforms() -> list[cl.Platform]:
+    # Otherwise PoCL compiles each kernel again at its first launch, outside our cache and our error handling.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     try:
         return list(cl.get_platforms())
     except cl.Error:  # the loader reports having no driver as an error

@@ -236,6 +236,7 @@ def _product_defines(problem: Product, device: Description, lanes: int) -> Defin
     }
     return {
         "USE_FP16": device.fp16 and "float16" in dtypes,
+        "USE_CLANG": device.has_clang_vectors,
         "USE_FP64": "float64" in dtypes,
         "FORMAT": format_of(problem.dtype),
         "C_FORMAT": format_of(problem.c_dtype) if problem.c_shape else None,

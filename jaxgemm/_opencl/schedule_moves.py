@@ -38,6 +38,7 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
     rows = lanes_dividing(block[0], widest if turn else 4)
     cols = lanes_dividing(block[1], widest)
     defines = {
+        "USE_CLANG": device.has_clang_vectors,
         "BITS": _BITS[problem.dtype.itemsize],
         "TILE_ROWS": rows,
         "TILE_COLS": cols,
