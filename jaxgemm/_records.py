@@ -114,7 +114,7 @@ def describe(problem: Product) -> dict[str, Any]:
     addend = None
     if problem.c_shape is not None:
         addend = "vector" if 1 in problem.c_shape[-2:] else "matrix"
-    optional = {
+    optional: dict[str, Any] = {
         "out_dtype": problem.out_dtype != problem.dtype and problem.out_dtype.name,
         "batch": problem.batch_size > 1 and list(problem.batch),
         "a_batch": problem.a_batch != problem.batch and list(problem.a_batch),

@@ -2,14 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 
 Call = Callable[[], Any]  # does the work, and returns once it is finished
 Timer = Callable[[Call], list[float]]  # one turn: the seconds that each of a few calls took
-Key = TypeVar("Key", bound=Hashable)
+Key = TypeVar("Key")
 
 
 def wall_time(call: Call, turn_s: float = 0.06) -> list[float]:

@@ -83,9 +83,10 @@ def product(
     epilogue: str | None = None,
     precision: str | None = None,
     libraries: Mapping[str, Library] | None = None,
+    samples: int = 128,
     **options: Any,
 ) -> Case:
-    """`jaxgemm.gemm` with `options`, against the same expression in `jax.numpy`."""
+    """`jaxgemm.gemm` with `options`, against `jax.numpy`. Checks `samples` rows by as many columns."""
     m, n, k, _ = shape
     batch = (shape.batch,) if shape.batch > 1 else ()
     transpose_a, transpose_b = (letter == "T" for letter in transposes)
@@ -110,7 +111,7 @@ def product(
 
     def check(inputs: Sequence[np.ndarray], result: np.ndarray) -> Error:
         matrices = [sample(shape.batch, 4)] if batch else []
-        rows, cols = sample(m), sample(n)
+        rows, cols = sample(m, samples), sample(n, samples)
         a, b = upright(*inputs[:2])
         a, b = a[np.ix_(*matrices, rows)], b.swapaxes(-1, -2)[np.ix_(*matrices, cols)].swapaxes(-1, -2)
         expected = a.astype(np.float64) @ b.astype(np.float64)
@@ -119,7 +120,15 @@ def product(
             expected = tail.in_float64(expected + tail.beta * c.astype(np.float64))
         return compare(result[np.ix_(*matrices, rows, cols)], expected)
 
-    details = [str(shape), dtype, transposes != "NN" and transposes, epilogue, precision]
+    half_sums = options.get("acc_dtype") is not None
+    details = [
+        str(shape),
+        dtype,
+        transposes != "NN" and transposes,
+        epilogue,
+        precision,
+        half_sums and "half sums",
+    ]
     return Case(
         group=group,
         name=" ".join(detail for detail in details if detail),
@@ -130,7 +139,7 @@ def product(
         ),
         xla=xla,
         check=check,
-        tolerance=tolerance(dtype, k, exact_f32=precision == "highest", half_sums="acc_dtype" in options),
+        tolerance=tolerance(dtype, k, exact_f32=precision == "highest", half_sums=half_sums),
         flops=shape.flops,
         libraries=libraries or {},
     )
@@ -238,6 +247,24 @@ def transposition(group: str, rows: int, cols: int, dtype: str, backend: str | N
         tolerance=0.0,
         libraries={"copy": _copy(2 * matrix.nbytes)},
         move=(Rearrangement(batch=1, rows=rows, cols=cols, dtype=bits, layout=layout, k_first=runs), backend),
+    )
+
+
+def packing(group: str, function: str, operand: Operand, backend: str, **layout: Any) -> Case:
+    """The function of that name, against the one in `jaxgemm.reference`."""
+    reference = functools.partial(getattr(jaxgemm.reference, function), **layout)
+    rows, cols = operand.shape
+    bits = np.dtype(f"u{np.dtype(operand.dtype).itemsize}")
+    return Case(
+        group=group,
+        name=" ".join([function, str(operand.dtype), *(f"{name}={value}" for name, value in layout.items())]),
+        operands=(operand,),
+        output=operand,
+        ours=functools.partial(getattr(jaxgemm, function), backend=backend, **layout),
+        xla=None,
+        check=lambda inputs, result: compare(result, np.asarray(reference(inputs[0]))),
+        tolerance=0.0,
+        move=(Rearrangement(batch=1, rows=rows, cols=cols, dtype=bits, layout=Layout(4, 4)), backend),
     )
 
 

@@ -42,12 +42,11 @@ def as_json(results: Sequence[Result]) -> dict[str, Any]:
 def as_tables(results: Sequence[Result]) -> str:
     tables = [_table(group, members) for group, members in by_group(results).items()]
     failures = [
-        f"FAILED {result.group}, {result.case}, {name}: {measurement.failure}"
+        f"FAILED {result.group}, {result.case}, {name}: {failure}"
         for result in results
-        for name, measurement in result.contenders.items()
-        if measurement.failure
+        for name, failure in result.failures.items()
     ]
-    legend = "Times in microseconds. Nx: the peer's time over ours. Errors are relative, against float64."
+    legend = "Times are in microseconds; 'vs' is the peer's time over ours. Errors are relative to float64."
     return "\n\n".join([*tables, legend, *failures])
 
 

@@ -50,6 +50,10 @@ class Result:
         return self.contenders[OURS]
 
     @property
+    def failures(self) -> dict[str, str]:
+        return {name: part.failure for name, part in self.contenders.items() if part.failure}
+
+    @property
     def ratios(self) -> dict[str, float]:
         """Each peer's time over ours: above 1, jaxgemm is faster."""
         return {

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     dtype: str | None = None  # None: the suite's own
     transposes: str | None = None
     epilogue: str | None = None
+    half_sums: bool = False
 
     def dtypes(self, *usual: str) -> tuple[str, ...]:
         return (self.dtype,) if self.dtype else usual or (usual_dtype(),)
@@ -46,6 +47,7 @@ def products(group: str, shapes: Iterable[Shape], options: Options) -> Iterator[
             transposes=transposes,
             epilogue=options.epilogue,
             backend=options.backend,
+            acc_dtype="float16" if options.half_sums else None,
             libraries=libraries.cublaslt(dtype) if plain and options.epilogue == "bias+gelu" else None,
         )
 

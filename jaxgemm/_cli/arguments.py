@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -11,7 +12,7 @@ import jax
 
 from jaxgemm._bench.cases import EPILOGUES
 from jaxgemm._bench.shapes import Shape
-from jaxgemm._bench.suites import TRANSPOSES
+from jaxgemm._bench.suites import TRANSPOSES, Options
 
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 _STANDARD_OUTPUT = Path("-")
@@ -33,8 +34,8 @@ def shape_or(names: Collection[str] = ()) -> Callable[[str], Shape | str]:
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not (value := kind(text)) > 0:
-            raise argparse.ArgumentTypeError(f"{text} is not positive")
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive, finite number")
         return value
 
     return number
@@ -51,12 +52,15 @@ def add_product_options(parser: argparse.ArgumentParser, default_dtype: str) -> 
         "--transposes", type=str.upper, choices=TRANSPOSES, help="T where A, then B, is stored transposed"
     )
     parser.add_argument("--epilogue", choices=EPILOGUES, help="what follows the product (default: nothing)")
+    parser.add_argument("--half-sums", action="store_true", help="allow f16 sums, as acc_dtype=float16 does")
 
 
-def allow_dtype(dtype: str | None) -> None:
-    """JAX would narrow float64 to float32 unless told."""
-    if dtype == "float64":
-        jax.config.update("jax_enable_x64", True)
+def product_options(args: argparse.Namespace, backend: str | None) -> Options:
+    if args.half_sums and args.dtype != "float16":
+        raise ValueError("--half-sums needs --dtype f16")
+    if args.dtype == "float64":
+        jax.config.update("jax_enable_x64", True)  # or JAX would narrow it to float32
+    return Options(backend, args.dtype, args.transposes, args.epilogue, args.half_sums)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

@@ -54,7 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    arguments.allow_dtype(args.dtype)
     cases = [case for case in _cases(args) if args.only in case.name]
     if not cases:
         raise ValueError(f"no case's name contains {args.only!r}")
@@ -65,15 +64,13 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if results:
             arguments.emit(report.as_tables(results), report.as_json(results), args.json)
-    return int(any(part.failure for result in results for part in result.contenders.values()))
+    return int(any(result.failures for result in results))
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:
     on_cpu = jax.default_backend() == "cpu"
     backend = args.backend or ("opencl" if on_cpu else "pallas")
-    options = suites.Options(
-        None if backend == "auto" else backend, args.dtype, args.transposes, args.epilogue
-    )
+    options = arguments.product_options(args, None if backend == "auto" else backend)
     work = args.work or ["cpu" if on_cpu else "hopper"]
     names = [name for item in work if isinstance(item, str) for name in suites.COLLECTIONS.get(item, [item])]
     cases = [case for name in dict.fromkeys(names) for case in suites.SUITES[name].cases(options)]

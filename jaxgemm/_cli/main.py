@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxgemm._cli import bench
+from jaxgemm._cli import bench, devices, kernel, selftest, tune
 from jaxgemm._errors import UnsupportedError
 
-_COMMANDS = {"bench": bench}
+_COMMANDS = {"devices": devices, "selftest": selftest, "bench": bench, "tune": tune, "kernel": kernel}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxgemm", description="Check, measure and tune jaxgemm's kernels on this machine.")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in _COMMANDS.items():
@@ -28,7 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 formatter_class=argparse.RawDescriptionHelpFormatter,
             )
         )
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         return _COMMANDS[arguments.command].run(arguments)
     except (UnsupportedError, ValueError, OSError) as error:

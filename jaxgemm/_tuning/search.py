@@ -3,176 +3,173 @@
 import functools
 import itertools
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from jaxgemm import _timing
 from jaxgemm._backend import Backend, Config
 from jaxgemm._errors import UnsupportedError
-from jaxgemm._problem import Operands, Product
-from jaxgemm._tuning.workload import Kernel, Workload, ragged_neighbours
+from jaxgemm._problem import Product
+from jaxgemm._timing import Call
+from jaxgemm._tuning.workload import Workload, ragged_neighbours
 
 _MARGIN = 0.97  # a challenger must take less than this share of the time: anything closer is noise
-_FAR_TOO_SLOW = 5  # times the best
+_HOPELESS = 8  # a backend whose default takes this many times the fastest gets no more of the budget
 _TURN_S = 0.015
+_ROUNDS = 3
+_JOBS = min(os.cpu_count() or 1, 8)
 
 _log = logging.getLogger("jaxgemm.tune")
+T = TypeVar("T")
 
 
 class Candidate(NamedTuple):
     backend: Backend
     config: Config | None
 
+    def fits(self, problem: Product) -> bool:
+        try:
+            self.backend.choose(problem, self.config)
+        except (UnsupportedError, ValueError):
+            return False
+        return True
+
+
+class Standing(NamedTuple):
+    """Checked candidates, with their times from one race. Replaced whole, so Ctrl-C cannot tear it."""
+
+    best: dict[Backend, Candidate]
+    seconds: dict[Candidate, float]
+
 
 class Search:
-    """At every moment `best`, `winner` and `seconds` hold only what was checked and then raced together."""
-
-    def __init__(self, problem: Product, backends: Sequence[Backend], pool: Executor, jobs: int) -> None:
-        """The first of `backends` is the one that runs the product when nothing is tuned."""
+    def __init__(self, problem: Product, backends: Sequence[Backend], *, contest: bool) -> None:
+        """The first of `backends` runs the product now. `contest`: none was named."""
         self.problem = problem
+        self.contest = contest
         self.defaults = {backend: Candidate(backend, backend.choose(problem).config) for backend in backends}
         self.default = self.defaults[backends[0]]
-        self.best: dict[Backend, Candidate] = {}
-        self.seconds: dict[Candidate, float] = {}
+        self.standing = Standing({}, {})
         self.tried = 0
-        self._pool, self._jobs = pool, jobs
-        self._kernels: dict[Candidate, Kernel] = {}
+        self._calls: dict[Candidate, Call] = {}
         self._workloads: dict[Product, Workload] = {}
-        through_host = any(backend.name == "opencl" for backend in backends)
-        self._timer = _timing.default_timer(through_host)
+        self._limit = 0.0
+        self._timer = _timing.default_timer(any(backend.name == "opencl" for backend in backends))
         if self._timer is _timing.wall_time:
             self._timer = functools.partial(_timing.wall_time, turn_s=_TURN_S)
 
     @property
     def winner(self) -> Candidate | None:
-        if not self.best:
-            return None
+        best, seconds = self.standing
         home = self.default.backend
-        return min(self.best.values(), key=lambda c: self.seconds[c] * (_MARGIN if c.backend == home else 1))
+        return min(
+            best.values(), key=lambda c: seconds[c] * (_MARGIN if c.backend == home else 1), default=None
+        )
 
     def run(
         self, hints: Iterable[Candidate], deadline: float, limit: float, tick: Callable[[], None]
     ) -> None:
         """Tries the defaults, then `hints`, then each backend's own candidates.
 
-        Nothing new starts after `deadline`, and no compilation is waited for past `limit`.
+        No candidate is begun after `deadline`, and none is waited for past `limit`.
         """
         self._limit = limit
+        self._pool = ThreadPoolExecutor(_JOBS)
         try:
-            self._start()
+            self._calls = self._build(self.problem, list(self.defaults.values()))
+            self.tried += len(self._calls)
+            for candidate in list(self._calls):
+                if candidate != self.default and candidate.config and not self._is_right_nearby(candidate):
+                    del self._calls[candidate]
+            seconds = _timing.race(self._calls, self._timer, _ROUNDS)
+            self.standing = Standing({candidate.backend: candidate for candidate in seconds}, seconds)
             candidates = self._candidates(hints)
-            while time.monotonic() < deadline and (batch := list(itertools.islice(candidates, self._jobs))):
-                for candidate, kernel in self._build(self.problem, batch, deadline).items():
-                    if time.monotonic() + self._cost_of_challenge() < limit:
-                        self._challenge(candidate, kernel)
-                    tick()
+            while time.monotonic() < deadline and (batch := list(itertools.islice(candidates, _JOBS))):
+                tick()
+                for candidate, call in self._build(self.problem, batch).items():
+                    self._challenge(candidate, call)
         except TimeoutError:
             pass
         finally:
-            self._kernels.clear()
-            self._workloads.clear()
-
-    def _start(self) -> None:
-        kernels = self._build(self.problem, list(self.defaults.values()), self._limit)
-        if not kernels:
-            return
-        self._kernels = kernels
-        self.tried += len(kernels)
-        self.seconds = self._race(kernels, rounds=2)
-        self.best = {candidate.backend: candidate for candidate in kernels}
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._calls, self._workloads = {}, {}
 
     def _candidates(self, hints: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Each once. The backends take turns, but for those that are hopelessly behind."""
-        fastest = min(self.seconds.values(), default=0)
-        backends = [b for b, c in self.defaults.items() if self.seconds.get(c, 0) <= _FAR_TOO_SLOW * fastest]
+        """Each once, the backends taking turns."""
+        seconds = self.standing.seconds
+        slowest = _HOPELESS * min(seconds.values(), default=0)
+        backends = [
+            backend for backend, default in self.defaults.items() if seconds.get(default, 0) <= slowest
+        ]
         offers = [map(functools.partial(Candidate, b), b.candidates(self.problem)) for b in backends]
         seen = set(self.defaults.values())
-        for candidate in itertools.chain(hints, *itertools.zip_longest(*offers)):
+        for candidate in itertools.chain(
+            hints, itertools.chain.from_iterable(itertools.zip_longest(*offers))
+        ):
             if candidate and candidate not in seen and candidate.backend in backends:
                 seen.add(candidate)
-                if _fits(candidate, self.problem):
+                if candidate.fits(self.problem):
                     yield candidate
 
-    def _build(
-        self, problem: Product, batch: Sequence[Candidate], deadline: float
-    ) -> dict[Candidate, Kernel]:
-        """The candidates that compile and are right. The machine is idle again when this returns."""
-        if problem not in self._workloads:
-            self._workloads[problem] = Workload(problem)
-        workload = self._workloads[problem]
-        # Tracing holds the interpreter's lock, so it stays in this thread; the compilers run beside it.
-        futures: dict[Candidate, Future[Kernel]] = {}
-        for candidate in batch:
-            if time.monotonic() < deadline:
-                try:
-                    futures[candidate] = self._pool.submit(_compile, workload.lower(*candidate), workload)
-                except Exception as error:
-                    _drop(candidate, problem, error)
-        kernels = {}
-        for candidate, future in futures.items():
-            error = future.exception(timeout=max(self._limit - time.monotonic(), 0))
-            if error is None and workload.is_right(future.result()):
-                kernels[candidate] = future.result()
-            else:
-                _drop(candidate, problem, error or "wrong result")
-        return kernels
+    def _build(self, problem: Product, batch: Sequence[Candidate]) -> dict[Candidate, Call]:
+        """The candidates that build and are right. They compile side by side, and never during a timing."""
+        x64 = jax.config.read("jax_enable_x64")  # which may be set for this thread alone
 
-    def _challenge(self, candidate: Candidate, kernel: Kernel) -> None:
+        def in_thread(work: Callable[..., T], *args: object) -> T:
+            with jax.enable_x64(x64):
+                return work(*args)
+
+        if problem not in self._workloads:
+            self._workloads[problem] = self._pool.submit(in_thread, Workload, problem).result(
+                self._time_left()
+            )
+        build = self._workloads[problem].build
+        futures = {c: self._pool.submit(in_thread, build, c.backend, c.config) for c in batch}
+        for candidate, future in futures.items():
+            if error := future.exception(self._time_left()):
+                _drop(candidate, problem, error)
+        return {candidate: future.result() for candidate, future in futures.items() if not future.exception()}
+
+    def _challenge(self, candidate: Candidate, call: Call) -> None:
+        best, seconds = self.standing
+        if self._time_left() < 2 * _ROUNDS * sum(seconds.values()):
+            raise TimeoutError
         self.tried += 1
-        backend = candidate.backend
-        rivals = [rival for rival in self._kernels if rival.backend == backend]
+        calls = self._calls | {candidate: call}
+        rivals = [rival for rival in self._calls if rival.backend == candidate.backend]
         try:
-            if rivals and self._race({candidate: kernel}, 1)[candidate] > self.seconds[self.best[backend]]:
-                return
-            seconds = self._race(self._kernels | {candidate: kernel}, rounds=3)
+            # One turn weeds out the slow. The rest meet the default and the best so far in a full race.
+            if rivals and min(self._timer(call)) > seconds[best[candidate.backend]]:
+                return _drop(candidate, self.problem, "slower than the best so far")
+            seconds = _timing.race(calls, self._timer, _ROUNDS)
         except Exception as error:
             return _drop(candidate, self.problem, error)
-        wins = all(seconds[candidate] < _MARGIN * seconds[rival] for rival in rivals)
-        best = self.best | ({backend: candidate} if wins and self._is_right_when_ragged(candidate) else {})
+        best = dict(best)
+        if all(seconds[candidate] < _MARGIN * seconds[rival] for rival in rivals) and self._is_right_nearby(
+            candidate
+        ):
+            best[candidate.backend] = candidate
         for backend, default in self.defaults.items():
             if default in seconds and seconds[default] <= seconds[best[backend]]:
-                best[backend] = default  # an earlier win that did not hold up was luck
-        self.best, self.seconds = best, seconds
-        standing = {*best.values(), *self.defaults.values()}
-        self._kernels = {c: k for c, k in (self._kernels | {candidate: kernel}).items() if c in standing}
+                best[backend] = default  # a win that does not hold up was luck
+        kept = {*best.values(), *self.defaults.values()} & calls.keys()
+        self._calls = {c: calls[c] for c in kept}
+        self.standing = Standing(best, {c: seconds[c] for c in kept})
 
-    def _is_right_when_ragged(self, candidate: Candidate) -> bool:
-        near = next((near for near in ragged_neighbours(self.problem) if _fits(candidate, near)), None)
-        return near is not None and bool(self._build(near, [candidate], self._limit))
+    def _is_right_nearby(self, candidate: Candidate) -> bool:
+        near = next((near for near in ragged_neighbours(self.problem) if candidate.fits(near)), None)
+        return near is not None and bool(self._build(near, [candidate]))
 
-    def _race(self, kernels: dict[Candidate, Kernel], rounds: int) -> dict[Candidate, float]:
-        operands = self._workloads[self.problem].operands
-        calls = {
-            candidate: functools.partial(_run, kernel, operands) for candidate, kernel in kernels.items()
-        }
-        return _timing.race(calls, self._timer, rounds)
-
-    def _cost_of_challenge(self) -> float:
-        return 3 * sum(max(seconds, _TURN_S) for seconds in self.seconds.values())
-
-
-def _fits(candidate: Candidate, problem: Product) -> bool:
-    try:
-        candidate.backend.choose(problem, candidate.config)
-    except (UnsupportedError, ValueError):
-        return False
-    return True
-
-
-def _compile(lowered: jax.stages.Lowered, workload: Workload) -> Kernel:
-    kernel = lowered.compile()
-    _run(kernel, workload.operands)  # OpenCL and Mosaic GPU build their programs at the first run
-    return kernel
-
-
-def _run(kernel: Kernel, operands: Operands) -> None:
-    kernel(operands)[0].block_until_ready()
+    def _time_left(self) -> float:
+        return max(self._limit - time.monotonic(), 0)
 
 
 def _drop(candidate: Candidate, problem: Product, reason: object) -> None:
     size = f"{problem.m}x{problem.n}x{problem.k}"
-    _log.info("Dropped %s %s at %s: %s", candidate.backend.name, candidate.config, size, reason)
+    level = logging.WARNING if isinstance(reason, ArithmeticError) else logging.INFO
+    _log.log(level, "Dropped %s %s at %s: %s", candidate.backend.name, candidate.config, size, reason)

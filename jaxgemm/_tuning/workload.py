@@ -2,49 +2,41 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgemm._accuracy import Operand, require_memory, tolerance
 from jaxgemm._backend import Backend, Config
 from jaxgemm._problem import Operands, Product
-
-Kernel = Callable[[Operands], Sequence[jax.Array]]
+from jaxgemm._timing import Call
 
 
 class Workload:
     def __init__(self, problem: Product) -> None:
         self.problem = problem
-        plain = _without_layouts(problem)
+        plain = dataclasses.replace(problem, a_layout=None, b_layout=None)
         a = Operand(plain.a_shape, problem.dtype)
         b = Operand(plain.b_shape, problem.dtype, problem.k**-0.5)  # sums near 1, where the epilogue shows
         require_memory([a, b, Operand(problem.out_shape, problem.acc_dtype)])
-        c = None if problem.c_shape is None else Operand(problem.c_shape, problem.c_dtype).make(2)
+        c = None if problem.c_shape is None else Operand(problem.c_shape, np.dtype(problem.c_dtype)).make(2)
         alpha, beta = (
             None if shape is None else jnp.full(shape, value, problem.acc_dtype)
             for shape, value in [(problem.alpha_batch, 0.75), (problem.beta_batch, 0.5)]
         )
-        self._plain = self.operands = Operands(a.make(0), b.make(1), c, alpha, beta)
+        self._operands = Operands(a.make(0), b.make(1), c, alpha, beta)
+        self._bounds = _bounds(plain, self._operands)
         if problem != plain:
-            self.operands = jax.jit(functools.partial(_pack, problem))(self._plain)
+            self._operands = _pack(problem, self._operands)
 
-    def lower(self, backend: Backend, config: Config | None) -> jax.stages.Lowered:
-        def run(operands: Operands) -> Sequence[jax.Array]:
-            if backend.reads_layouts:
-                return backend.gemm(self.problem, config, operands)
-            return backend.gemm(_without_layouts(self.problem), config, _unpack(self.problem, operands))
-
-        return jax.jit(run).lower(self.operands)
-
-    def is_right(self, kernel: Kernel) -> bool:
-        return bool(_within(kernel(self.operands), self.bounds))
-
-    @functools.cached_property
-    def bounds(self) -> list[tuple[jax.Array, jax.Array]]:
-        """For each result, the least and greatest values that rounding explains."""
-        return _bounds(_without_layouts(self.problem), self._plain)
+    def build(self, backend: Backend, config: Config | None) -> Call:
+        """A call that runs the product with this config. Raises if it fails to build or is wrong."""
+        kernel = jax.jit(functools.partial(backend.gemm, self.problem, config))
+        if not _within(kernel(self._operands), self._bounds):
+            raise ArithmeticError("wrong result")
+        return lambda: kernel(self._operands)[0].block_until_ready()
 
 
 def ragged_neighbours(problem: Product) -> list[Product]:
@@ -65,7 +57,10 @@ def ragged_neighbours(problem: Product) -> list[Product]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _bounds(problem: Product, operands: Operands) -> list[tuple[jax.Array, jax.Array]]:
-    """The sums' error is put through the activation, so one with a jump or a pole is judged fairly too."""
+    """For each result, the least and greatest values that rounding explains.
+
+    The sums' error is put through the activation, so that one with a jump is judged fairly too.
+    """
     a, b, c, alpha, beta = operands
     acc = problem.acc_dtype
     a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
@@ -97,21 +92,10 @@ def _within(results: Sequence[jax.Array], bounds: Sequence[tuple[jax.Array, jax.
     return jnp.stack(verdicts).all()
 
 
-def _without_layouts(problem: Product) -> Product:
-    return dataclasses.replace(problem, a_layout=None, b_layout=None)
-
-
+@functools.partial(jax.jit, static_argnums=0)
 def _pack(problem: Product, operands: Operands) -> Operands:
     a, b = operands[:2]
     return operands._replace(
         a=problem.a_layout.pack(a, k_first=False) if problem.a_layout else a,
         b=problem.b_layout.pack(b, k_first=True) if problem.b_layout else b,
-    )
-
-
-def _unpack(problem: Product, operands: Operands) -> Operands:
-    a, b = operands[:2]
-    return operands._replace(
-        a=problem.a_layout.unpack(a, problem.m, problem.k, k_first=False) if problem.a_layout else a,
-        b=problem.b_layout.unpack(b, problem.n, problem.k, k_first=True) if problem.b_layout else b,
     )
