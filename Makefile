@@ -19,7 +19,7 @@ demo: $(VENV)/.with-pocl
 	$(BIN)/jaxgemm bench demo
 
 test: $(VENV)/.with-pocl $(VENV)/.with-tests
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 --require opencl
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check

@@ -69,7 +69,7 @@ def test_a_case_beyond_memory_is_refused_before_anything_is_allocated():
     assert "GB" in result.ours.failure
 
 
-def test_opencl_kernels_report_their_own_time():
+def test_opencl_kernels_report_their_own_time(opencl):
     peers = {"jaxgemm": libraries.opencl_kernels}
     case = cases.product("", SMALL, "float32", backend="opencl", libraries=peers)
     (result,) = run(dataclasses.replace(case, xla=None, timer=_timing.reported_time), rounds=1)
@@ -101,7 +101,7 @@ def test_the_profiler_sums_the_kernels_of_each_untraced_call(monkeypatch):
     assert _timing.cuda_kernel_time(lambda: launches.extend([("pad", 1.0), ("gemm", 3.0)])) == [0.004] * 5
 
 
-def test_suites_hold_what_they_promise():
+def test_suites_hold_what_they_promise(opencl):
     options = suites.Options("xla")
     sizes = {name: len(list(suite.cases(options))) for name, suite in suites.SUITES.items()}
     assert all(sizes.values())

@@ -55,7 +55,7 @@ def test_help(command, name):
         ("kernel 4x4x4 --activation rleu", "relu"),
         ("kernel 4x4x4 --activation softmax", "elementwise"),
         ("kernel 4x4x4 --config native,m0=4", "n0"),
-        ("kernel 4x4x4 --config native,m0=4,n0=7,k0=4", "n0"),
+        ("kernel 4x4x4 --config native,m0=4,n0=13,k0=4", "n0"),
         ("kernel 4x4x4 --config native,m0=4,n0=4,k0=4 --prepacked", "packs"),
         ("kernel 4x4x4 --config native,m0=exit(0),n0=4,k0=4", "not of the form"),
         ("kernel 4x4x4 --config m0:4", "not of the form"),
@@ -68,7 +68,7 @@ def test_a_mistake_gets_one_line_that_names_it(command, line, cause):
     assert cause in error
 
 
-def test_bench_prints_a_table_and_writes_json(command, tmp_path):
+def test_bench_prints_a_table_and_writes_json(opencl, command, tmp_path):
     path = tmp_path / "report.json"
     status, out, _ = command("bench", "17X9x5", "--dtype", "f32", "--rounds", 1, "--json", path)
     (result,) = json.loads(path.read_text())["results"]
@@ -78,7 +78,7 @@ def test_bench_prints_a_table_and_writes_json(command, tmp_path):
     assert f"{result['ratios']['XLA']:.2f}x" in out
 
 
-def test_tune_reports_its_gain_and_stores_records(command, records, monkeypatch):
+def test_tune_reports_its_gain_and_stores_records(opencl, command, records, monkeypatch):
     monkeypatch.setattr(OpenCLBackend, "candidates", lambda *_: [])
     status, out, _ = command(
         "tune", "17x9x5", "--backend", "opencl", "--dtype", "f32", "--prepacked", "--json"
@@ -87,7 +87,7 @@ def test_tune_reports_its_gain_and_stores_records(command, records, monkeypatch)
     assert "b_layout" in json.loads(records.read_text())["records"][0]["product"]
 
 
-def test_kernel_prints_source_that_builds_alone(command):
+def test_kernel_prints_source_that_builds_alone(opencl, command):
     config = "OpenCLConfig('reshaped_rhs', m0=3, n0=4, k0=4, h0=2, local_size=(4, 4))"
     status, source, _ = command(
         "kernel", "50x60x70", "--gpu", "Mali-LODX r0p0", "--epilogue", "bias+gelu", "--config", config
@@ -112,7 +112,7 @@ def test_kernel_and_devices_need_no_opencl_device(python, tmp_path):
     assert {pick["backend"] for pick in found["backend_none"]} == {"xla"}
 
 
-def test_devices_names_the_device_in_use(command):
+def test_devices_names_the_device_in_use(opencl, command):
     status, out, _ = command("devices")
     assert status == 0
     assert open_runtime().description.name in out
@@ -120,7 +120,7 @@ def test_devices_names_the_device_in_use(command):
 
 
 @pytest.mark.parametrize("damage", [0, 0.01])
-def test_selftest_fails_on_one_wrong_value(command, monkeypatch, tmp_path, damage):
+def test_selftest_fails_on_one_wrong_value(opencl, command, monkeypatch, tmp_path, damage):
     gemm = OpenCLBackend.gemm
     monkeypatch.setattr(OpenCLBackend, "gemm", lambda *args: [gemm(*args)[0].at[101, 77].add(damage)])
     jax.clear_caches()

@@ -14,7 +14,7 @@ TUNED = OpenCLConfig("reshaped_rhs", m0=3, n0=8, k0=2, h0=2, rhs_interleave=True
 
 
 @pytest.fixture
-def version_1():
+def version_1(opencl):
     """The stored file, as if it had been written on this machine."""
     text = Path(__file__).with_name("tuning_version_1.json").read_text()
     for placeholder, backend in ('"JAX_DEVICE"', "xla"), ('"DEVICE"', "opencl"):
@@ -91,7 +91,7 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(records, version_1, enc
         ('"m0": 3', '"m0": -3'),
         ('"m0": 3', '"m0": "3; evil()"'),
         ('"m0": 3', '"m0": 3, "unknown": 1'),
-        ('"n0": 8', '"n0": 7'),
+        ('"n0": 8', '"n0": 13'),
         ("[2, 4]", "[8192, 8192]"),
     ],
 )
@@ -172,8 +172,8 @@ def test_processes_that_write_at_once_lose_nothing(tmp_path, python):
 import sys
 from jaxgemm import _records
 for m in range(40):
-    fields = {"backend": "xla", "device": sys.argv[1], "kernel": "reference", "config": None, "fastest_on": None}
-    _records.store([{"product": {"m": m}} | fields])
+    fields = {"backend": "xla", "kernel": "reference", "config": None, "fastest_on": None}
+    _records.store([{"product": {"m": m}, "device": sys.argv[1]} | fields])
 """
     writers = [
         python("-W", "error::UserWarning", "-c", script, name, JAXGEMM_CACHE_DIR=str(tmp_path))

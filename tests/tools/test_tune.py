@@ -1,4 +1,4 @@
-"""The search is tested on a scripted backend and clock, so that no outcome depends on this machine's speed."""
+"""The search runs on a scripted backend and clock, so that no outcome depends on this machine's speed."""
 
 import dataclasses
 import json
@@ -161,7 +161,7 @@ def test_a_bad_budget_is_refused(budget_s):
         jaxgemm.tune(jnp.sin, 1.0, budget_s=budget_s)
 
 
-def test_call_tune_call(records, monkeypatch):
+def test_call_tune_call(opencl, records, monkeypatch):
     config, used = OpenCLConfig("native", m0=2, n0=4, k0=2), []
     gemm = OpenCLBackend.gemm
 
@@ -189,7 +189,7 @@ def test_call_tune_call(records, monkeypatch):
     assert used == [config]
 
 
-def test_pallas_packed_weights_and_static_arguments(records, monkeypatch):
+def test_pallas_packed_weights_and_static_arguments(opencl, records, monkeypatch):
     def model(x, packed, w, transposed):
         hidden = jaxgemm.gemm(x, packed, backend="opencl")
         return jaxgemm.gemm(hidden, w, transpose_b=bool(transposed), backend="pallas")
