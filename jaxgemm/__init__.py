@@ -1,6 +1,7 @@
 """Fused matrix products for JAX, on Pallas and OpenCL kernels."""
 
 from jaxgemm import activations, reference
+from jaxgemm._accelerate.rewrite import accelerate
 from jaxgemm._api.drop_ins import dot_general, matmul
 from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
 from jaxgemm._api.packed import Packed, prepack
@@ -13,6 +14,7 @@ __all__ = [
     "OpenCLConfig",
     "Packed",
     "UnsupportedError",
+    "accelerate",
     "activations",
     "dot_general",
     "explain",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxgemm._flatten import NotFusable, flatten
@@ -102,6 +103,8 @@ def _trace(activation: str | Function, aval: Any) -> Activation | Unfused:
             raise TypeError(f"The activation {name} must return one JAX array, but returned {y!r}.")
         if y.shape != x.shape:
             raise ValueError(f"The activation {name} must keep the shape {x.shape}, but gave {y.shape}.")
+        if jnp.iscomplexobj(y):
+            raise TypeError(f"The activation {name} must give real values, not {y.dtype}.")
         return y.astype(x.dtype)
 
     jaxpr = jax.make_jaxpr(checked)(aval)

@@ -16,7 +16,7 @@ def scale(beta: jax.Array, c: jax.Array) -> jax.Array:
 
 @functools.partial(scale.defjvp, symbolic_zeros=True)
 def _scale_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (beta, c), (beta_dot, c_dot) = primals, tangents
+    (beta, c), (beta_dot, c_dot) = map(jnp.asarray, primals), tangents
     terms = []
     if not isinstance(beta_dot, SymbolicZero):
         terms.append(beta_dot * c)

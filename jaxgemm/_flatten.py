@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from jaxgemm._problem import accumulator_type
 from jaxgemm._program import COMPARISONS, OPERATIONS, PREDICATES, Program, Step
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -29,31 +30,30 @@ class NotFusable(Exception):
     """The message completes "not fused: ..."."""
 
 
-def flatten(jaxpr: ClosedJaxpr, *, widen: bool = False) -> Program:
-    """The program of a jaxpr from one array to one array.
-
-    Programs run in their input's type. `widen` allows that for steps traced in a narrower one.
-    """
-    builder = _Builder(jaxpr.in_avals[0], widen)
-    (result,) = builder.call(jaxpr, [0])
-    return builder.finish(builder.as_float(result))
+def flatten(jaxpr: ClosedJaxpr) -> Program:
+    """The program of a jaxpr from one array to one array."""
+    builder = ProgramBuilder(jaxpr.in_avals[0])
+    return builder.finish(*builder.call(jaxpr, [builder.INPUT]))
 
 
-class _Builder:
+class ProgramBuilder:
     """Values are positions in `steps`, or NumPy scalars while they do not depend on the input."""
 
-    def __init__(self, aval: Any, widen: bool) -> None:
-        self.shape, self.dtype, self.widen = aval.shape, aval.dtype, widen
+    INPUT = 0
+
+    def __init__(self, aval: Any) -> None:
+        self.shape = aval.shape
+        self.dtypes = {np.dtype(bool), aval.dtype, accumulator_type(aval.dtype)}
         self.steps = [Step("input")]
         self.positions: dict[Step, int] = {}
 
     def call(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-        consts = [_scalar(const) for const in getattr(jaxpr, "consts", ())]
+        consts = [constant_scalar(const) for const in getattr(jaxpr, "consts", ())]
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
         def read(atom: Any) -> Any:
-            return _scalar(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            return constant_scalar(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars]), strict=True))
@@ -71,13 +71,15 @@ class _Builder:
         constant = not any(isinstance(arg, int) for arg in args)
         if name in _RESHAPE and (constant or out.shape == self.shape):
             return args[:1]
+        if name == "convert_element_type" and jnp.issubdtype(out.dtype, jnp.complexfloating):
+            raise NotFusable("it computes in complex numbers")
         if constant and name == "convert_element_type":
             with np.errstate(over="ignore"):
                 return [np.asarray(args[0]).astype(out.dtype)[()]]
-        if out.dtype != bool and out.dtype != self.dtype:
-            narrower = jnp.issubdtype(out.dtype, jnp.floating) and out.dtype.itemsize < self.dtype.itemsize
-            if not (narrower and (self.widen or constant)):
-                raise NotFusable(f"it computes {name} in {out.dtype}")
+        if out.dtype not in self.dtypes:
+            raise NotFusable(f"it computes {name} in {out.dtype}")
+        if out.shape != self.shape and not (constant or math.prod(out.shape) == 1):
+            raise NotFusable(f"{name} is not elementwise")
         return [self.operation(name, eqn.params, args, out.dtype)]
 
     def operation(self, name: str, params: dict[str, Any], args: list[Any], dtype: np.dtype) -> int:
@@ -139,20 +141,16 @@ class _Builder:
     def as_predicate(self, x: Any) -> int:
         return x if self.is_predicate(x) else self.emit("ne", x, np.float64(0))
 
-    def finish(self, result: int) -> Program:
-        """Drops the steps that the result does not need."""
-        needed = {0, result}
-        for position in range(result, 0, -1):
-            if position in needed:
-                needed.update(self.steps[position].args)
-        renumbered = {old: new for new, old in enumerate(sorted(needed))}
-        kept = (self.steps[old] for old in renumbered)
-        return Program(tuple(Step(s.op, tuple(renumbered[arg] for arg in s.args), s.literal) for s in kept))
+    def finish(self, result: Any) -> Program:
+        position = self.as_float(result)
+        return Program.pruned(self.steps, position)
 
 
-def _scalar(value: Any, dtype: np.dtype | None = None) -> np.generic:
+def constant_scalar(value: Any, dtype: np.dtype | None = None) -> np.generic:
     if isinstance(value, jax.core.Tracer):
         raise NotFusable("it closes over a traced value")
+    if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):
+        raise NotFusable("it closes over a random key")
     if np.size(value) != 1:
         raise NotFusable(f"it closes over an array of shape {np.shape(value)}")
     if jnp.issubdtype(jnp.result_type(value), jnp.complexfloating):

@@ -1,6 +1,7 @@
 """Arm's packed layouts, which are one layout with different parameters."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,14 @@ class Layout:
         """The axes of `blocked_shape` in the order in which they are stored."""
         run, within_run = (2, 4) if self.k_fastest else (4, 2)
         return (0, 3, run, 1, within_run) if self.interleave else (0, 3, 1, run, within_run)
+
+    def offset(self, line: Any, j: Any) -> Any:
+        """Where element j of a k block goes, for a line of a packed row, among that k block's elements."""
+        member, i = line // self.block, line % self.block
+        run, runs, within, length = (
+            (i, self.block, j, self.k0) if self.k_fastest else (j, self.k0, i, self.block)
+        )
+        return (run * self.group + member if self.interleave else member * runs + run) * length + within
 
     def pack(self, x: jax.Array, *, k_first: bool) -> jax.Array:
         """Packs `(..., lines, k)`, or `(..., k, lines)` if `k_first`."""

@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from jaxgemm import _records
 from jaxgemm._backend import Backend, Config
@@ -14,6 +15,7 @@ from jaxgemm._target import Target, find_target
 from jaxgemm._xla import XlaBackend
 
 BACKENDS = ("pallas", "opencl", "xla")
+AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def on_xla(reason: str) -> Plan:
     return Plan("xla", "reference", None, False, reason)
 
 
-def as_seen_by(backend: Backend, problem: Problem) -> Problem:
+def as_seen_by(backend: Backend, problem: AnyProblem) -> AnyProblem:
     if isinstance(problem, Product) and not backend.reads_layouts:
         return replace(problem, a_layout=None, b_layout=None)
     return problem

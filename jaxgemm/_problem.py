@@ -47,6 +47,7 @@ class Product:
     preactivation_dtype: np.dtype | None = None  # if set, the program's input is a second result
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
     half_sums: bool = False  # f16 operands may be summed in f16
+    in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
 
     @property
     def acc_dtype(self) -> np.dtype:
@@ -60,6 +61,14 @@ class Product:
     @property
     def flops(self) -> int:
         return 2 * self.batch_size * self.m * self.n * self.k
+
+    @property
+    def summary(self) -> str:
+        """`batch x MxNxK dtype`, and whether a and b are stored normally, transposed or packed."""
+        batch = f"{self.batch_size} x " if self.batch_size > 1 else ""
+        a = "P" if self.a_layout else "T" if self.transpose_a else "N"
+        b = "P" if self.b_layout else "T" if self.transpose_b else "N"
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype} {a}{b}"
 
     @property
     def result_dtypes(self) -> tuple[np.dtype, ...]:

@@ -1,7 +1,7 @@
 """An elementwise function as a flat list of scalar steps: the form in which kernels fuse it."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,17 @@ class Program:
     """The first step is the input and the last is the result. Equal programs compute equal values."""
 
     steps: tuple[Step, ...]
+
+    @classmethod
+    def pruned(cls, steps: Sequence[Step], result: int) -> "Program":
+        """The program of the step at position `result`, without the steps that it does not need."""
+        needed = {0, result}
+        for position in range(result, 0, -1):
+            if position in needed:
+                needed.update(steps[position].args)
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        kept = (steps[old] for old in renumbered)
+        return cls(tuple(Step(s.op, tuple(renumbered[arg] for arg in s.args), s.literal) for s in kept))
 
     def evaluate(self, x: jax.Array, operations: Mapping[str, Callable[..., Any]] = OPERATIONS) -> jax.Array:
         """Applies the program to every element of `x`, in the type of `x`."""

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm import _checks, _plan
 from jaxgemm._api.multiply import Labelled, kernel_precision, multiply
-from jaxgemm._api.packed import Packed
-from jaxgemm._api.products import factor, label_matrices, unpacked
+from jaxgemm._api.packed import Packed, unpacked
+from jaxgemm._api.products import factor, label_matrices
 from jaxgemm._errors import UnsupportedError
 from jaxgemm._plan import Request
 from jaxgemm._primitive import sharding

@@ -64,6 +64,10 @@ class Packed:
         return cls(*leaves, *static)
 
 
+def unpacked(x: Any) -> Any:
+    return x.unpack() if isinstance(x, Packed) else x
+
+
 def prepack(
     b: ArrayLike, *, transpose: bool = False, backend: str | None = None, config: Config | None = None
 ) -> Packed:
@@ -72,7 +76,7 @@ def prepack(
     `transpose=True` is for weights stored `(..., n, k)`, which are then used with `transpose_b=True`.
     """
     request = Request.parse(backend, config)
-    b = _checks.array("b", b.unpack() if isinstance(b, Packed) else b, 2)
+    b = _checks.array("b", unpacked(b), 2)
     _checks.float_type("The type of b", b.dtype)
     k, n = b.shape[-2:][:: -1 if transpose else 1]
     if b.size == 0:

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgemm import _checks, _plan, reference
 from jaxgemm._activation import ActivationLike
 from jaxgemm._api.multiply import Labelled, broadcasting, kernel_precision, multiply
-from jaxgemm._api.packed import Packed
+from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._backend import Config
 from jaxgemm._opencl.config import OpenCLConfig, lhs_layout, rhs_layout
 from jaxgemm._plan import Request
@@ -111,10 +111,6 @@ def gemm_reshaped(
 
 def factor(name: str, x: Any, min_rank: int) -> jax.Array | Packed:
     return x if isinstance(x, Packed) else _checks.array(name, x, min_rank)
-
-
-def unpacked(x: jax.Array | Packed) -> jax.Array:
-    return x.unpack() if isinstance(x, Packed) else x
 
 
 def label_matrices(

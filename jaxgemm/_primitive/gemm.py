@@ -30,7 +30,7 @@ def bind(op: Gemm, *operands: Any, wanted: Any = None) -> Sequence[jax.Array]:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Gemm) -> tuple[Sequence[Any], Sequence[Any]]:
     """With z = alpha * a @ b + beta * c, dz = alpha * (da @ b + a @ db) + dalpha * a @ b + d(beta * c)."""
     x, dx = op.named(primals), op.named([None if is_zero(t) else t for t in tangents])
-    acc_dtype = accumulator_type(x.a.dtype, op.out_dtype)
+    acc_dtype = op.acc_dtype(x.a)
     if dx.alpha is not None:
         return _jvp_outside_kernel(op, x, dx, acc_dtype)
 
@@ -137,9 +137,7 @@ def _batch(
     in_front = [0] * len(op.result_dtypes)
     if mapped.a is None and mapped.b is None:
         reason = "vmap maps only the epilogue, so the product is computed once"
-        (product,) = bind(
-            replace(op.bare(accumulator_type(x.a.dtype, op.out_dtype)), unfused=reason), x.a, x.b
-        )
+        (product,) = bind(replace(op.bare(op.acc_dtype(x.a)), unfused=reason), x.a, x.b)
         finish = functools.partial(op.finish, product, differentiable=True)
         return jax.vmap(finish, (mapped,))(x), in_front
 
@@ -162,8 +160,9 @@ def _batch(
     return bind(batched, *x), in_front
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *context: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Spares the kernel the writing of a pre-activation that no backward pass reads."""
+    eqn = next(x for x in context if isinstance(x, JaxprEqn))  # its position depends on the JAX version
     if used == [True, False]:
         op = replace(eqn.params["op"], preactivation_dtype=None)
         eqn = eqn.replace(outvars=eqn.outvars[:1], params={"op": op})

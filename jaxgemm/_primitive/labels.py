@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._layout import Layout
@@ -65,5 +66,5 @@ def align(x: jax.Array, labels: Labels, target: Labels) -> jax.Array:
 
 def sum_to(x: jax.Array, labels: Labels, target: Labels) -> jax.Array:
     """The transpose of `align`."""
-    summed = x.sum([axis for axis, label in enumerate(labels) if label not in target])
+    summed = jnp.sum(x, [axis for axis, label in enumerate(labels) if label not in target])
     return reorder(summed, among(labels, target), target)

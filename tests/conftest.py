@@ -1,0 +1,67 @@
+"""Settings for every test, and the `backend` fixture that runs one suite over all backends."""
+
+import os
+import tempfile
+
+import jax
+import pytest
+
+import jaxgemm
+
+jax.config.update("jax_num_cpu_devices", 4)  # for the sharding tests
+os.environ.pop("JAXGEMM_BACKEND", None)
+# The user's tuning records must not steer the tests, nor the tests write to them.
+_cache = tempfile.TemporaryDirectory(prefix="jaxgemm-tests-")
+os.environ["JAXGEMM_CACHE_DIR"] = _cache.name
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        metavar="BACKEND",
+        help="fail, instead of skipping, if this backend has no device",
+    )
+    parser.addoption("--long", action="store_true", help="give the random tests many more examples")
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+def _present(name, config):
+    try:
+        jaxgemm.explain(lambda x: jaxgemm.gemm(x, x, backend=name), jax.ShapeDtypeStruct((8, 8), "float32"))
+    except jaxgemm.UnsupportedError as error:
+        (pytest.fail if name in config.getoption("require") else pytest.skip)(
+            f"no device for {name}: {error}"
+        )
+    return name
+
+
+@pytest.fixture(params=["xla", "pallas", "opencl"])
+def backend(request):
+    """Each backend in turn. "pallas" means the kernels of JAX's default device."""
+    return _present(request.param, request.config)
+
+
+@pytest.fixture(params=["pallas", "opencl"])
+def kernels(request):
+    """Each backend that has kernels of its own."""
+    return _present(request.param, request.config)
+
+
+@pytest.fixture
+def opencl(request):
+    return _present("opencl", request.config)
+
+
+@pytest.fixture(autouse=True)
+def _exact_float32_in_the_shared_suite(request):
+    """On a GPU, f32 products are TF32 by default."""
+    if request.path.parent.name != "core":
+        yield
+        return
+    with jax.default_matmul_precision("highest"):
+        yield
