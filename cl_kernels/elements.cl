@@ -3,6 +3,8 @@
 // jaxgemm writes a kernel's parameters as defines, then this file, then the kernel's own files.
 // `jaxgemm kernel` prints the result, which builds alone as OpenCL C 1.2.
 //
+// No kernel copies a struct or gives one an initializer: Mesa does both through memory.
+//
 //   USE_FP16   1: the device computes in half. 0: halves are only loaded and stored
 //   USE_FP64   1: some operand or result is a double
 //   USE_CLANG  1: use Clang's own vector operations. PoCL may leave vloadn and convert_type as function
@@ -15,7 +17,12 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
+// Mesa inlines everything itself, and leaves private arrays in memory if Clang has done so first.
+#if USE_CLANG && !defined(__x86_64__) && !defined(__aarch64__)
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
@@ -42,8 +49,23 @@
 #define REINTERPRET(type, lanes, x) JOIN(as_, VECTOR(type, lanes))(x)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-// A vector whose lanes an unrolled loop can index.
-#define LANES_OF(type, lanes) union { VECTOR(type, lanes) all; type lane[lanes]; }
+// Between a vector and `lanes` elements of a private array. Mesa would keep a union of the two in memory.
+#define GATHER(type, lanes, array, i) (VECTOR(type, lanes))(JOIN(gather_, lanes)(array, i))
+#define gather_1(array, i) array[i]
+#define gather_2(array, i) gather_1(array, i), gather_1(array, i + 1)
+#define gather_4(array, i) gather_2(array, i), gather_2(array, i + 2)
+#define gather_8(array, i) gather_4(array, i), gather_4(array, i + 4)
+#define gather_16(array, i) gather_8(array, i), gather_8(array, i + 8)
+#define SCATTER(type, lanes, value, array, i) \
+    do { \
+        const VECTOR(type, lanes) scattered = (value); \
+        JOIN(scatter_, lanes)(scattered, array, i); \
+    } while (0)
+#define scatter_1(v, array, i) array[i] = v
+#define scatter_2(v, array, i) scatter_1(v.lo, array, i), scatter_1(v.hi, array, i + 1)
+#define scatter_4(v, array, i) scatter_2(v.lo, array, i), scatter_2(v.hi, array, i + 2)
+#define scatter_8(v, array, i) scatter_4(v.lo, array, i), scatter_4(v.hi, array, i + 4)
+#define scatter_16(v, array, i) scatter_8(v.lo, array, i), scatter_8(v.hi, array, i + 8)
 
 #if USE_CLANG
 #define CONVERT(type, lanes, x) JOIN(convert_lanes_, lanes)(x, VECTOR(type, lanes))

@@ -11,8 +11,6 @@
 //   K_LEFTOVER    1: K0 does not divide k
 //   CARRY         1: k is too long for one launch, and the sums wait in `carry` between launches
 
-#define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-
 __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_PARAMETER, EPILOGUE_PARAMETERS,
                           __global Sums *restrict carry, const Sizes sizes)
 {
@@ -20,24 +18,23 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_PARAMETER, EPI
     const uint tiles_across = (sizes.n + N0 - 1) / N0, tiles_down = (sizes.m + M0 - 1) / M0;
     if (x >= tiles_across || y >= tiles_down || z >= sizes.batch) return;
 
-    const Sources at = find_sources(sizes, z);
     const uint row = first_line(y, M0, sizes.m, LHS_GROUP), col = first_line(x, N0, sizes.n, RHS_GROUP);
-    const Walk a = plan_walk((size_t)at.lhs * sizes.lhs_rows, row, M0, LHS_K_FASTEST, LHS_GROUP, LHS_INTERLEAVE);
-    const Walk b = plan_walk((size_t)at.rhs * sizes.rhs_rows, col, N0, RHS_K_FASTEST, RHS_GROUP, RHS_INTERLEAVE);
-    const size_t lhs_step = bytes_to(a.step, sizes.lhs_pitch);
-    const RhsDistance rhs_step = RHS_DISTANCE(b.step, sizes.rhs_pitch);
-    Block block = {
-        lhs + bytes_to(a.start, sizes.lhs_pitch), bytes_to(a.stride, sizes.lhs_pitch),
-        RHS_ORIGIN + RHS_DISTANCE(b.start, sizes.rhs_pitch), RHS_DISTANCE(b.stride, sizes.rhs_pitch),
-    };
+    const Place a_start = find_start(LHS_LAYOUT, batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows, row);
+    const Place b_start = find_start(RHS_LAYOUT, batch_index(&sizes, OF_RHS, z) * sizes.rhs_rows, col);
+    LhsCursor a = lhs + bytes_to(a_start, sizes.lhs_pitch);
+    RhsCursor b = RHS_ORIGIN + RHS_DISTANCE(b_start, sizes.rhs_pitch);
+    const size_t a_stride = bytes_to(find_stride(LHS_LAYOUT), sizes.lhs_pitch);
+    const size_t a_step = bytes_to(find_step(LHS_LAYOUT), sizes.lhs_pitch);
+    const RhsDistance b_stride = RHS_DISTANCE(find_stride(RHS_LAYOUT), sizes.rhs_pitch);
+    const RhsDistance b_step = RHS_DISTANCE(find_step(RHS_LAYOUT), sizes.rhs_pitch);
 
     Sums sums[M0][ROW_VECTORS];
     EACH_VECTOR(i, v) sums[i][v] = 0;
 #if CARRY
     carry += (((size_t)z * tiles_down + y) * tiles_across + x) * (M0 * ROW_VECTORS);
     if (sizes.k_begin > 0) EACH_VECTOR(i, v) sums[i][v] = carry[i * ROW_VECTORS + v];
-    block.lhs += lhs_step * (sizes.k_begin / K0);
-    block.rhs += rhs_step * (int)(sizes.k_begin / K0);
+    a += a_step * (sizes.k_begin / K0);
+    b += b_step * (int)(sizes.k_begin / K0);
 #endif
 
 #if DOT_PRODUCTS
@@ -46,12 +43,12 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_PARAMETER, EPI
 #endif
     NO_UNROLL for (uint blocks = (sizes.k_end - sizes.k_begin) / K0; blocks > 0; blocks--) {
 #if DOT_PRODUCTS
-        add_dot_products(dots, rhs, block);
+        add_dot_products(dots, BLOCK_ARGUMENTS);
 #else
-        add_outer_products(sums, rhs, block);
+        add_outer_products(sums, BLOCK_ARGUMENTS);
 #endif
-        block.lhs += lhs_step;
-        block.rhs += rhs_step;
+        a += a_step;
+        b += b_step;
     }
 #if DOT_PRODUCTS
     collect_dot_products(sums, dots);
@@ -64,16 +61,14 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_PARAMETER, EPI
     }
 #endif
 #if K_LEFTOVER
-    add_leftover(sums, rhs, block, sizes.k % K0);
+    add_leftover(sums, BLOCK_ARGUMENTS, sizes.k % K0);
 #endif
 
-    // Rows move up through the tile's first row. So the epilogue is compiled once and not M0 times,
-    // and no register is indexed by a variable, which would put the whole tile in memory.
     NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes.m); out_row++) {
         if (out_row >= y * M0) {
             UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-                finish_vector(EPILOGUE_ARGUMENTS, sizes, at, z, out_row, col + v * LANES, x * N0, sums[0][v]);
+                finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, out_row, col + v * LANES, x * N0, sums[0][v]);
         }
-        EACH_VECTOR(i, v) sums[i][v] = sums[i + 1 < M0 ? i + 1 : i][v];
+        MOVE_ROWS_UP(sums);
     }
 }

@@ -12,23 +12,19 @@
 //   M0, N0, K0, V0, H0               as above
 //   LHS_K_FASTEST, RHS_K_FASTEST     1: the operand's rows run along k
 
-#define ROW_VECTORS (N0 / LANES)
 #define BLOCK_ROWS (V0 * M0)
 #define BLOCK_COLS (H0 * N0)
 #define CHUNK_VECTORS ((K0 + LANES - 1) / LANES)
 #define CACHE_LINE 64
-#define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
 #define LHS(i, j) ((__local SUM *)lhs_chunk[i])[j]
-
-typedef LANES_OF(SUM, LANES) SumLanes;
 
 // The first `count` elements at `p`, and zeros after them.
 INLINE Sums read_up_to(__global const Element *p, const int count)
 {
     if (count >= LANES) return LOAD(FORMAT, SUM, LANES, 0, p);
-    SumLanes some = {0};
-    NO_UNROLL for (int i = 0; i < count; i++) some.lane[i] = LOAD(FORMAT, SUM, 1, 0, p + i);
-    return some.all;
+    SUM some[LANES];
+    NO_UNROLL for (int i = 0; i < LANES; i++) some[i] = i < count ? LOAD(FORMAT, SUM, 1, 0, p + i) : 0;
+    return GATHER(SUM, LANES, some, 0);
 }
 
 INLINE void copy_lhs(__local Sums chunk[BLOCK_ROWS][CHUNK_VECTORS], __global const Element *p, const size_t pitch,
@@ -40,9 +36,10 @@ INLINE void copy_lhs(__local Sums chunk[BLOCK_ROWS][CHUNK_VECTORS], __global con
 #else
     for (int j = 0; j < depth; j++) {
         NO_UNROLL for (int i = 0; i < rows; i += LANES) {
-            const SumLanes column = {read_up_to(p + j * pitch + i, rows - i)};
+            SUM column[LANES];
+            SCATTER(SUM, LANES, read_up_to(p + j * pitch + i, rows - i), column, 0);
             UNROLL for (int lane = 0; lane < LANES; lane++)
-                if (i + lane < BLOCK_ROWS) ((__local SUM *)chunk[i + lane])[j] = column.lane[lane];
+                if (i + lane < BLOCK_ROWS) ((__local SUM *)chunk[i + lane])[j] = column[lane];
         }
     }
 #endif
@@ -57,10 +54,11 @@ INLINE void copy_rhs(__local Sums chunk[H0][K0 + 1][ROW_VECTORS], __global const
 #if RHS_K_FASTEST
     for (int col = 0; col < cols || col % N0; col++) {
         NO_UNROLL for (int j = 0; j < depth; j += LANES) {
-            const SumLanes line = {col < cols ? read_up_to(p + col * pitch + j, depth - j) : (Sums)0};
+            SUM line[LANES];
+            SCATTER(SUM, LANES, read_up_to(p + col * pitch + j, col < cols ? depth - j : 0), line, 0);
             UNROLL for (int lane = 0; lane < LANES; lane++)
                 if (K0 % LANES == 0 || j + lane < K0)
-                    ((__local SUM *)chunk[col / N0][j + lane])[col % N0] = line.lane[lane];
+                    ((__local SUM *)chunk[col / N0][j + lane])[col % N0] = line[lane];
         }
     }
 #else
@@ -76,10 +74,11 @@ INLINE void copy_rhs(__local Sums chunk[H0][K0 + 1][ROW_VECTORS], __global const
 }
 
 // Each tile asks for its share of the next chunk of B, so that memory and arithmetic overlap.
-INLINE void prefetch_rhs(__global const Element *chunk, const size_t pitch, const int y, const int h)
+INLINE void prefetch_rhs(__global const Element *chunk, const size_t pitch, const int rows, const int y,
+                         const int h)
 {
 #if USE_CLANG && !RHS_K_FASTEST
-    for (int j = K0 + y; j < 2 * K0; j += V0)
+    for (int j = K0 + y; j < 2 * K0; j += (rows + M0 - 1) / M0)
         UNROLL for (int col = 0; col < N0; col += CACHE_LINE / sizeof(Element))
             __builtin_prefetch(chunk + j * pitch + h * N0 + col, 0, 2);
 #endif
@@ -96,9 +95,8 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
     const uint col = get_global_id(0) * BLOCK_COLS, row = get_global_id(1) * BLOCK_ROWS, z = get_global_id(2);
     const int rows = MIN(sizes.m - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, (uint)BLOCK_COLS);
     const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
-    const Sources at = find_sources(sizes, z);
-    lhs += (size_t)at.lhs * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
-    rhs += (size_t)at.rhs * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);
+    lhs += (size_t)batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
+    rhs += (size_t)batch_index(&sizes, OF_RHS, z) * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);
 
     for (uint k = 0; k < sizes.k; k += K0) {
         const int depth = MIN(sizes.k - k, (uint)K0);
@@ -117,7 +115,7 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
                     NO_UNROLL for (int j = 0; j < depth; j++, p += rhs_pitch)
                         EACH_VECTOR(i, v) tile[i][v] += LHS(i, j) * LOAD(FORMAT, SUM, LANES, 0, p + v * LANES);
                 } else {
-                    if (k + 2 * K0 <= sizes.k) prefetch_rhs(rhs_rows, rhs_pitch, y, h);
+                    if (k + 2 * K0 <= sizes.k) prefetch_rhs(rhs_rows, rhs_pitch, rows, y, h);
                     _Pragma("unroll 4") for (int j = 0; j < depth; j++)
                         EACH_VECTOR(i, v) tile[i][v] += LHS(y * M0 + i, j) * rhs_chunk[h - direct_cols / N0][j][v];
                 }
@@ -129,7 +127,7 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
 
     for (int i = 0; i < rows; i++) {
         NO_UNROLL for (int v = 0; v * LANES < cols; v++) {
-            finish_vector(EPILOGUE_ARGUMENTS, sizes, at, z, row + i, col + v * LANES, 0,
+            finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, row + i, col + v * LANES, 0,
                           sums[i / M0][v / ROW_VECTORS][i % M0][v % ROW_VECTORS]);
         }
     }

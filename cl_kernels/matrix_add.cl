@@ -6,11 +6,9 @@ __kernel void matrix_add(__global const Element *restrict a, EPILOGUE_PARAMETERS
 {
     const uint col = get_global_id(0) * LANES, z = get_global_id(2);
     if (col >= sizes.n || z >= sizes.batch) return;
-    const Sources at = find_sources(sizes, z);
-    a += (size_t)at.lhs * sizes.n + col;
+    a += (size_t)batch_index(&sizes, OF_LHS, z) * sizes.n + col;
 
-    LANES_OF(SUM, LANES) values = {0};
-    if (OUT_ALIGNED || col + LANES <= sizes.n) values.all = LOAD(FORMAT, SUM, LANES, OUT_ALIGNED, a);
-    else UNROLL for (int i = 0; i < LANES; i++) if (col + i < sizes.n) values.lane[i] = LOAD(FORMAT, SUM, 1, 0, a + i);
-    finish_vector(EPILOGUE_ARGUMENTS, sizes, at, z, 0, col, 0, values.all);
+    Sums values;
+    LOAD_UP_TO(FORMAT, SUM, OUT_ALIGNED, (int)(sizes.n - col), a, values)
+    finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, 0, col, 0, values);
 }

@@ -19,15 +19,8 @@
 #define LHS_RUNS (LHS_K_FASTEST ? M0 : K0)
 #define RHS_RUNS (RHS_K_FASTEST ? N0 : K0)
 
-// A place in a stored matrix, or a distance between two, in rows and elements.
-typedef struct {
-    size_t row;
-    uint col;
-} Place;
-
-typedef struct {
-    Place start, stride, step;
-} Walk;
+// A place in a stack of stored matrices, or the distance between two: elements along a row, then rows.
+typedef uint2 Place;
 
 // The first line of tile number `tile`. In place there is no padding to read, so the last tile moves back
 // over its neighbour instead of overhanging. Tiles are never larger than the matrix.
@@ -36,14 +29,28 @@ INLINE uint first_line(const uint tile, const uint block, const uint lines, cons
     return packed ? tile * block : MIN(tile * block, lines - block);
 }
 
-INLINE Walk plan_walk(const size_t first_row, const uint line, const uint block, const bool k_fastest,
-                      const uint group, const bool interleave)
+#define LAYOUT_PARAMETERS const uint block, const bool k_fastest, const uint group, const bool interleave
+#define LHS_LAYOUT M0, LHS_K_FASTEST, LHS_GROUP, LHS_INTERLEAVE
+#define RHS_LAYOUT N0, RHS_K_FASTEST, RHS_GROUP, RHS_INTERLEAVE
+
+// Where the tile that begins at `line` starts, in the matrix that begins at `first_row`.
+INLINE Place find_start(LAYOUT_PARAMETERS, const uint first_row, const uint line)
 {
-    if (group == 0 && k_fastest) return (Walk){{first_row + line, 0}, {1, 0}, {0, K0}};
-    if (group == 0) return (Walk){{first_row, line}, {1, 0}, {K0, 0}};
+    if (group == 0) return k_fastest ? (Place)(0, first_row + line) : (Place)(line, first_row);
     const uint tile = line / block, run = k_fastest ? K0 : block;
-    const Place start = {first_row + tile / group, tile % group * (interleave ? run : block * K0)};
-    return (Walk){start, {0, interleave ? run * group : run}, {0, block * K0 * group}};
+    return (Place)(tile % group * (interleave ? run : block * K0), first_row + tile / group);
+}
+
+INLINE Place find_stride(LAYOUT_PARAMETERS)
+{
+    if (group == 0) return (Place)(0, 1);
+    return (Place)((k_fastest ? K0 : block) * (interleave ? group : 1), 0);
+}
+
+INLINE Place find_step(LAYOUT_PARAMETERS)
+{
+    if (group == 0) return k_fastest ? (Place)(K0, 0) : (Place)(0, K0);
+    return (Place)(block * K0 * group, 0);
 }
 
 // Cursors count bytes or pixels, so that moving one is an addition and nothing else.
@@ -53,7 +60,7 @@ typedef VECTOR(SUM, RHS_LANES) RhsVector;
 
 INLINE size_t bytes_to(const Place place, const uint pitch)
 {
-    return (place.row * pitch + place.col) * sizeof(Element);
+    return ((size_t)place.y * pitch + place.x) * sizeof(Element);
 }
 
 INLINE LhsVector read_lhs(const LhsCursor run, const int first)
@@ -70,7 +77,7 @@ INLINE SUM read_element(__global const uchar *run, const int index)
 
 #define RHS_PARAMETER __read_only image2d_t rhs
 #define RHS_ORIGIN (int2)(0, 0)
-#define RHS_DISTANCE(place, pitch) (int2)((int)((place).col / 4), (int)(place).row)
+#define RHS_DISTANCE(place, pitch) (int2)((int)((place).x / 4), (int)(place).y)
 #define read_image_float read_imagef
 #define read_image_half read_imageh
 #define read_image_double(...) convert_double4(read_imagef(__VA_ARGS__))

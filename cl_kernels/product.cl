@@ -15,12 +15,17 @@ typedef STORED(FORMAT) Element;
 typedef VECTOR(SUM, LANES) Sums;
 typedef VECTOR(REAL, LANES) Reals;
 
-// Which matrix, or scalar, each operand supplies.
-typedef struct {
-    uint lhs, rhs, c, alpha, beta;
-} Sources;
+// A tile is an array of M0 rows of vectors.
+#define ROW_VECTORS (N0 / LANES)
+#define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
 
-// Everything that can change without building a new program.
+// Rows are finished as they move up through the first. So the epilogue is compiled once and not M0 times,
+// and no register is indexed by a variable, which would put the whole tile in memory.
+#define MOVE_ROWS_UP(tile) EACH_VECTOR(i, v) tile[i][v] = tile[i + 1 < M0 ? i + 1 : i][v]
+
+enum { OF_LHS, OF_RHS, OF_C, OF_ALPHA, OF_BETA, OPERANDS };
+
+// Everything that can change without building a new program. A stack of matrices has under 2^31 rows.
 typedef struct {
     uint m, n, k, batch;
     uint k_begin, k_end;        // this launch's share of k
@@ -29,24 +34,19 @@ typedef struct {
     uint c_rows, c_cols;        // 1 where c is broadcast
     struct {
         uint size;
-        Sources stride;         // 0 where the operand is shared
+        uint stride[OPERANDS];  // in matrices; 0 where the operand is shared
     } axis[BATCH_AXES];         // innermost first
 } Sizes;
 
-INLINE Sources find_sources(const Sizes sizes, uint z)
+// Which of its matrices, or scalars, an operand supplies to matrix `z` of the result.
+INLINE uint batch_index(const Sizes *sizes, const int operand, uint z)
 {
-    Sources at = {0, 0, 0, 0, 0};
-    UNROLL for (int i = 0; i < BATCH_AXES; i++) {
-        const uint position = i == BATCH_AXES - 1 ? z : z % sizes.axis[i].size;
-        const Sources stride = sizes.axis[i].stride;
-        at.lhs += position * stride.lhs;
-        at.rhs += position * stride.rhs;
-        at.c += position * stride.c;
-        at.alpha += position * stride.alpha;
-        at.beta += position * stride.beta;
-        z /= sizes.axis[i].size;
+    uint index = 0;
+    UNROLL for (int i = 0; i < BATCH_AXES - 1; i++) {
+        index += z % sizes->axis[i].size * sizes->axis[i].stride[operand];
+        z /= sizes->axis[i].size;
     }
-    return at;
+    return index + z * sizes->axis[BATCH_AXES - 1].stride[operand];
 }
 
 #ifdef C_FORMAT
@@ -77,35 +77,49 @@ INLINE Reals activate(const Reals x)
     ACTIVATION
 }
 
-// Finishes the vector of matrix `z` that starts at (row, col), leaving out columns before `first_col` or past n.
-INLINE void finish_vector(EPILOGUE_PARAMETERS, const Sizes sizes, const Sources at, const uint z,
-                          const uint row, const uint col, const uint first_col, const Sums sums)
+// The first `count` elements at `p`, which may be all LANES of them, and zeros after.
+#define LOAD_UP_TO(format, type, aligned, count, p, result) \
+    if ((aligned) || (count) >= LANES) { \
+        result = LOAD(format, type, LANES, aligned, p); \
+    } else { \
+        type some[LANES]; \
+        UNROLL for (int i = 0; i < LANES; i++) some[i] = i < (count) ? LOAD(format, type, 1, 0, p + i) : 0; \
+        result = GATHER(type, LANES, some, 0); \
+    }
+
+// Lanes `begin` to `end` of `value`, which may be all of them.
+#define STORE_BETWEEN(format, begin, end, value, p) \
+    if (OUT_ALIGNED || ((begin) <= 0 && (end) >= LANES)) { \
+        STORE(format, LANES, OUT_ALIGNED, value, p); \
+    } else { \
+        REAL some[LANES]; \
+        SCATTER(REAL, LANES, value, some, 0); \
+        UNROLL for (int i = 0; i < LANES; i++) \
+            if (i >= (begin) && i < (end)) STORE(format, 1, 0, some[i], p + i); \
+    }
+
+// Finishes the vector of matrix `z` that starts at (row, col), but for columns before `first_col` or past n.
+INLINE void finish_vector(EPILOGUE_PARAMETERS, const Sizes *sizes, const uint z, const uint row,
+                          const uint col, const uint first_col, const Sums sums)
 {
-    if (col >= sizes.n || col + LANES <= first_col) return;
-    const bool whole = OUT_ALIGNED || (col >= first_col && col + LANES <= sizes.n);
-#define EACH_OWN_LANE(i) UNROLL for (int i = 0; i < LANES; i++) if (col + i >= first_col && col + i < sizes.n)
-#define STORE_OWN_LANES(format, value, p) \
-    if (whole) STORE(format, LANES, OUT_ALIGNED, value.all, p); \
-    else EACH_OWN_LANE(i) STORE(format, 1, 0, value.lane[i], p + i)
+    const int begin = first_col - col, end = sizes->n - col;
+    if (begin >= LANES || end <= 0) return;
 
-    LANES_OF(REAL, LANES) value;
-    value.all = CONVERT(REAL, LANES, sums) * (alpha ? alpha[at.alpha] : 1);
-
-    const REAL c_weight = HAS_C && beta ? beta[at.beta] : 1;
+    Reals value = CONVERT(REAL, LANES, sums) * (alpha ? alpha[batch_index(sizes, OF_ALPHA, z)] : 1);
+    const REAL c_weight = HAS_C && beta ? beta[batch_index(sizes, OF_BETA, z)] : 1;
     if (HAS_C && c_weight != 0) {  // with beta = 0, a NaN in c must not reach the result
-        c += ((size_t)at.c * sizes.c_rows + MIN(row, sizes.c_rows - 1)) * sizes.c_cols;
-        LANES_OF(REAL, LANES) addend;
-        addend.all = 0;
-        if (sizes.c_cols == 1) addend.all = LOAD(C_FORMAT, REAL, 1, 0, c);
-        else if (whole) addend.all = LOAD(C_FORMAT, REAL, LANES, OUT_ALIGNED, c + col);
-        else EACH_OWN_LANE(i) addend.lane[i] = LOAD(C_FORMAT, REAL, 1, 0, c + col + i);
-        value.all += c_weight * addend.all;
+        const uint c_row = batch_index(sizes, OF_C, z) * sizes->c_rows + MIN(row, sizes->c_rows - 1);
+        c += (size_t)c_row * sizes->c_cols;
+        Reals addend;
+        if (sizes->c_cols == 1) addend = LOAD(C_FORMAT, REAL, 1, 0, c);
+        else LOAD_UP_TO(C_FORMAT, REAL, OUT_ALIGNED, end, c + col, addend)
+        value += c_weight * addend;
     }
 
-    const size_t offset = ((size_t)z * sizes.m + row) * sizes.n + col;
+    const size_t offset = (size_t)(z * sizes->m + row) * sizes->n + col;
     if (HAS_PREACTIVATION) {
-        STORE_OWN_LANES(PREACTIVATION_FORMAT, value, preactivation + offset);
+        STORE_BETWEEN(PREACTIVATION_FORMAT, begin, end, value, preactivation + offset)
     }
-    value.all = activate(value.all);
-    STORE_OWN_LANES(OUT_FORMAT, value, out + offset);
+    value = activate(value);
+    STORE_BETWEEN(OUT_FORMAT, begin, end, value, out + offset)
 }

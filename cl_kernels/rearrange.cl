@@ -29,23 +29,23 @@ typedef struct {
 
 #ifdef BLOCK
 #define RUN_LENGTH (K_FASTEST ? K0 : BLOCK)
-#define RUN_STRIDE(sizes) (INTERLEAVE ? RUN_LENGTH * GROUP : RUN_LENGTH)
+#define RUN_STRIDE(pitch) (INTERLEAVE ? RUN_LENGTH * GROUP : RUN_LENGTH)
 
-INLINE size_t destination(const Sizes sizes, const uint row, const uint col)
+INLINE size_t destination(const uint pitch, const uint row, const uint col)
 {
     const uint line = K_FIRST ? col : row, k = K_FIRST ? row : col;
     const uint run = K_FASTEST ? line % BLOCK : k % K0, within_run = K_FASTEST ? k % K0 : line % BLOCK;
     const uint block_start = line / BLOCK % GROUP * (INTERLEAVE ? RUN_LENGTH : BLOCK * K0);
-    const uint within_row = k / K0 * (BLOCK * K0 * GROUP) + block_start + run * RUN_STRIDE(sizes) + within_run;
-    return (size_t)(line / (BLOCK * GROUP)) * sizes.out_pitch + within_row;
+    const uint within_row = k / K0 * (BLOCK * K0 * GROUP) + block_start + run * RUN_STRIDE(pitch) + within_run;
+    return (size_t)(line / (BLOCK * GROUP)) * pitch + within_row;
 }
 #define IS_STORED(row, col) true
 #else
-#define RUN_STRIDE(sizes) (size_t)sizes.out_pitch
+#define RUN_STRIDE(pitch) (size_t)(pitch)
 
-INLINE size_t destination(const Sizes sizes, const uint row, const uint col)
+INLINE size_t destination(const uint pitch, const uint row, const uint col)
 {
-    return (size_t)col * sizes.out_pitch + row;
+    return (size_t)col * pitch + row;
 }
 #define IS_STORED(row, col) (row < sizes.rows && col < sizes.cols)
 #endif
@@ -55,30 +55,26 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
     const uint col = get_global_id(0) * TILE_COLS, row = get_global_id(1) * TILE_ROWS, z = get_global_id(2);
     if (col >= sizes.padded_cols || row >= sizes.padded_rows || z >= sizes.batch) return;
     source += ((size_t)z * sizes.rows + row) * sizes.cols + col;
-    out += (size_t)z * sizes.out_rows * sizes.out_pitch + destination(sizes, row, col);
+    out += (size_t)z * sizes.out_rows * sizes.out_pitch + destination(sizes.out_pitch, row, col);
 
     if (row + TILE_ROWS > sizes.rows || col + TILE_COLS > sizes.cols) {
         NO_UNROLL for (uint i = 0; i < TILE_ROWS; i++) {
             NO_UNROLL for (uint j = 0; j < TILE_COLS; j++) {
                 const bool inside = row + i < sizes.rows && col + j < sizes.cols;
                 if (IS_STORED(row + i, col + j))
-                    out[(TURN ? j : i) * RUN_STRIDE(sizes) + (TURN ? i : j)] =
+                    out[(TURN ? j : i) * RUN_STRIDE(sizes.out_pitch) + (TURN ? i : j)] =
                         inside ? source[(size_t)i * sizes.cols + j] : 0;
             }
         }
         return;
     }
 
-    LANES_OF(BITS, TILE_COLS) tile[TILE_ROWS];
+    BITS tile[TILE_ROWS][TILE_COLS];
     UNROLL for (int i = 0; i < TILE_ROWS; i++, source += sizes.cols)
-        tile[i].all = READ(BITS, TILE_COLS, SOURCE_ALIGNED, source);
-    UNROLL for (int j = 0; j < RUNS; j++, out += RUN_STRIDE(sizes)) {
-        LANES_OF(BITS, RUN_LANES) run;
-#if TURN
-        UNROLL for (int i = 0; i < TILE_ROWS; i++) run.lane[i] = tile[i].lane[j];
-#else
-        run.all = tile[j].all;
-#endif
-        WRITE(BITS, RUN_LANES, DESTINATION_ALIGNED, run.all, out);
+        SCATTER(BITS, TILE_COLS, READ(BITS, TILE_COLS, SOURCE_ALIGNED, source), tile[i], 0);
+    UNROLL for (int j = 0; j < RUNS; j++, out += RUN_STRIDE(sizes.out_pitch)) {
+        BITS run[RUN_LANES];
+        UNROLL for (int i = 0; i < RUN_LANES; i++) run[i] = tile[TURN ? i : j][TURN ? j : i];
+        WRITE(BITS, RUN_LANES, DESTINATION_ALIGNED, GATHER(BITS, RUN_LANES, run, 0), out);
     }
 }

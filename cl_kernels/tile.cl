@@ -6,68 +6,66 @@
 // Sums are written `sum += a * b`. Compilers contract that to one fma where the hardware has one,
 // whereas fma() would be emulated where it has not (Midgard, older CPUs).
 
-#define ROW_VECTORS (N0 / LANES)
+// The first run of the current block of each operand, and the distance to the next run.
+#define BLOCK_PARAMETERS \
+    LhsCursor a, const size_t a_stride, RHS_PARAMETER, RhsCursor b, const RhsDistance b_stride
+#define BLOCK_ARGUMENTS a, a_stride, rhs, b, b_stride
 
-typedef LANES_OF(SUM, LANES) SumLanes;
-typedef LANES_OF(SUM, LHS_LANES) LhsLanes;
-typedef LANES_OF(SUM, RHS_LANES) RhsLanes;
+#define FIND_RUNS(Cursor, runs, count, first, stride) \
+    Cursor runs[count]; \
+    runs[0] = first; \
+    UNROLL for (int i = 1; i < count; i++) runs[i] = runs[i - 1] + stride
 
-// The runs of the current block.
-typedef struct {
-    LhsCursor lhs;
-    size_t lhs_stride;
-    RhsCursor rhs;
-    RhsDistance rhs_stride;
-} Block;
+#define A_BLOCK SUM a_block[LHS_RUNS][LHS_K_FASTEST ? K0 : M0]
+#define B_BLOCK SUM b_block[N0][K0]
 
-#define FIND_RUNS(block) \
-    LhsCursor lhs_run[LHS_RUNS]; \
-    RhsCursor rhs_run[RHS_RUNS]; \
-    UNROLL for (int i = 0; i < LHS_RUNS; i++) lhs_run[i] = i ? lhs_run[i - 1] + block.lhs_stride : block.lhs; \
-    UNROLL for (int i = 0; i < RHS_RUNS; i++) rhs_run[i] = i ? rhs_run[i - 1] + block.rhs_stride : block.rhs
-
-// K0 outer products. Each vector is loaded just before its first use, which keeps few registers live.
-INLINE void add_outer_products(Sums sums[M0][ROW_VECTORS], RHS_PARAMETER, const Block block)
+// Outer product number `j` of a block. Each vector is loaded just before its first use, which keeps few
+// registers live. One that runs along k then waits in `a_block` or `b_block` for the next values of j.
+INLINE void add_outer_product(Sums sums[M0][ROW_VECTORS], A_BLOCK, B_BLOCK, const LhsCursor *a_runs,
+                              RHS_PARAMETER, const RhsCursor *b_runs, const int j)
 {
-    FIND_RUNS(block);
-    LhsLanes lhs_held[M0];
+    Sums b_row[ROW_VECTORS];
 #if RHS_K_FASTEST
-    RhsLanes rhs_held[N0];
-#endif
-    UNROLL for (int j = 0; j < K0; j++) {
-        SumLanes rhs_row[ROW_VECTORS];
-#if RHS_K_FASTEST
-        UNROLL for (int i = 0; i < N0; i++) {
-            if (j % RHS_LANES == 0) rhs_held[i].all = read_rhs(rhs, rhs_run[i], j);
-            rhs_row[i / LANES].lane[i % LANES] = rhs_held[i].lane[j % RHS_LANES];
-        }
-#else
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) rhs_row[v].all = read_rhs(rhs, rhs_run[j], v * LANES);
-#endif
-        UNROLL for (int i = 0; i < M0; i++) {
-#if LHS_K_FASTEST
-            if (j % LHS_LANES == 0) lhs_held[i].all = read_lhs(lhs_run[i], j);
-            const SUM scale = lhs_held[i].lane[j % LHS_LANES];
-#else
-            if (i % LHS_LANES == 0) lhs_held[0].all = read_lhs(lhs_run[j], i);
-            const SUM scale = lhs_held[0].lane[i % LHS_LANES];
-#endif
-            UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[i][v] += scale * rhs_row[v].all;
-        }
+    SUM b_values[N0];
+    UNROLL for (int i = 0; i < N0; i++) {
+        if (j % RHS_LANES == 0) SCATTER(SUM, RHS_LANES, read_rhs(rhs, b_runs[i], j), b_block[i], j);
+        b_values[i] = b_block[i][j];
     }
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) b_row[v] = GATHER(SUM, LANES, b_values, v * LANES);
+#else
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) b_row[v] = read_rhs(rhs, b_runs[j], v * LANES);
+#endif
+    UNROLL for (int i = 0; i < M0; i++) {
+        const int run = LHS_K_FASTEST ? i : j, along = LHS_K_FASTEST ? j : i;
+        if (along % LHS_LANES == 0) SCATTER(SUM, LHS_LANES, read_lhs(a_runs[run], along), a_block[run], along);
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[i][v] += a_block[run][along] * b_row[v];
+    }
+}
+
+INLINE void add_outer_products(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS)
+{
+    FIND_RUNS(LhsCursor, a_runs, LHS_RUNS, a, a_stride);
+    FIND_RUNS(RhsCursor, b_runs, RHS_RUNS, b, b_stride);
+    A_BLOCK;
+    B_BLOCK;
+    // Written out, up to the largest K0, because Mesa does not unroll a loop with so long a body.
+#define ONE(j) if (j < K0) add_outer_product(sums, a_block, b_block, a_runs, rhs, b_runs, j)
+#define FOUR(j) ONE(j); ONE(j + 1); ONE(j + 2); ONE(j + 3)
+    FOUR(0); FOUR(4); FOUR(8); FOUR(12);
 }
 
 #if DOT_PRODUCTS
 // M0 x N0 dot products, lane by lane: SIMD hardware would otherwise spend its time transposing B.
-INLINE void add_dot_products(RhsVector dots[M0][N0], RHS_PARAMETER, const Block block)
+INLINE void add_dot_products(RhsVector dots[M0][N0], BLOCK_PARAMETERS)
 {
-    FIND_RUNS(block);
+    FIND_RUNS(LhsCursor, a_runs, M0, a, a_stride);
+    FIND_RUNS(RhsCursor, b_runs, N0, b, b_stride);
     UNROLL for (int j = 0; j < K0; j += RHS_LANES) {
-        LhsVector lhs_held[M0];
-        UNROLL for (int i = 0; i < M0; i++) lhs_held[i] = read_lhs(lhs_run[i], j);
+        LhsVector a_vectors[M0];
+        UNROLL for (int i = 0; i < M0; i++) a_vectors[i] = read_lhs(a_runs[i], j);
         UNROLL for (int col = 0; col < N0; col++) {
-            const RhsVector rhs_held = read_rhs(rhs, rhs_run[col], j);
-            UNROLL for (int i = 0; i < M0; i++) dots[i][col] += lhs_held[i] * rhs_held;
+            const RhsVector b_vector = read_rhs(rhs, b_runs[col], j);
+            UNROLL for (int i = 0; i < M0; i++) dots[i][col] += a_vectors[i] * b_vector;
         }
     }
 }
@@ -75,35 +73,34 @@ INLINE void add_dot_products(RhsVector dots[M0][N0], RHS_PARAMETER, const Block 
 INLINE void collect_dot_products(Sums sums[M0][ROW_VECTORS], RhsVector dots[M0][N0])
 {
     UNROLL for (int i = 0; i < M0; i++) {
-        SumLanes totals[ROW_VECTORS];
+        SUM totals[N0];
         UNROLL for (int col = 0; col < N0; col++) {
-            const RhsLanes parts = {dots[i][col]};
-            SUM total = 0;
-            UNROLL for (int j = 0; j < RHS_LANES; j++) total += parts.lane[j];
-            totals[col / LANES].lane[col % LANES] = total;
+            SUM parts[RHS_LANES];
+            SCATTER(SUM, RHS_LANES, dots[i][col], parts, 0);
+            totals[col] = 0;
+            UNROLL for (int j = 0; j < RHS_LANES; j++) totals[col] += parts[j];
         }
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[i][v] += totals[v].all;
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[i][v] += GATHER(SUM, LANES, totals, v * LANES);
     }
 }
 #endif
 
 // The first `count` values of k in a block, one at a time. Padding is never multiplied, whatever it holds.
-INLINE void add_leftover(Sums sums[M0][ROW_VECTORS], RHS_PARAMETER, Block block, const int count)
+INLINE void add_leftover(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS, const int count)
 {
     NO_UNROLL for (int j = 0; j < count; j++) {
-        FIND_RUNS(block);
-        SumLanes rhs_row[ROW_VECTORS];
+        Sums b_row[ROW_VECTORS];
 #if RHS_K_FASTEST
-        UNROLL for (int i = 0; i < N0; i++)
-            rhs_row[i / LANES].lane[i % LANES] = read_rhs_element(rhs, rhs_run[i], j);
+        FIND_RUNS(RhsCursor, b_runs, N0, b, b_stride);
+        SUM b_values[N0];
+        UNROLL for (int i = 0; i < N0; i++) b_values[i] = read_rhs_element(rhs, b_runs[i], j);
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++) b_row[v] = GATHER(SUM, LANES, b_values, v * LANES);
 #else
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) rhs_row[v].all = read_rhs(rhs, block.rhs, v * LANES);
-        block.rhs += block.rhs_stride;
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++) b_row[v] = read_rhs(rhs, b, v * LANES);
+        b += b_stride;
 #endif
-        UNROLL for (int i = 0; i < M0; i++) {
-            const SUM scale = LHS_K_FASTEST ? read_element(lhs_run[i % LHS_RUNS], 0) : read_element(block.lhs, i);
-            UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[i][v] += scale * rhs_row[v].all;
-        }
-        block.lhs += LHS_K_FASTEST ? sizeof(Element) : block.lhs_stride;
+        FIND_RUNS(LhsCursor, a_elements, M0, a, (LHS_K_FASTEST ? a_stride : sizeof(Element)));
+        EACH_VECTOR(i, v) sums[i][v] += read_element(a_elements[i], 0) * b_row[v];
+        a += LHS_K_FASTEST ? sizeof(Element) : a_stride;
     }
 }

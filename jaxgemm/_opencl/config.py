@@ -19,8 +19,8 @@ class OpenCLConfig:
         kernel: "native" packs nothing, "reshaped_rhs" packs b, and "reshaped" packs a and b.
         m0, n0: rows and columns of the tile that a work item holds in registers.
         k0: values of k taken in one step.
-        v0, h0: blocks of a, and of b, side by side in a packed row. With "native", on a CPU only:
-            the tiles down and across that one work item computes, copying k0 values of k at a time.
+        v0, h0: blocks of a, and of b, side by side in a packed row. With "native", and not on Mali:
+            the tiles down and across that share a copy, in local memory, of k0 values of k at a time.
         lhs_transpose, lhs_interleave, rhs_transpose, rhs_interleave: as in `reshape_lhs` and `reshape_rhs`.
         rhs_image: read b through an image.
         local_size: work items in a group along n, m and optionally the batch. None leaves it to jaxgemm.
@@ -85,5 +85,5 @@ def rhs_layout(config: OpenCLConfig) -> Layout | None:
 
 
 def is_blocked(config: OpenCLConfig) -> bool:
-    """Whether one work item computes several tiles, which is gemm_blocked.cl."""
+    """Whether several tiles share copies of their operands: gemm_blocked.cl on a CPU, else gemm_local.cl."""
     return config.kernel == "native" and config.v0 * config.h0 > 1

@@ -84,5 +84,11 @@ def describe_named(gpu: str) -> Description:
         raise ValueError(f"unknown GPU {gpu!r}; choose from {', '.join(GPU_NAMES)}")
     description = replace(_TYPICAL.get(named.architecture, named), name=name)
     if "panfrost" in gpu.lower():
-        return replace(description, driver='rusticl', max_group_size=256, max_group_shape=(256,) * 3, image_pitch_alignment=0)
+        return replace(
+            description,
+            driver="rusticl",
+            max_group_size=256,
+            max_group_shape=(256,) * 3,
+            image_pitch_alignment=0,
+        )
     return description

@@ -13,6 +13,7 @@ _FILES = {
     "gemm_reshaped_rhs": ("product", "operands", "tile", "gemm"),
     "gemm_reshaped": ("product", "operands", "tile", "gemm"),
     "gemm_blocked": ("product", "gemm_blocked"),
+    "gemm_local": ("product", "gemm_local"),
     "matrix_add": ("product", "matrix_add"),
     "rearrange": ("rearrange",),
 }

@@ -8,12 +8,12 @@ from jaxgemm._errors import UnsupportedError
 from jaxgemm._layout import round_up
 from jaxgemm._opencl.config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
 from jaxgemm._opencl.description import Description
-from jaxgemm._opencl.schedule import fit_config, schedule_product, stored_operands
+from jaxgemm._opencl.schedule import MAX_K0, fit_config, schedule_product, stored_operands
 from jaxgemm._problem import Addition, Problem, Product, Shape
 
-_MAX_SIDE = 2**31 - 1  # kernels count rows, columns and matrices in 32 bits, and elements in 64
+_MAX_SIDE = 2**31 - 1  # kernels count columns, and the rows of a whole batch, in 32 bits, and elements in 64
 _MAX_TILE = 512
-_MAX_UNROLLED = 8192  # multiplications in the body of the k loop; build time grows with it
+_MAX_SHARING_ITEMS = 256  # of gemm_local.cl, whose work-group cannot shrink to suit a kernel's own limit
 
 
 def check_problem(problem: Problem, device: Description) -> None:
@@ -22,10 +22,10 @@ def check_problem(problem: Problem, device: Description) -> None:
     if not device.fp64 and any(dtype == np.float64 for _, dtype in arrays.values()):
         raise UnsupportedError(f"{device.name} has no float64 (cl_khr_fp64). Use float32, or backend='xla'")
     for name, (shape, dtype) in arrays.items():
-        if max(math.prod(shape[:-2]), *shape[-2:]) > _MAX_SIDE:
+        if max(math.prod(shape[:-1]), shape[-1]) > _MAX_SIDE:
             raise UnsupportedError(
-                f"{name} has shape {shape}, but the OpenCL kernels take at most {_MAX_SIDE} rows, columns "
-                "or matrices. Split it, or use backend='xla'"
+                f"{name} has shape {shape}, but the OpenCL kernels take at most {_MAX_SIDE} columns, and as many "
+                "rows in all. Split it, or use backend='xla'"
             )
         _check_allocation(name, math.prod(shape) * dtype.itemsize, device)
 
@@ -42,8 +42,6 @@ def check_config(problem: Product, config: OpenCLConfig, device: Description) ->
             raise ValueError(f"{name} is packed as {given}, but {config} reads it {how}")
     if is_blocked(config):
         _check_blocked(problem, config, device)
-    elif config.m0 * config.n0 * config.k0 > _MAX_UNROLLED or config.k0 > 64:
-        raise ValueError(f"k0 may be at most 64, and m0 * n0 * k0 at most {_MAX_UNROLLED}: {config}")
     if config.local_size:
         too_long = any(
             size > most for size, most in zip(config.local_size, device.max_group_shape, strict=False)
@@ -54,10 +52,8 @@ def check_config(problem: Product, config: OpenCLConfig, device: Description) ->
                 f"{device.max_group_size} items, and at most {device.max_group_shape} along each axis"
             )
     for operand in stored_operands(problem, fit_config(problem, config)):
-        if operand.cols > _MAX_SIDE:
-            raise ValueError(
-                f"{config} packs {operand.name} in rows of {operand.cols}; the most is {_MAX_SIDE}"
-            )
+        if max(operand.cols, operand.matrices * operand.rows) > _MAX_SIDE:
+            raise ValueError(f"{config} would pack {operand.name} into more than {_MAX_SIDE} rows or columns")
     if config.rhs_image:
         _check_image(problem, config, device)
     for name, size in schedule_product(problem, config, device).scratch.items():
@@ -72,17 +68,13 @@ def fits(problem: Product, config: OpenCLConfig, device: Description) -> bool:
     return True
 
 
-def blocked_memory(config: OpenCLConfig, itemsize: int) -> int:
-    """At least the bytes of local memory that gemm_blocked.cl declares."""
-    rows, cols = config.m0 * config.v0, config.n0 * config.h0
-    return itemsize * (rows * round_up(config.k0, 16) + cols * (config.k0 + 1) + rows * cols)
-
-
 def _check_family(config: OpenCLConfig) -> None:
     if config.n0 > 8 and config.n0 % 4:
         raise ValueError(f"an n0 above 8 must be a multiple of 4: {config}")
     if config.m0 * config.n0 > _MAX_TILE:
         raise ValueError(f"a tile, m0 * n0, may have at most {_MAX_TILE} elements: {config}")
+    if config.kernel != "native" and config.k0 > MAX_K0:
+        raise ValueError(f"k0 of a packed operand may be at most {MAX_K0}: {config}")
     if config.kernel != "reshaped" and (config.lhs_transpose or config.lhs_interleave):
         raise ValueError(
             f"lhs_transpose and lhs_interleave describe a packed a, so need kernel='reshaped': {config}"
@@ -97,12 +89,22 @@ def _check_family(config: OpenCLConfig) -> None:
 
 def _check_blocked(problem: Product, config: OpenCLConfig, device: Description) -> None:
     rule = "'native' with v0 or h0 above 1"
-    if not device.is_cpu:
-        raise ValueError(f"{rule} is for CPUs, and {device.name} is not one: {config}")
-    if config.rhs_image or math.prod(config.local_size or ()) > 1:
+    if device.mali_model:
+        raise ValueError(f"{rule} works in local memory, which on a Mali is only main memory: {config}")
+    if config.rhs_image or config.local_size:
         raise ValueError(f"{rule} takes neither rhs_image nor local_size: {config}")
-    needed = blocked_memory(config, problem.acc_dtype.itemsize)
-    if needed > device.local_memory:
+    rows, cols = config.m0 * config.v0, config.n0 * config.h0
+    if device.is_cpu:
+        elements = rows * round_up(config.k0, 16) + cols * (config.k0 + 1) + rows * cols
+    else:
+        most = min(_MAX_SHARING_ITEMS, device.max_group_size)
+        if config.m0 % 4 or config.n0 % 4 or config.k0 % 4 or config.k0 > 32 or config.v0 * config.h0 > most:
+            raise ValueError(
+                f"on a GPU, {rule} needs m0, n0 and k0 to be multiples of 4, k0 at most 32, "
+                f"and v0 * h0 at most {most}: {config}"
+            )
+        elements = 2 * config.k0 * (rows + cols + 8)
+    if (needed := elements * problem.acc_dtype.itemsize) > device.local_memory:
         raise ValueError(
             f"{config} needs {needed} bytes of local memory, and {device.name} has {device.local_memory}"
         )

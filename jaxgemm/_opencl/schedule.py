@@ -16,6 +16,8 @@ from jaxgemm._opencl.schedule_moves import move_launch
 from jaxgemm._problem import Addition, Product, Rearrangement, Shape
 
 _C_TYPES = {2: "half", 4: "float", 8: "double"}
+_FLOPS_WORTH_A_THREAD = 200_000  # on a CPU; less takes less time than waking one
+MAX_K0 = 16  # of tile.cl
 _ACTIVATION_STEP_WORK = 16  # an allowance, between an addition and an erf
 
 
@@ -50,7 +52,8 @@ def fit_config(problem: Product, config: OpenCLConfig) -> OpenCLConfig:
         n0 = 1 << problem.n.bit_length() - 1
     v0 = config.v0 if problem.a_layout else min(config.v0, ceil_div(problem.m, m0))
     h0 = config.h0 if problem.b_layout else min(config.h0, ceil_div(problem.n, n0))
-    return replace(config, m0=m0, n0=n0, v0=v0, h0=h0)
+    k0 = config.k0 if rhs_layout(config) else min(config.k0, MAX_K0)
+    return replace(config, m0=m0, n0=n0, k0=k0, v0=v0, h0=h0)
 
 
 def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Operand, Operand]:
@@ -120,7 +123,7 @@ def schedule_addition(problem: Addition, device: Description) -> Job:
         c_dtype=problem.dtype,
         beta_batch=problem.beta_batch,
     )
-    lanes = 16 if device.is_cpu else _widest_vector(row, device)
+    lanes = _widest_vector(row, device)
     launch = Launch(
         assemble("matrix_add", _product_defines(row, device, lanes)),
         ("a", *_epilogue_buffers(row)),
@@ -185,31 +188,46 @@ def _tile_launches(
 def _blocked_launch(
     problem: Product, config: OpenCLConfig, device: Description, a: Operand, b: Operand
 ) -> Launch:
+    """A block of tiles is one work item of gemm_blocked.cl, or one work-group of gemm_local.cl."""
+    if device.is_cpu:
+        kernel, group, lanes = (
+            "gemm_blocked",
+            (1, 1, 1),
+            lanes_dividing(config.n0, _widest_vector(problem, device)),
+        )
+    else:
+        kernel, group, lanes = "gemm_local", (config.h0, config.v0, 1), 4
     defines = {
         "M0": config.m0,
         "N0": config.n0,
         "K0": config.k0,
         "V0": config.v0,
         "H0": config.h0,
-        "LHS_K_FASTEST": a.k_fastest,
-        "RHS_K_FASTEST": b.k_fastest,
-        **_product_defines(problem, device, lanes_dividing(config.n0, _widest_vector(problem, device))),
+        **_operand_defines("LHS", a, lanes, device),
+        **_operand_defines("RHS", b, lanes, device),
+        **_product_defines(problem, device, lanes),
     }
     rows, cols = config.m0 * config.v0, config.n0 * config.h0
     return Launch(
-        assemble("gemm_blocked", defines),
+        assemble(kernel, defines),
         ("a", "b", *_epilogue_buffers(problem)),
         _sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
-        grid=(ceil_div(problem.n, cols), ceil_div(problem.m, rows), problem.batch_size),
-        group=(1, 1, 1),
-        item_work=2 * rows * cols * problem.k,
+        grid=(ceil_div(problem.n, cols) * group[0], ceil_div(problem.m, rows) * group[1], problem.batch_size),
+        group=group,
+        item_work=2 * rows * cols * problem.k // math.prod(group),
     )
 
 
 def _default_group(problem: Product, config: OpenCLConfig, device: Description) -> tuple[int, int]:
-    if device.is_cpu:
-        return 1, 8  # the items of a group run in turn, and so find their panel of b in the cache
-    return (64, 1) if problem.m <= config.m0 else (16, 4)
+    across, down = ceil_div(problem.n, config.n0), ceil_div(problem.m, config.m0)
+    if not device.is_cpu:
+        rows = 1 if down == 1 else 16 if across <= 4 else 4
+        return 64 // rows, rows
+    # The items of a group run in turn, so all but the first find their panel of b in the cache.
+    if problem.flops < _FLOPS_WORTH_A_THREAD and across * down <= min(device.max_group_shape[:2]):
+        return across, down
+    groups_down = ceil_div(8 * device.compute_units, across * problem.batch_size)
+    return 1, ceil_div(down, max(groups_down, ceil_div(down, 64)))
 
 
 def _widest_vector(problem: Product, device: Description) -> int:

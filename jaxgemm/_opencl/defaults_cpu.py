@@ -1,0 +1,77 @@
+"""Default configs for CPUs, derived from the width and number of their vector registers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from jaxgemm._layout import ceil_div
+from jaxgemm._opencl.config import OpenCLConfig
+from jaxgemm._opencl.description import Description
+from jaxgemm._problem import Product, accumulator_type
+
+_CACHED_BYTES = 256 << 10  # a b this small stays in any core's own cache
+_FEW_ROWS = 128  # up to here, packing all of b costs more than it saves
+
+
+def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
+    m, n, k = problem.m, problem.n, problem.k
+    lanes, widened = _lanes(problem.acc_dtype, device), problem.dtype != problem.acc_dtype
+    tile = packed(problem.acc_dtype, device)
+    # Heights come in few steps, so that a new m seldom needs a new program.
+    m0 = next(rows for rows in (tile.m0, 4, 2, 1) if rows <= m)
+    if problem.b_layout or problem.a_layout:
+        yield replace(tile, m0=min(m0, 4) if widened else m0)
+        return
+
+    if problem.transpose_b and not problem.transpose_a and m <= 16 and k >= lanes:
+        yield OpenCLConfig("native", m0=min(m0, 4), n0=3 if m0 >= 4 else 4, k0=lanes)  # dot products
+    if n <= 3 and not problem.transpose_a and k >= 4 * lanes:
+        yield OpenCLConfig("reshaped_rhs", m0=min(m0, 4), n0=n, k0=lanes, rhs_transpose=True)  # likewise
+    if n < tile.n0:
+        tile = replace(tile, n0=max(lanes, 1 << (n - 1).bit_length()))
+
+    in_place = replace(tile, kernel="native", m0=m0)
+    is_small = k * n * problem.dtype.itemsize <= _CACHED_BYTES
+    if is_small and m <= _FEW_ROWS and not problem.transpose_b and (not widened or m * n * k < 64**3):
+        yield in_place
+    if m <= 4 and not problem.transpose_b:  # b is streamed, 8 rows at a time
+        yield from _blocked(problem, device, 1 if m == 1 else 4, (4 if m == 1 else 2) * lanes, 8, 4, 2048)
+    few_m0 = 4 if _registers(device) == 16 else 8
+    if m <= _FEW_ROWS:
+        depth, width = (128, 256) if problem.transpose_b else (32, 1024)
+        yield from _blocked(problem, device, few_m0, 3 * lanes, depth, 64 if m <= 64 else _FEW_ROWS, width)
+    if widened or problem.in_place:
+        yield from _blocked(problem, device, tile.m0, tile.n0, 128, 192, 256)
+    if problem.transpose_a:
+        yield replace(tile, kernel="reshaped", lhs_transpose=True)
+    yield replace(tile, m0=m0)
+    yield in_place
+
+
+def packed(dtype: np.dtype, device: Description) -> OpenCLConfig:
+    """Six rows of as many vectors as leave registers for one row of b and one value of a."""
+    vectors = 2 if _registers(device) == 16 else 4
+    return OpenCLConfig("reshaped_rhs", m0=6, n0=vectors * _lanes(accumulator_type(dtype), device), k0=4)
+
+
+def _blocked(
+    problem: Product, device: Description, m0: int, n0: int, k0: int, rows: int, cols: int
+) -> Iterator[OpenCLConfig]:
+    """Blocks of about this size, then ever smaller ones, for devices with less local memory."""
+    v0 = 1 if problem.m <= min(m0, 4) else rows // m0
+    while cols >= n0:
+        blocks = ceil_div(problem.n, cols)
+        if problem.m <= _FEW_ROWS and problem.batch_size < device.compute_units:
+            blocks = ceil_div(blocks, device.compute_units) * device.compute_units  # the same for every core
+        yield OpenCLConfig("native", m0=m0, n0=n0, k0=k0, v0=v0, h0=max(2, ceil_div(problem.n, blocks * n0)))
+        cols //= 2
+
+
+def _lanes(dtype: np.dtype, device: Description) -> int:
+    return device.float_lanes * 4 // dtype.itemsize
+
+
+def _registers(device: Description) -> int:
+    """AVX2 has 16 vector registers. AVX-512 and NEON have 32."""
+    return 16 if device.float_lanes == 8 else 32
