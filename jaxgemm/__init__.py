@@ -9,6 +9,7 @@ from jaxgemm._api.products import gemm, gemm_reshaped
 from jaxgemm._errors import UnsupportedError
 from jaxgemm._explain import explain
 from jaxgemm._opencl.config import OpenCLConfig
+from jaxgemm._tuning.tune import tune
 
 __all__ = [
     "OpenCLConfig",
@@ -29,4 +30,5 @@ __all__ = [
     "reshape_rhs",
     "transpose",
     "transpose_1xw",
+    "tune",
 ]

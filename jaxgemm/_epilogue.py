@@ -1,4 +1,4 @@
-"""`alpha * product + beta * c` in plain JAX, for wherever no kernel computes it."""
+"""`alpha * product + beta * c` in plain JAX, for XLA and for the kernels that take whole tiles."""
 
 import functools
 from typing import Any
@@ -8,32 +8,41 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 
-@jax.custom_jvp
-def scale(beta: jax.Array, c: jax.Array) -> jax.Array:
-    """`beta * c`, but 0 where beta is 0 whatever c holds. Its derivatives are those of `beta * c`."""
+def _masked_product(beta: jax.Array, c: jax.Array) -> jax.Array:
+    """`beta * c`, but 0 where beta is 0 whatever c holds."""
     return jnp.where(beta == 0, 0, beta * c)
 
 
-@functools.partial(scale.defjvp, symbolic_zeros=True)
+_scale = jax.custom_jvp(_masked_product)  # with the derivatives of `beta * c`
+
+
+@functools.partial(_scale.defjvp, symbolic_zeros=True)
 def _scale_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (beta, c), (beta_dot, c_dot) = map(jnp.asarray, primals), tangents
+    # Under `vmap`, a primal may still wrap a NumPy array, which a nested custom_jvp call would reject.
+    (beta, c), (beta_dot, c_dot) = map(jnp.copy, primals), tangents
     terms = []
     if not isinstance(beta_dot, SymbolicZero):
         terms.append(beta_dot * c)
     if not isinstance(c_dot, SymbolicZero):
         # Masking wherever beta is 0 would lose the mixed second derivative there.
         terms.append(beta * jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c_dot))
-    return scale(beta, c), functools.reduce(jnp.add, terms)
+    return _scale(beta, c), functools.reduce(jnp.add, terms)
 
 
-def addend(c: jax.Array, beta: jax.Array | None, dtype: Any) -> jax.Array:
-    """`beta * c` in `dtype`. No beta means 1."""
+def addend(c: jax.Array, beta: jax.Array | None, dtype: Any, *, in_kernel: bool = False) -> jax.Array:
+    """`beta * c` in `dtype`. No beta means 1. Mosaic cannot lower the derivative rule, and needs none."""
+    scale = _masked_product if in_kernel else _scale
     return c.astype(dtype) if beta is None else scale(beta, c.astype(dtype))
 
 
 def combine(
-    product: jax.Array, c: jax.Array | None, alpha: jax.Array | None, beta: jax.Array | None
+    product: jax.Array,
+    c: jax.Array | None,
+    alpha: jax.Array | None,
+    beta: jax.Array | None,
+    *,
+    in_kernel: bool = False,
 ) -> jax.Array:
     """The input of the activation, in the product's type. The others broadcast against the product."""
     total = product if alpha is None else alpha * product
-    return total if c is None else total + addend(c, beta, product.dtype)
+    return total if c is None else total + addend(c, beta, product.dtype, in_kernel=in_kernel)

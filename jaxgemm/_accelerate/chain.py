@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from jaxgemm._accelerate.graph import Node, Value
 from jaxgemm._activation import Activation
@@ -118,7 +119,7 @@ def _absorb_activation(chain: Chain, taken: set[Node]) -> bool:
     escaped = start.is_result
     while waiting and not escaped:
         _, node = heapq.heappop(waiting)
-        if node in taken or len(node.outputs) != 1 or _is_explicit_rounding(node):
+        if node in taken or len(node.outputs) != 1 or _changes_float_type(node):
             break
         try:
             flatten(node)
@@ -152,9 +153,9 @@ def _is_constant(value: Value, depth: int = 8) -> bool:
     return all(_is_constant(x, depth - 1) for x in value.maker.inputs)
 
 
-def _is_explicit_rounding(node: Node) -> bool:
+def _changes_float_type(node: Node) -> bool:
     before, after = (values[0].aval.dtype for values in (node.inputs, node.outputs))
-    return node.name == "convert_element_type" and after in FLOAT_TYPES and after.itemsize < before.itemsize
+    return before != after and before in FLOAT_TYPES and after in FLOAT_TYPES
 
 
 def _replay(
@@ -174,4 +175,7 @@ def _replay(
 
 
 def _name(run: list[Node]) -> str:
-    return run[0].eqn.params.get("name", run[0].name) if len(run) == 1 else "elementwise"
+    if len(run) > 1:
+        return "elementwise"
+    called = next(iter(jaxprs_in_params(run[0].eqn.params)), None)
+    return called.debug_info.func_name if called else run[0].name

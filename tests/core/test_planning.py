@@ -65,7 +65,7 @@ def test_a_config_from_explain_implies_its_backend(kernels):
 
 def test_a_config_is_refused_on_another_kind_of_device():
     (plan,) = jaxgemm.explain(layer(backend="pallas"), A, B, C)
-    with on(TPU), pytest.raises(ValueError, match="not a config for.*TPU"):
+    with on(TPU), pytest.raises(ValueError, match=r"not a config for.*TPU"):
         jaxgemm.explain(layer(config=plan.config), A, B, C)
 
 
@@ -111,7 +111,7 @@ def test_the_default_is_xla_where_nothing_was_measured(device):
 
 def test_a_named_backend_refuses_and_a_preferred_one_gives_way():
     with on(AMPERE):
-        with pytest.raises(UnsupportedError, match="A100.*xla"):
+        with pytest.raises(UnsupportedError, match=r"A100.*xla"):
             lowered(layer(backend="pallas"), "cuda")
         (plan,) = jaxgemm.explain(jaxgemm.accelerate(jnp.matmul, backend="pallas"), A, B)
     assert plan.backend == "xla"

@@ -107,7 +107,9 @@ def _kernel(problem: Product, tile_k: int, operand_refs: tuple[Any, ...], *refs:
     def _finish() -> None:
         product = accumulate(within_k(a_vmem, a_axis), within_k(b_vmem, b_axis))
         alpha, beta = (None if ref is None else ref[0, 0] for ref in (alpha_smem, beta_smem))
-        total = _epilogue.combine(product, None if c_vmem is None else c_vmem[...], alpha, beta)
+        total = _epilogue.combine(
+            product, None if c_vmem is None else c_vmem[...], alpha, beta, in_kernel=True
+        )
         result = problem.program.evaluate(total, {**OPERATIONS, **EMULATED}) if problem.program else total
         for out_vmem, value in zip(out_vmems, (result, total), strict=False):
             out_vmem[...] = value.astype(out_vmem.dtype)

@@ -22,7 +22,9 @@ _TILE = 512
 
 def add(problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array, launch: Launcher) -> jax.Array:
     def kernel(a_vmem: Any, b_vmem: Any, beta_smem: Any, out_vmem: Any) -> None:
-        total = _epilogue.combine(a_vmem[...].astype(jnp.float32), b_vmem[...], None, beta_smem[0, 0])
+        total = _epilogue.combine(
+            a_vmem[...].astype(jnp.float32), b_vmem[...], None, beta_smem[0, 0], in_kernel=True
+        )
         out_vmem[...] = total.astype(out_vmem.dtype)
 
     # Rows of whole registers if the size allows it; otherwise one long row, which needs no padding.
