@@ -33,18 +33,18 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info
 
 $(BIN)/pip:
-	$(PYTHON) -c "import ensurepip" || $(call apt_install,python3-venv)
+	@$(PYTHON) -c "import ensurepip" || $(call apt_install,python3-venv)
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
-	touch $@
+	@touch $@
 
 # PoCL links each kernel with ld. It has a wheel for x86-64 only; elsewhere Debian's package serves.
 $(VENV)/.with-pocl: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[pocl]"
-	command -v ld >/dev/null || $(call apt_install,binutils)
-	$(BIN)/pip show --quiet pocl-binary-distribution 2>/dev/null \
+	@command -v ld >/dev/null || $(call apt_install,binutils)
+	@$(BIN)/pip show --quiet pocl-binary-distribution 2>/dev/null \
 		|| test -e /etc/OpenCL/vendors/pocl.icd || test "$$(uname)" != Linux \
 		|| $(call apt_install,pocl-opencl-icd)
-	touch $@
+	@touch $@
