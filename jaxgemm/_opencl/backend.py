@@ -1,8 +1,6 @@
 """The OpenCL backend: chooses a config, schedules the launches, and runs them in a host callback."""
 
 import functools
-import os
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,37 +10,21 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxgemm._backend import Choice
+from jaxgemm._errors import UnsupportedError
 from jaxgemm._layout import Layout
-from jaxgemm._opencl import defaults, rules
+from jaxgemm._opencl import defaults, rules, search
 from jaxgemm._opencl.config import OpenCLConfig, rhs_layout
-from jaxgemm._opencl.discovery import describe, select_device
 from jaxgemm._opencl.job import Job
-from jaxgemm._opencl.runtime import Runtime
+from jaxgemm._opencl.programs import BuildError
+from jaxgemm._opencl.runtime import Runtime, open_runtime
 from jaxgemm._opencl.schedule import schedule_addition, schedule_product
 from jaxgemm._opencl.schedule_moves import schedule_rearrangement
 from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement, Shape
-
-_runtimes: dict[str | None, Runtime] = {}  # by PYOPENCL_CTX
 
 
 def open_backend(platform: str) -> "OpenCLBackend":
     """The backend for arrays on JAX's `platform`. Raises UnsupportedError if there is no device."""
     return OpenCLBackend(open_runtime(), platform)
-
-
-def open_runtime() -> Runtime:
-    """The runtime of the chosen device. Its context is made only when a kernel is needed."""
-    for runtime in list(_runtimes.values()):
-        runtime.check_process()
-    wanted = os.environ.get("PYOPENCL_CTX")
-    if wanted not in _runtimes:
-        with _opening:  # not every driver survives being started by two threads at once
-            device = select_device()
-            _runtimes.setdefault(wanted, Runtime(device, describe(device)))
-    return _runtimes[wanted]
-
-
-_opening = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -68,15 +50,25 @@ class OpenCLBackend:
         return Choice(config.kernel, config)
 
     def candidates(self, problem: Product) -> Iterable[OpenCLConfig]:
-        return [defaults.default_config(problem, self.runtime.description)]
+        return search.candidates(problem, self.runtime.description)
 
     def beats_xla(self, problem: Problem) -> bool:
-        return False
+        """Never on a device that has failed, nor with a kernel that does not build: XLA still computes."""
+        description = self.runtime.description
+        if self.platform != "cpu" or not isinstance(problem, Product) or self.runtime.has_failed:
+            return False
+        if not defaults.worth_the_trip(problem, description):
+            return False
+        try:
+            self.runtime.build(schedule_product(problem, self.choose(problem).config, description))
+        except (BuildError, UnsupportedError):
+            return False
+        return True
 
     def weight_layout(self, k: int, n: int, dtype: np.dtype, config: OpenCLConfig | None = None) -> Layout:
         """The layout in which `prepack` keeps a b of shape (k, n), for products with any m."""
         if config is None:
-            return defaults.weight_layout(k, n, dtype, self.runtime.description)
+            return defaults.weight_layout(k, n, np.dtype(dtype), self.runtime.description)
         if (layout := rhs_layout(config)) is None:
             raise ValueError(
                 f"prepack needs a kernel that packs b, 'reshaped_rhs' or 'reshaped', not {config}"
@@ -116,16 +108,12 @@ class OpenCLBackend:
 
 
 def _run_in_place(runtime: Runtime, job: Job, _context: object, outputs: list[Any], *inputs: Any) -> None:
-    runtime.run(job, [as_bytes(x) for x in inputs], [as_bytes(x) for x in outputs])
+    runtime.run(job, [x.__array__() for x in inputs], [x.__array__() for x in outputs])
 
 
 def _run_on_copies(
     runtime: Runtime, job: Job, results: list[jax.ShapeDtypeStruct], *inputs: Any
 ) -> list[np.ndarray]:
     outputs = [np.empty(result.shape, result.dtype) for result in results]
-    runtime.run(job, [as_bytes(x) for x in inputs], [as_bytes(x) for x in outputs])
+    runtime.run(job, [np.ascontiguousarray(x) for x in inputs], outputs)
     return outputs
-
-
-def as_bytes(array: Any) -> np.ndarray:
-    return np.asarray(array).ravel().view(np.uint8)

@@ -10,7 +10,7 @@ from jaxgemm._opencl import defaults_cpu, defaults_gpu
 from jaxgemm._opencl.config import OpenCLConfig, rhs_layout
 from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.rules import fits
-from jaxgemm._problem import Problem, Product
+from jaxgemm._problem import Product
 
 _ALWAYS_FITS = OpenCLConfig("native", m0=4, n0=4, k0=4)
 # A trip to a Mali costs a few maps and a wait, about a millisecond, in which a board's CPU does 20 MFLOP.
@@ -50,15 +50,15 @@ def reading_given_layouts(config: OpenCLConfig, problem: Product) -> OpenCLConfi
 
 def weight_layout(k: int, n: int, dtype: np.dtype, device: Description) -> Layout:
     """One layout of prepacked weights has to serve every m."""
-    config = (defaults_cpu if device.is_cpu else defaults_gpu).packed(np.dtype(dtype), device)
+    config = defaults_cpu.packed(dtype, n, device) if device.is_cpu else defaults_gpu.packed(dtype, device)
     layout = rhs_layout(replace(config, h0=max(1, min(config.h0, n // config.n0))))
     assert layout is not None
     return layout
 
 
-def worth_the_trip(problem: Problem, device: Description) -> bool:
+def worth_the_trip(problem: Product, device: Description) -> bool:
     """Whether a Mali should beat XLA on the board's CPU. An estimate: it has not been measured on one."""
-    if device.mali_model is None or not isinstance(problem, Product) or problem.acc_dtype == np.float64:
+    if device.mali_model is None or problem.acc_dtype == np.float64:
         return False
     shapes = [problem.a_shape, problem.out_shape, *([] if problem.b_layout else [problem.b_shape])]
     copied = sum(int(np.prod(shape)) for shape in shapes) * problem.dtype.itemsize

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgemm._layout import ceil_div
+from jaxgemm._layout import ceil_div, round_up
 from jaxgemm._opencl.config import OpenCLConfig
 from jaxgemm._opencl.description import Description
 from jaxgemm._problem import Product, accumulator_type
 
+# Rows and vectors of a tile, by the number of registers. Each leaves room for a row of b and a value of a.
+_TILES = {16: ((4, 3), (6, 2)), 32: ((6, 4), (8, 3), (8, 2))}
 _CACHED_BYTES = 256 << 10  # a b this small stays in any core's own cache
 _FEW_ROWS = 128  # up to here, packing all of b costs more than it saves
 
@@ -17,7 +19,7 @@ _FEW_ROWS = 128  # up to here, packing all of b costs more than it saves
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     m, n, k = problem.m, problem.n, problem.k
     lanes, widened = _lanes(problem.acc_dtype, device), problem.dtype != problem.acc_dtype
-    tile = packed(problem.acc_dtype, device)
+    tile = packed(problem.acc_dtype, n, device)
     # Heights come in few steps, so that a new m seldom needs a new program.
     m0 = next(rows for rows in (tile.m0, 4, 2, 1) if rows <= m)
     if problem.b_layout or problem.a_layout:
@@ -28,8 +30,8 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
         yield OpenCLConfig("native", m0=min(m0, 4), n0=3 if m0 >= 4 else 4, k0=lanes)  # dot products
     if n <= 3 and not problem.transpose_a and k >= 4 * lanes:
         yield OpenCLConfig("reshaped_rhs", m0=min(m0, 4), n0=n, k0=lanes, rhs_transpose=True)  # likewise
-    if n < tile.n0:
-        tile = replace(tile, n0=max(lanes, 1 << (n - 1).bit_length()))
+    if n <= lanes:
+        tile = replace(tile, n0=lanes)
 
     in_place = replace(tile, kernel="native", m0=m0)
     is_small = k * n * problem.dtype.itemsize <= _CACHED_BYTES
@@ -37,10 +39,9 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
         yield in_place
     if m <= 4 and not problem.transpose_b:  # b is streamed, 8 rows at a time
         yield from _blocked(problem, device, 1 if m == 1 else 4, (4 if m == 1 else 2) * lanes, 8, 4, 2048)
-    few_m0 = 4 if _registers(device) == 16 else 8
     if m <= _FEW_ROWS:
         depth, width = (128, 256) if problem.transpose_b else (32, 1024)
-        yield from _blocked(problem, device, few_m0, 3 * lanes, depth, 64 if m <= 64 else _FEW_ROWS, width)
+        yield from _blocked(problem, device, tile.m0, tile.n0, depth, 64 if m <= 64 else _FEW_ROWS, width)
     if widened or problem.in_place:
         yield from _blocked(problem, device, tile.m0, tile.n0, 128, 192, 256)
     if problem.transpose_a:
@@ -49,17 +50,19 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
     yield in_place
 
 
-def packed(dtype: np.dtype, device: Description) -> OpenCLConfig:
-    """Six rows of as many vectors as leave registers for one row of b and one value of a."""
-    vectors = 2 if _registers(device) == 16 else 4
-    return OpenCLConfig("reshaped_rhs", m0=6, n0=vectors * _lanes(accumulator_type(dtype), device), k0=4)
+def packed(dtype: np.dtype, n: int, device: Description) -> OpenCLConfig:
+    """The first tile that pads n by under 5%, or else the one that pads it least."""
+    lanes = _lanes(accumulator_type(dtype), device)
+    tiles = [(m0, vectors * lanes) for m0, vectors in _TILES[_registers(device)]]
+    m0, n0 = min(tiles, key=lambda tile: max(round_up(n, tile[1]) / n, 1.05))
+    return OpenCLConfig("reshaped_rhs", m0=m0, n0=n0, k0=4)
 
 
 def _blocked(
     problem: Product, device: Description, m0: int, n0: int, k0: int, rows: int, cols: int
 ) -> Iterator[OpenCLConfig]:
     """Blocks of about this size, then ever smaller ones, for devices with less local memory."""
-    v0 = 1 if problem.m <= min(m0, 4) else rows // m0
+    v0 = 1 if problem.m <= min(m0, 4) else ceil_div(rows, m0)
     while cols >= n0:
         blocks = ceil_div(problem.n, cols)
         if problem.m <= _FEW_ROWS and problem.batch_size < device.compute_units:

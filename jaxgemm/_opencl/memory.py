@@ -20,6 +20,10 @@ class Transfer(enum.Enum):
     COPIED = "copied"  # to and from a GPU's own memory
 
 
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
 def choose_transfer(queue: cl.CommandQueue, device: Description) -> Transfer:
     if not device.unified_memory:
         return Transfer.COPIED

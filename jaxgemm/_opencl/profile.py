@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxgemm._opencl.backend import as_bytes, open_backend
+from jaxgemm._opencl.backend import open_backend
 from jaxgemm._opencl.config import OpenCLConfig
 from jaxgemm._opencl.runtime import Runtime
 from jaxgemm._opencl.schedule import schedule_product
@@ -21,10 +21,11 @@ def timed_matmul(
     device = backend.runtime.description
     job = schedule_product(problem, backend.choose(problem, config).config, device)
     runtime = Runtime(backend.runtime.device, device, timed=True)
+    operands = [np.ascontiguousarray(a), np.ascontiguousarray(b)]
     out = np.empty((m, n), a.dtype)
 
     def run() -> tuple[np.ndarray, float]:
-        events = runtime.run(job, [as_bytes(a), as_bytes(b)], [as_bytes(out)])
+        events = runtime.run(job, operands, [out])
         return out, 1e-9 * sum(event.profile.end - event.profile.start for event in events)
 
     return run

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import warnings
 from collections import OrderedDict
 from pathlib import Path
-from typing import NamedTuple
 
 import pyopencl as cl
 
@@ -18,25 +18,22 @@ _KEPT_IN_MEMORY = 256
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-class Built(NamedTuple):
-    kernel: cl.Kernel
-    max_group_size: int
+class BuildError(RuntimeError):
+    """A kernel did not build. The message holds the compiler's log."""
 
 
 class Programs:
-    """The kernels of one context. Not thread-safe."""
+    """The built programs of one context. Not thread-safe."""
 
     def __init__(self, context: cl.Context) -> None:
         self._context = context
         self._device = context.devices[0]
-        self._built: OrderedDict[Source, Built] = OrderedDict()
+        self._built: OrderedDict[Source, cl.Program] = OrderedDict()
 
-    def get(self, source: Source) -> Built:
+    def get(self, source: Source) -> cl.Program:
         if source not in self._built:
             path = self._path(source)
-            kernel = self._load(source, path) or self._compile(source, path)
-            limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-            self._built[source] = Built(kernel, limit)
+            self._built[source] = self._load(path) or self._compile(source, path)
             if len(self._built) > _KEPT_IN_MEMORY:
                 self._built.popitem(last=False)
         self._built.move_to_end(source)
@@ -49,28 +46,32 @@ class Programs:
         digest = hashlib.sha256(repr((key, _OPTIONS, source.text)).encode()).hexdigest()
         return cache_folder() / "programs" / f"{source.kernel}-{digest[:40]}.bin"
 
-    def _load(self, source: Source, path: Path) -> cl.Kernel | None:
-        with contextlib.suppress(OSError, cl.Error):
+    def _load(self, path: Path) -> cl.Program | None:
+        with contextlib.suppress(OSError, cl.Error), _quietly():
             stored = path.read_bytes()
             digest, binary = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
             if hashlib.sha256(binary).digest() == digest:  # drivers crash on a damaged binary
-                return cl.Kernel(
-                    cl.Program(self._context, [self._device], [binary]).build(_OPTIONS), source.kernel
-                )
+                return cl.Program(self._context, [self._device], [binary]).build(_OPTIONS)
         return None
 
-    def _compile(self, source: Source, path: Path) -> cl.Kernel:
+    def _compile(self, source: Source, path: Path) -> cl.Program:
+        program = cl.Program(self._context, source.text)
         try:
-            program = cl.Program(self._context, source.text).build(_OPTIONS, cache_dir=False)  # type: ignore[arg-type]
-            kernel = cl.Kernel(program, source.kernel)
+            with _quietly():
+                program.build(_OPTIONS, cache_dir=False)  # type: ignore[arg-type]
+            cl.Kernel(program, source.kernel)  # some Mali drivers do the real compilation only now
         except cl.Error as error:
-            raise RuntimeError(f"{source.kernel} failed to build on {self._device.name}:\n{error}") from None
-        # Only now: some Mali drivers do the real compilation when the kernel is created.
+            raise BuildError(f"{source.kernel} failed to build on {self._device.name}:\n{error}") from None
         with contextlib.suppress(OSError, cl.Error):  # without a cache, the next process builds again
+            binary = bytes(program.binaries[0])
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                binary = bytes(program.binaries[0])
                 draft = Path(folder, path.name)
                 draft.write_bytes(hashlib.sha256(binary).digest() + binary)
                 draft.replace(path)
-        return kernel
+        return program
+
+
+def _quietly() -> warnings.catch_warnings:
+    """pyopencl warns of any build log, and NVIDIA's and Intel's compilers write one on success."""
+    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
