@@ -58,10 +58,12 @@ def opencl(request):
 
 
 @pytest.fixture(autouse=True)
-def _exact_float32_in_the_shared_suite(request):
-    """On a GPU, f32 products are TF32 by default."""
+def _settings_of_the_shared_suite(request):
+    """Exact f32, which on a GPU is not the default; and quick compiles, which are most of the suite's time."""
     if request.path.parent.name != "core":
         yield
         return
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     with jax.default_matmul_precision("highest"):
         yield
+    jax.config.update("jax_disable_most_optimizations", False)
