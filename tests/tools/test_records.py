@@ -25,6 +25,7 @@ def version_1(opencl):
 def save(path, content):
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    _records.forget()
 
 
 def plan(shapes=((196, 1440), (1440, 320)), dtype="float32", **options):
@@ -99,7 +100,6 @@ def test_a_record_that_does_not_fit_yields_the_default(records, version_1, old, 
     defaults = [plan(), plan(backend="opencl")]
     assert old in version_1
     save(records, version_1.replace(old, new))
-    _records.forget()
     with warnings.catch_warnings(action="error"):
         assert [plan(), plan(backend="opencl")] == defaults
 
