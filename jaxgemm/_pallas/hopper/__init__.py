@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for NVIDIA Hopper (H100, H200)."""

@@ -1,0 +1,41 @@
+"""The choices that shape a Hopper product kernel."""
+
+from dataclasses import dataclass
+
+_ALLOWED = {
+    "tile_m": (64, 128, 192, 256),
+    "tile_n": range(32, 257, 16),
+    "depth": (1, 2, 4),
+    "stages": range(2, 17),
+    "cluster_m": (1, 2),
+    "cluster_n": (1, 2),
+    "group": range(1, 65),
+    "splits": range(1, 257),
+    "turns": range(1025),
+    "ping_pong": (False, True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperConfig:
+    """An opaque value to users. Tuning records store these fields, so a new one needs a default."""
+
+    tile_m: int
+    tile_n: int
+    depth: int = 1  # swizzle-wide blocks of k in one pipeline stage
+    stages: int = 4  # stages that get shared memory before the epilogue gets more than its minimum
+    ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of a part of each tile
+    cluster_m: int = 1  # blocks along m that share each load of b
+    cluster_n: int = 1  # blocks along n that share each load of a
+    group: int = 8  # tiles along m that are visited before moving along n, for reuse in L2
+    splits: int = 1  # parts of k that are summed by different blocks
+    turns: int = 0  # tiles for each block; 0 launches one block on each SM and shares all tiles among them
+
+    def __post_init__(self) -> None:
+        for name, allowed in _ALLOWED.items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or value not in allowed:
+                raise ValueError(f"a Hopper config needs {name} in {allowed}, got {value!r}")
+        if self.cluster_m * self.cluster_n > 2:
+            # Larger clusters do not divide every GPC, which strands SMs under a persistent grid.
+            raise ValueError("a Hopper config may cluster along m or along n, not both")

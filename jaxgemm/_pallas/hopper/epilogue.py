@@ -1,0 +1,156 @@
+"""Scales a consumer's sums, adds c, applies the activation and stores, one chunk at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._pallas.hopper.arithmetic import Arithmetic
+from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry
+from jaxgemm._pallas.hopper.schedule import Tile, matrix_index
+from jaxgemm._pallas.hopper.unaligned import store_chunk
+
+Ref = Any
+
+
+def scratch_types(geometry: Geometry) -> dict[str, Any]:
+    def chunks(dtype: np.dtype) -> Any:
+        shape = (geometry.consumers * geometry.slots, WGMMA_ROWS, geometry.chunk_cols)
+        swizzle = plgpu.SwizzleTransform(geometry.chunk_cols * dtype.itemsize)
+        return plgpu.SMEM(shape, dtype, transforms=(swizzle,))
+
+    types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in geometry.result_dtypes]}
+    if geometry.c_kind == "matrix":
+        types["c_smem"] = chunks(geometry.c_dtype)
+        types["c_loaded"] = plgpu.Barrier(num_barriers=geometry.consumers * geometry.slots)
+    elif geometry.c_kind in ("row", "column"):
+        types["c_smem"] = plgpu.SMEM((geometry.consumers, geometry.c_vector_size), geometry.c_dtype)
+        types["c_loaded"] = plgpu.Barrier(num_barriers=geometry.consumers)
+    return types
+
+
+class Epilogue:
+    """The epilogue of one consumer. `tile.row` is that of the consumer's own first row."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        arithmetic: Arithmetic,
+        consumer: jax.Array,
+        *,
+        results_gmem: Sequence[Ref],
+        results_smem: Sequence[Ref],
+        interpret: bool,
+        c: Ref = None,
+        alpha: Ref = None,
+        beta: Ref = None,
+        c_smem: Ref = None,
+        c_loaded: Ref = None,
+    ) -> None:
+        self.geometry, self.arithmetic, self.consumer, self.interpret = (
+            geometry,
+            arithmetic,
+            consumer,
+            interpret,
+        )
+        self.results_gmem, self.results_smem = results_gmem, results_smem
+        self.c_gmem, self.alpha_gmem, self.beta_gmem = c, alpha, beta
+        self.c_smem, self.c_loaded = c_smem, c_loaded
+
+    def _index(self, tile: Tile, operand_batch: tuple[int, ...] | None) -> jax.Array:
+        assert operand_batch is not None
+        batch = self.geometry.problem.batch
+        return matrix_index(tile.batch, batch, operand_batch[: len(batch)])
+
+    def _slot(self, chunk: int) -> jax.Array:
+        return self.consumer * self.geometry.slots + chunk % self.geometry.slots
+
+    def _window(self, tile: Tile, chunk: int) -> tuple[Any, Any]:
+        row, col = self.geometry.chunks[chunk]
+        return pl.ds(tile.row + row, WGMMA_ROWS), pl.ds(tile.col + col, self.geometry.chunk_cols)
+
+    def prefetch(self, tile: Tile) -> dict[str, jax.Array]:
+        """Starts the loads that can hide behind the main loop, and returns the scalars among them."""
+        geometry, problem = self.geometry, self.geometry.problem
+        scalars = {}
+        if self.alpha_gmem is not None:
+            scalars["alpha"] = self.alpha_gmem[self._index(tile, problem.alpha_batch)]
+        if self.beta_gmem is not None:
+            scalars["beta"] = self.beta_gmem[self._index(tile, problem.beta_batch)]
+        if geometry.c_kind == "scalar":
+            scalars["c"] = self.c_gmem[self._index(tile, problem.c_shape)]
+        elif geometry.c_kind == "matrix":
+            for chunk in range(geometry.slots):
+                self._load_c_chunk(tile, chunk)
+        elif geometry.c_kind is not None:
+            window = pl.ds(tile.col if geometry.c_kind == "row" else tile.row, geometry.c_vector_size)
+            vector = (
+                self.c_gmem if self.c_gmem.ndim == 1 else self.c_gmem.at[self._index(tile, problem.c_shape)]
+            )
+            plgpu.copy_gmem_to_smem(
+                vector.at[window], self.c_smem.at[self.consumer], self.c_loaded.at[self.consumer]
+            )
+        return scalars
+
+    def _load_c_chunk(self, tile: Tile, chunk: int) -> None:
+        source = self.c_gmem.at[self._index(tile, self.geometry.problem.c_shape), *self._window(tile, chunk)]
+        plgpu.copy_gmem_to_smem(
+            source, self.c_smem.at[self._slot(chunk)], self.c_loaded.at[self._slot(chunk)]
+        )
+
+    def _scaled_c(self, chunk: int, scalars: dict[str, jax.Array]) -> jax.Array:
+        geometry, wgmma = self.geometry, plgpu.Layout.WGMMA
+
+        def scaled(c: jax.Array) -> jax.Array:
+            c, beta = c.astype(jnp.float32), scalars.get("beta")
+            return c if beta is None else beta * jnp.where(beta == 0.0, 0.0, c)
+
+        if geometry.c_kind == "scalar":
+            return scaled(scalars["c"])
+        if geometry.c_kind == "matrix":
+            plgpu.barrier_wait(self.c_loaded.at[self._slot(chunk)])
+            return scaled(plgpu.load(self.c_smem.at[self._slot(chunk)], layout=wgmma, optimized=False))
+        if chunk == 0:
+            plgpu.barrier_wait(self.c_loaded.at[self.consumer])
+        axis = 1 if geometry.c_kind == "row" else 0
+        shape = (WGMMA_ROWS, geometry.chunk_cols)
+        part = self.c_smem.at[self.consumer, pl.ds(geometry.chunks[chunk][axis], shape[axis])]
+        vector = scaled(plgpu.load(part, layout=wgmma.reduce(1 - axis), optimized=False))
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), wgmma)
+
+    def finish(self, tile: Tile, sums: jax.Array, scalars: dict[str, jax.Array]) -> None:
+        geometry = self.geometry
+        for chunk, (row, col) in enumerate(geometry.chunks):
+            z = sums[row : row + WGMMA_ROWS, col : col + geometry.chunk_cols]
+            if "alpha" in scalars:
+                z = z * scalars["alpha"]
+            if geometry.c_kind is not None:
+                z = z + self._scaled_c(chunk, scalars)
+            activated = plgpu.layout_cast(self.arithmetic(z), plgpu.Layout.WGMMA)
+            results = [
+                x.astype(dtype) for x, dtype in zip((activated, z), geometry.result_dtypes, strict=False)
+            ]
+            plgpu.wait_smem_to_gmem(geometry.slots - 1, wait_read_only=True)
+            for smem, result in zip(self.results_smem, results, strict=True):
+                smem[self._slot(chunk)] = result
+            plgpu.commit_smem()
+            self._store(tile, chunk)
+            if geometry.c_kind == "matrix" and chunk + geometry.slots < len(geometry.chunks):
+                self._load_c_chunk(tile, chunk + geometry.slots)
+
+    def _store(self, tile: Tile, chunk: int) -> None:
+        matrix = tile.batch * self.geometry.config.splits + tile.split
+        rows, cols = self._window(tile, chunk)
+        for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
+            staged = smem.at[self._slot(chunk)]
+            # The interpreter's copies have no alignment rule, and it cannot run the stores that replace them.
+            if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT == 0 or self.interpret:
+                plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)
+            else:
+                store_chunk(staged, gmem, matrix, rows.start, cols.start)
+        plgpu.commit_smem_to_gmem_group()

@@ -1,0 +1,108 @@
+"""The Hopper product: a persistent kernel of one producer warpgroup and up to three consumers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._pallas.hopper import epilogue, pipeline
+from jaxgemm._pallas.hopper.arithmetic import Arithmetic
+from jaxgemm._pallas.hopper.geometry import PRODUCER_REGISTERS, Geometry
+from jaxgemm._pallas.hopper.launch import launch
+from jaxgemm._pallas.hopper.operands import epilogue_operands, factors
+from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, GRID_AXIS, WARPGROUP_AXIS, Schedule
+from jaxgemm._problem import Operands, Product
+
+Ref = Any
+
+
+def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool = False) -> list[jax.Array]:
+    problem, config = geometry.problem, geometry.config
+    clusters = geometry.clusters(cores)
+    arithmetic = Arithmetic.of(problem.program if config.splits == 1 else None, problem.out_dtype)
+    share_registers = geometry.consumers > 1 and not interpret
+
+    def jaxgemm_gemm(
+        a_gmem: Ref,
+        b_gmem: Ref,
+        extras: dict[str, Ref],
+        *results_gmem: Ref,
+        ring: dict[str, Ref],
+        staging: dict[str, Ref],
+    ) -> None:
+        warpgroup = lax.axis_index(WARPGROUP_AXIS)
+        schedule = Schedule(geometry, clusters)
+        main_loop = pipeline.Pipeline(geometry, **ring)
+
+        def produce() -> None:
+            if share_registers:
+                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+            main_loop.produce(schedule, a_gmem, b_gmem)
+
+        def consume() -> None:
+            if share_registers:
+                plgpu.set_max_registers(geometry.consumer_registers, action="increase")
+            output = epilogue.Epilogue(
+                geometry,
+                arithmetic,
+                warpgroup,
+                results_gmem=results_gmem,
+                interpret=interpret,
+                **extras,
+                **staging,
+            )
+            # In ping-pong, one consumer's epilogue overlaps the other's main loop.
+            first_turn, stride = (warpgroup, 2) if config.ping_pong else (jnp.int32(0), 1)
+            first_row = 0 if config.ping_pong else warpgroup * geometry.consumer_rows
+
+            @pl.loop(first_turn, schedule.turns, step=stride)
+            def _(turn: jax.Array) -> None:
+                tile = schedule.tile(turn)
+                tile = tile._replace(row=tile.row + first_row)
+                scalars = output.prefetch(tile)
+                output.finish(tile, main_loop.multiply(turn, first_row), scalars)
+
+            plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
+
+        lax.cond(warpgroup == geometry.consumers, produce, consume)
+
+    shape = (problem.batch_size * config.splits, problem.m, problem.n)
+    results = launch(
+        jaxgemm_gemm,
+        *factors(geometry, operands, interpret=interpret),
+        epilogue_operands(geometry, operands),
+        out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
+        scratch_types={
+            "ring": pipeline.scratch_types(geometry, interpret),
+            "staging": epilogue.scratch_types(geometry),
+        },
+        grid=(clusters,),
+        grid_names=(GRID_AXIS,),
+        cluster=(geometry.cluster_size,),
+        cluster_names=(CLUSTER_AXIS,),
+        num_threads=geometry.consumers + 1,
+        thread_name=WARPGROUP_AXIS,
+        approximate=arithmetic.approximate,
+        interpret=interpret,
+    )
+    if config.splits > 1:
+        return _finish_splits(problem, results[0], operands)
+    return [result.reshape(problem.out_shape) for result in results]
+
+
+def _finish_splits(problem: Product, partial_sums: jax.Array, operands: Operands) -> list[jax.Array]:
+    """One small XLA fusion. It sums in a fixed order, where atomics would differ from run to run."""
+    z = partial_sums.reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3)
+    if operands.alpha is not None:
+        z = z * operands.alpha[..., None, None]
+    if operands.c is not None:
+        c = operands.c.astype(z.dtype)
+        if operands.beta is not None:
+            beta = operands.beta[..., None, None]
+            c = beta * jnp.where(beta == 0, 0, c)
+        z = z + c
+    activated = z if problem.program is None else problem.program.evaluate(z)
+    return [x.astype(dtype) for x, dtype in zip((activated, z), problem.result_dtypes, strict=False)]

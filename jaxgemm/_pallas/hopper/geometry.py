@@ -1,0 +1,233 @@
+"""What a config implies for a product: tile counts, and how registers and shared memory are spent."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm._layout import ceil_div, round_up
+from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._pallas.hopper.exact import PLANE_PAIRS
+from jaxgemm._problem import Product
+
+WGMMA_ROWS = 64
+SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
+TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
+_SHARED_BYTES = 227 * 1024 - 1024  # the last kilobyte holds the barriers
+_SHARED_ALIGNMENT = 1024
+_MAX_STAGES = 16
+_CONSUMERS_BY_TILE_M = {64: 1, 128: 2, 192: 3, 256: 2}
+PRODUCER_REGISTERS = 40
+_SPARE_REGISTERS = 32  # what a consumer thread needs beside its sums
+
+
+def aligned_row(size: int, itemsize: int) -> int:
+    """A row length that TMA can step over. An array that must be copied anyway gets whole cache lines."""
+    return size if size * itemsize % TMA_ALIGNMENT == 0 else round_up(size, 128 // itemsize)
+
+
+def _whole_tiles(size: int, tile: int) -> int:
+    """The sides of an array that is copied in tiles must be multiples of the tile's, or shorter than them."""
+    return size if size < tile else round_up(size, tile)
+
+
+class Factor(NamedTuple):
+    """How the kernel wants a or b."""
+
+    shape: tuple[int, int]  # padded
+    turned: bool  # it is the transpose of what the user gave
+
+
+def is_exact_f32(problem: Product) -> bool:
+    return problem.dtype == np.float32 and problem.precision == jax.lax.Precision.HIGHEST
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`problem` is the one that the user posed; with `config.splits` the kernel writes bare partial sums."""
+
+    problem: Product
+    config: HopperConfig
+
+    # Operands, as the tensor cores see them.
+
+    @property
+    def exact(self) -> bool:
+        return is_exact_f32(self.problem)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16) if self.exact else self.problem.dtype
+
+    @property
+    def a_k_minor(self) -> bool:
+        """wgmma transposes only 16-bit types, so f32 operands are laid out with k contiguous."""
+        return not self.problem.transpose_a or self.dtype.itemsize == 4
+
+    @property
+    def b_k_minor(self) -> bool:
+        return self.problem.transpose_b or self.dtype.itemsize == 4
+
+    @property
+    def block_k(self) -> int:
+        return SWIZZLE // self.dtype.itemsize
+
+    @property
+    def factors(self) -> tuple[Factor, Factor]:
+        problem, itemsize = self.problem, self.dtype.itemsize
+
+        def factor(lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
+            if k_minor:
+                return Factor((lines, aligned_row(problem.k, itemsize)), turned=not given_k_minor)
+            padded_lines = _whole_tiles(aligned_row(lines, itemsize), self.block_k)
+            return Factor((_whole_tiles(problem.k, 8), padded_lines), turned=False)
+
+        return (
+            factor(problem.m, self.a_k_minor, not problem.transpose_a),
+            factor(problem.n, self.b_k_minor, problem.transpose_b),
+        )
+
+    # Work.
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.config.ping_pong else _CONSUMERS_BY_TILE_M[self.config.tile_m]
+
+    @property
+    def consumers_per_tile(self) -> int:
+        return 1 if self.config.ping_pong else self.consumers
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.config.tile_m // self.consumers_per_tile
+
+    @property
+    def consumer_registers(self) -> int:
+        """All warpgroups share 512 registers for each of their 128 threads, in units of 8."""
+        return min(232, (512 - PRODUCER_REGISTERS) // self.consumers // 8 * 8)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.config.cluster_m * self.config.cluster_n
+
+    @property
+    def tiles_m(self) -> int:
+        """Counted in clusters, as are `tiles_n` and `tiles`."""
+        return ceil_div(self.problem.m, self.config.tile_m * self.config.cluster_m)
+
+    @property
+    def tiles_n(self) -> int:
+        return ceil_div(self.problem.n, self.config.tile_n * self.config.cluster_n)
+
+    @property
+    def tiles(self) -> int:
+        return self.problem.batch_size * self.config.splits * self.tiles_m * self.tiles_n
+
+    def clusters(self, cores: int) -> int:
+        if self.config.turns:
+            return ceil_div(self.tiles, self.config.turns)
+        return min(self.tiles, max(1, cores // self.cluster_size))
+
+    @property
+    def step_k(self) -> int:
+        return self.block_k * self.config.depth
+
+    @property
+    def segment_steps(self) -> int:
+        """Steps that are summed inside the tensor cores, which truncate: exact f32 keeps that short."""
+        if self.exact:
+            return max(1, (128 if self.problem.k >= 512 else 64) // self.step_k)
+        return ceil_div(self.problem.k, self.step_k * self.config.splits)
+
+    @property
+    def segments(self) -> int:
+        """Per tile. Steps past the end of k read zeros."""
+        return ceil_div(self.problem.k, self.step_k * self.segment_steps * self.config.splits)
+
+    @property
+    def steps(self) -> int:
+        """Per tile. Exact f32 goes over each segment once for every pair of planes."""
+        return self.segments * self.segment_steps * (len(PLANE_PAIRS) if self.exact else 1)
+
+    @property
+    def loaded_rows(self) -> int:
+        """Rows past m feed only results that are dropped, so a short a leaves them unloaded."""
+        return min(self.config.tile_m, round_up(self.problem.m, 16)) if self.a_k_minor else self.config.tile_m
+
+    # Epilogue.
+
+    @property
+    def result_dtypes(self) -> tuple[np.dtype, ...]:
+        return (np.dtype(np.float32),) if self.config.splits > 1 else self.problem.result_dtypes
+
+    @property
+    def c_kind(self) -> Literal["scalar", "row", "column", "matrix"] | None:
+        if self.problem.c_shape is None or self.config.splits > 1:
+            return None
+        rows, cols = self.problem.c_shape[-2:]
+        if rows == 1:
+            return "scalar" if cols == 1 else "row"
+        return "column" if cols == 1 else "matrix"
+
+    @property
+    def c_dtype(self) -> np.dtype:
+        return np.dtype(self.problem.c_dtype)
+
+    @property
+    def c_vector_size(self) -> int:
+        """Copies move whole multiples of 128 bytes."""
+        return round_up(self.config.tile_n if self.c_kind == "row" else self.consumer_rows, 64)
+
+    @property
+    def _staged_dtypes(self) -> tuple[np.dtype, ...]:
+        return self.result_dtypes + ((self.c_dtype,) if self.c_kind == "matrix" else ())
+
+    @property
+    def chunk_cols(self) -> int:
+        """Results leave in chunks of 64 rows by one swizzle width."""
+        widest = 128 // max(dtype.itemsize for dtype in self._staged_dtypes)
+        return next(cols for cols in (64, 32, 16) if cols <= widest and self.config.tile_n % cols == 0)
+
+    @property
+    def chunks(self) -> list[tuple[int, int]]:
+        """The first row and column of each chunk, within a consumer's part of the tile."""
+        rows = range(0, self.consumer_rows, WGMMA_ROWS)
+        return [(row, col) for row in rows for col in range(0, self.config.tile_n, self.chunk_cols)]
+
+    # Shared memory.
+
+    def _stages_beside(self, slots: int) -> int:
+        chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
+        free = _SHARED_BYTES - self.consumers * slots * chunk_bytes
+        if self.c_kind in ("row", "column"):
+            free -= round_up(self.consumers * self.c_vector_size * self.c_dtype.itemsize, _SHARED_ALIGNMENT)
+        stage_bytes = (self.config.tile_m + self.config.tile_n) * SWIZZLE * self.config.depth
+        return min(_MAX_STAGES, free // stage_bytes)
+
+    @cached_property
+    def slots(self) -> int:
+        """Chunks that a consumer can have in flight. It divides their number, so that slots are static."""
+        wanted = min(self.config.stages, self._stages_beside(1))
+        count = len(self.chunks)
+        return max(n for n in range(1, count + 1) if count % n == 0 and self._stages_beside(n) >= wanted)
+
+    @cached_property
+    def stages(self) -> int:
+        return self._stages_beside(self.slots)
+
+    def misfit(self) -> str | None:
+        """The rule that the config breaks for this problem, if any."""
+        config = self.config
+        registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
+        if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
+            return f"its sums need {registers} registers a thread, and at most {most} fit"
+        if not self.b_k_minor and config.tile_n % self.block_k:
+            return (
+                f"tile_n={config.tile_n} must be a multiple of {self.block_k} unless b is transposed or f32"
+            )
+        if self._stages_beside(1) < 2:
+            return "two pipeline stages do not fit in shared memory"
+        return None

@@ -1,0 +1,61 @@
+"""Brings a product's operands into forms that TMA and wgmma can read, copying only those that need it."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm._pallas.hopper import exact
+from jaxgemm._pallas.hopper.elementwise import map_elements
+from jaxgemm._pallas.hopper.geometry import Factor, Geometry, aligned_row
+from jaxgemm._problem import Operands
+
+
+def pad_last(x: jax.Array, *sizes: int) -> jax.Array:
+    """Pads the last axes with zeros, up to `sizes`."""
+    shape = (*x.shape[: x.ndim - len(sizes)], *sizes)
+    if shape == x.shape:
+        return x
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+
+
+def _factor(geometry: Geometry, x: jax.Array, factor: Factor, interpret: bool) -> jax.Array:
+    x = x.reshape(-1, *x.shape[-2:])
+    if factor.turned:
+        # The tensor cores truncate f32 to TF32. A copy can round it at no cost.
+        x = lax.reduce_precision(x.mT, exponent_bits=8, mantissa_bits=10)
+    x = pad_last(x, *factor.shape)
+    if not geometry.exact:
+        return x
+    planes = map_elements(
+        "jaxgemm_split",
+        lambda matrix, load, x_gmem: exact.split(load(x_gmem.at[matrix])),
+        x.reshape(len(x), -1),
+        out_type=jax.ShapeDtypeStruct((len(x), exact.PLANES, math.prod(factor.shape)), geometry.dtype),
+        interpret=interpret,
+    )
+    return planes.reshape(-1, *factor.shape)
+
+
+def factors(geometry: Geometry, operands: Operands, *, interpret: bool) -> list[jax.Array]:
+    """a and b with one batch axis, which for exact f32 also runs over the planes."""
+    pairs = zip((operands.a, operands.b), geometry.factors, strict=True)
+    return [_factor(geometry, x, factor, interpret) for x, factor in pairs]
+
+
+def epilogue_operands(geometry: Geometry, operands: Operands) -> dict[str, jax.Array]:
+    """Those of c, alpha and beta that the kernel reads, with their batch axes flattened."""
+    if geometry.config.splits > 1:
+        return {}
+    scalars = {"alpha": operands.alpha, "beta": operands.beta}
+    arrays = {name: x.reshape(-1) for name, x in scalars.items() if x is not None}
+    if (c := operands.c) is not None:
+        rows, cols = c.shape[-2:]
+        if geometry.c_kind == "matrix":
+            arrays["c"] = pad_last(c.reshape(-1, rows, cols), aligned_row(cols, c.dtype.itemsize))
+        elif geometry.c_kind == "scalar" or c.size == rows * cols:
+            arrays["c"] = c.reshape(-1)
+        else:
+            arrays["c"] = pad_last(c.reshape(-1, rows * cols), aligned_row(rows * cols, c.dtype.itemsize))
+    return arrays

@@ -1,0 +1,164 @@
+"""The main loop: a producer warpgroup fills a ring of stages by TMA, and consumers multiply them by wgmma."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._pallas.hopper import exact
+from jaxgemm._pallas.hopper.geometry import SWIZZLE, Geometry
+from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
+
+Ref = Any
+
+
+def _ring(geometry: Geometry, lines: int, k_minor: bool, interpret: bool) -> Any:
+    """One operand's blocks, as a pair of views: for TMA to write and for wgmma to read."""
+    swizzle = plgpu.SwizzleTransform(SWIZZLE)
+    tiling = plgpu.TilingTransform((8, geometry.block_k))
+    block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines)
+    shape = (geometry.stages * geometry.config.depth, *block)
+    tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))
+    if interpret or not k_minor:  # The interpreter gives each member of a union its own memory.
+        return [tiled]
+    # One swizzle wide, a block has the same bytes tiled or not, and an untiled copy takes any array size.
+    return plgpu.RefUnion(plgpu.SMEM(shape, geometry.dtype, transforms=(swizzle,)), tiled)
+
+
+def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
+    config = geometry.config
+    # A waiter must see every phase of a barrier, so consumers that take turns need a set each.
+    sets = 2 if config.ping_pong else 1
+    return {
+        "a_ring": _ring(geometry, config.tile_m, geometry.a_k_minor, interpret),
+        "b_ring": _ring(geometry, config.tile_n, geometry.b_k_minor, interpret),
+        "filled": plgpu.Barrier(num_arrivals=2 * config.depth, num_barriers=sets * geometry.stages),
+        "emptied": plgpu.ClusterBarrier(
+            collective_axes=(CLUSTER_AXIS,),
+            num_arrivals=geometry.consumers_per_tile,
+            num_barriers=geometry.stages,
+        ),
+    }
+
+
+class Pipeline:
+    """Steps are numbered through all of a block's turns; step s uses stage `s % stages`."""
+
+    def __init__(self, geometry: Geometry, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref) -> None:
+        self.geometry, self.filled, self.emptied = geometry, filled, emptied
+        views = list(a_ring), list(b_ring)
+        self.destinations, self.sources = [view[0] for view in views], [view[-1] for view in views]
+        self.steps_per_tile = geometry.steps
+
+    def _filled(self, turn: jax.Array, stage: jax.Array) -> Ref:
+        if self.geometry.config.ping_pong:
+            return self.filled.at[(turn & 1) * self.geometry.stages + stage]
+        return self.filled.at[stage]
+
+    def _next(self, stage: jax.Array) -> jax.Array:
+        """Counted along, because the compiler turns `step % stages` into 64-bit loop state, which spills."""
+        return jnp.where(stage == self.geometry.stages - 1, 0, stage + 1)
+
+    def produce(self, schedule: Schedule, a_gmem: Ref, b_gmem: Ref) -> None:
+        geometry, problem = self.geometry, self.geometry.problem
+
+        def load_tile(turn: jax.Array, stage: jax.Array) -> jax.Array:
+            tile = schedule.tile(turn)
+            a_index = matrix_index(tile.batch, problem.batch, problem.a_batch)
+            b_index = matrix_index(tile.batch, problem.batch, problem.b_batch)
+            first_k_step = tile.split * (geometry.segments * geometry.segment_steps)
+
+            def load_step(i: jax.Array, stage: jax.Array) -> jax.Array:
+                k_step, a, b = i, a_index, b_index
+                if geometry.exact:
+                    k_step, a_plane, b_plane = exact.locate(i, geometry.segment_steps)
+                    a, b = a * exact.PLANES + a_plane, b * exact.PLANES + b_plane
+                in_use = turn * self.steps_per_tile + i >= geometry.stages
+                pl.when(in_use)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
+                k = (first_k_step + k_step) * geometry.step_k
+                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, self._filled(turn, stage))
+                return self._next(stage)
+
+            return lax.fori_loop(0, self.steps_per_tile, load_step, stage)
+
+        lax.fori_loop(0, schedule.turns, load_tile, jnp.int32(0))
+
+        # The other block of a cluster signals this one, which therefore must outlive its last stages.
+        @pl.loop(0, jnp.minimum(schedule.turns * self.steps_per_tile, geometry.stages))
+        def _(stage: jax.Array) -> None:
+            plgpu.barrier_wait(self.emptied.at[stage])
+
+    def _load(
+        self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, filled: Ref
+    ) -> None:
+        geometry, config = self.geometry, self.geometry.config
+        rows, cols = pl.ds(tile.row, geometry.loaded_rows), pl.ds(tile.col, config.tile_n)
+        for block in range(config.depth):
+            ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
+            a_smem, b_smem = (ring.at[stage * config.depth + block] for ring in self.destinations)
+            plgpu.copy_gmem_to_smem(
+                a_gmem.at[rows, ks] if geometry.a_k_minor else a_gmem.at[ks, rows],
+                a_smem.at[: geometry.loaded_rows] if geometry.a_k_minor else a_smem,
+                filled,
+                collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
+            )
+            plgpu.copy_gmem_to_smem(
+                b_gmem.at[cols, ks] if geometry.b_k_minor else b_gmem.at[ks, cols],
+                b_smem,
+                filled,
+                collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None,
+            )
+
+    def multiply(self, turn: jax.Array, first_row: jax.Array | int) -> jax.Array:
+        """The f32 sums of a consumer's rows of the tile of this turn."""
+        geometry = self.geometry
+        _, stage = divide(turn * (self.steps_per_tile % geometry.stages), geometry.stages)
+        if not geometry.exact:
+            return self._sum_run(turn, first_row, stage, self.steps_per_tile)[0]
+
+        def add_segment(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            total, stage = state
+            for term in exact.TERMS:
+                steps = len(term.pairs) * geometry.segment_steps
+                sums, stage = self._sum_run(turn, first_row, stage, steps)
+                updated = total + sums * term.scale
+                if term.scale != 1:
+                    # An infinite operand makes these sums NaN, while the leading term has the right answer.
+                    updated = jnp.where(jnp.abs(sums) < jnp.inf, updated, total)
+                # Without the barrier the compiler delays the addition, and all three sums stay in registers.
+                total = lax.optimization_barrier(updated)
+            return total, stage
+
+        zeros = jnp.zeros((geometry.consumer_rows, geometry.config.tile_n), jnp.float32)
+        zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
+        return lax.fori_loop(0, geometry.segments, add_segment, (zeros, stage))[0]
+
+    def _sum_run(
+        self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Multiplies `steps` stages from `first` on. Returns the sums and the stage that follows."""
+        geometry, config = self.geometry, self.geometry.config
+        rows = pl.ds(first_row, geometry.consumer_rows)
+
+        def run(acc_ref: Ref) -> tuple[jax.Array, jax.Array]:
+            def step(i: jax.Array, stages: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                previous, stage = stages
+                plgpu.barrier_wait(self._filled(turn, stage))
+                for block in range(config.depth):
+                    a, b = (ring.at[stage * config.depth + block] for ring in self.sources)
+                    a = a.at[rows] if geometry.a_k_minor else a.at[:, rows].transpose((1, 0))
+                    plgpu.wgmma(acc_ref, a, b.transpose((1, 0)) if geometry.b_k_minor else b)
+                # This step stays in flight, so the stage that is now free is the one before.
+                plgpu.wgmma_wait(config.depth)
+                plgpu.barrier_arrive(self.emptied.at[previous], predicate=i > 0)
+                return stage, self._next(stage)
+
+            last, following = lax.fori_loop(0, steps, step, (first, first))
+            sums = acc_ref[...]
+            plgpu.barrier_arrive(self.emptied.at[last])
+            return sums, following
+
+        return pl.run_scoped(run, plgpu.ACC((geometry.consumer_rows, config.tile_n), jnp.float32))

@@ -1,0 +1,120 @@
+"""A transpose on Hopper: each block turns one patch in shared memory."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._layout import ceil_div
+from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT
+from jaxgemm._pallas.hopper.launch import launch
+from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
+from jaxgemm._pallas.hopper.unaligned import gather, patch_layout, scatter
+from jaxgemm._problem import Rearrangement
+
+Ref = Any
+_THREADS_SIDE = 64
+
+
+def transpose(problem: Rearrangement, x: jax.Array, *, interpret: bool = False) -> jax.Array:
+    aligned = all(size * problem.dtype.itemsize % TMA_ALIGNMENT == 0 for size in (problem.rows, problem.cols))
+    return (_by_tma if aligned else _by_threads)(problem, x, interpret)
+
+
+def _patches(problem: Rearrangement, side: int) -> int:
+    return problem.batch * ceil_div(problem.rows, side) * ceil_div(problem.cols, side)
+
+
+def _own_patch(problem: Rearrangement, side: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Its matrix, first row and first column. Neighbouring blocks write neighbouring memory."""
+    index, i = divide(lax.axis_index(GRID_AXIS), ceil_div(problem.rows, side))
+    matrix, j = divide(index, ceil_div(problem.cols, side))
+    return matrix, i * side, j * side
+
+
+def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
+    square = SWIZZLE // problem.dtype.itemsize  # one copy is at most a swizzle wide
+    side = square * min(2, problem.dtype.itemsize)
+    corners = list(itertools.product(range(0, side, square), repeat=2))
+
+    def jaxgemm_transpose(x_gmem: Ref, out_gmem: Ref, smem: Ref, loaded: Ref) -> None:
+        matrix, row, col = _own_patch(problem, side)
+        windows = [(pl.ds(row + i, square), pl.ds(col + j, square)) for i, j in corners]
+        for slot, (rows, cols) in enumerate(windows):
+            plgpu.copy_gmem_to_smem(x_gmem.at[matrix, rows, cols], smem.at[slot], loaded)
+        plgpu.barrier_wait(loaded)
+        for slot, (rows, cols) in enumerate(windows):
+            # A warp moves 8 by 4 elements at a time, which the swizzle spreads over the banks both ways.
+            turned = plgpu.load(
+                smem.at[slot].transpose((1, 0)), layout=patch_layout((8, 4), 1), optimized=False
+            )
+            plgpu.commit_smem()  # All have read the square. Turning it in place leaves room for more blocks.
+            smem[slot] = turned
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(smem.at[slot], out_gmem.at[matrix, cols, rows])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
+
+    squares = plgpu.SMEM(
+        (len(corners), square, square), problem.dtype, transforms=(plgpu.SwizzleTransform(SWIZZLE),)
+    )
+    return launch(
+        jaxgemm_transpose,
+        x,
+        out_type=jax.ShapeDtypeStruct(problem.out_shape, problem.dtype),
+        scratch_types=(squares, plgpu.Barrier(num_arrivals=len(corners))),
+        grid=(_patches(problem, side),),
+        grid_names=(GRID_AXIS,),
+        interpret=interpret,
+    )
+
+
+def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
+    rows, cols, side, layout = problem.rows, problem.cols, _THREADS_SIDE, patch_layout((1, 32), 1)
+
+    def offsets(row: jax.Array, col: jax.Array, rows: int, cols: int, *, outside: int) -> jax.Array:
+        i, j = (plgpu.broadcasted_iota(jnp.int32, (side, side), axis, layout=layout) for axis in (0, 1))
+        return jnp.where((row + i < rows) & (col + j < cols), (row + i) * cols + col + j, outside)
+
+    def jaxgemm_transpose(x_gmem: Ref, out_gmem: Ref, padded_smem: Ref) -> None:
+        matrix, row, col = _own_patch(problem, side)
+        source, target, smem = x_gmem.at[matrix], out_gmem.at[matrix], padded_smem.at[:, :side]
+
+        def turn(patch: jax.Array) -> jax.Array:
+            smem[...] = patch
+            plgpu.commit_smem()
+            return plgpu.load(smem.transpose((1, 0)), layout=layout, optimized=False)
+
+        def inner_patch() -> None:
+            window = pl.ds(row, side), pl.ds(col, side)
+            patch = plgpu.load(source.reshape(rows, cols).at[window], layout=layout, optimized=False)
+            target.reshape(cols, rows)[window[::-1]] = turn(patch)
+
+        def edge_patch() -> None:
+            patch = gather(source, offsets(row, col, rows, cols, outside=0), layout, interpret=interpret)
+            scatter(
+                target, offsets(col, row, cols, rows, outside=-1), turn(patch), layout, interpret=interpret
+            )
+
+        # The interpreter cannot reshape references.
+        if min(rows, cols) < side or interpret:
+            edge_patch()
+        else:
+            lax.cond((row + side <= rows) & (col + side <= cols), inner_patch, edge_patch)
+
+    # One more bank in each row spreads a column over all banks. But Mosaic moves 32-bit values with matrix
+    # instructions, whose rows must start on 16 bytes.
+    padding = {1: 4, 2: 2, 4: 4}[problem.dtype.itemsize]
+    out = launch(
+        jaxgemm_transpose,
+        x.reshape(problem.batch, -1),
+        out_type=jax.ShapeDtypeStruct((problem.batch, rows * cols), problem.dtype),
+        scratch_types=(plgpu.SMEM((side, side + padding), problem.dtype),),
+        grid=(_patches(problem, side),),
+        grid_names=(GRID_AXIS,),
+        interpret=interpret,
+    )
+    return out.reshape(problem.out_shape)

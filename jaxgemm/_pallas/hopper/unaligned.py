@@ -1,0 +1,130 @@
+"""Bounds-checked accesses by ordinary threads, for arrays whose rows TMA cannot address.
+
+Pallas has no masked loads or stores on this backend, so these are written in Mosaic GPU directly. The
+interpreter cannot run that, and gets the same accesses in `jax.numpy`.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, memref, vector
+
+Ref = Any
+_THREADS = 128
+
+
+def _index(value: Any) -> Any:
+    index = ir.IndexType.get()
+    return mgpu.c(value, index) if isinstance(value, int) else arith.index_cast(index, value)
+
+
+def _below(value: Any, limit: int) -> Any:
+    return arith.cmpi(arith.CmpIPredicate.ult, value, _index(limit))
+
+
+def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array) -> None:
+    """Copies a swizzled chunk to `gmem[matrix, row:, col:]`, a warp writing neighbours in one row."""
+    rows, cols = smem.shape
+    itemsize = smem.dtype.itemsize
+    swizzle = cols * itemsize
+    scalar = plgpu.Layout.WG_SPLAT(())
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType((plgpu.SwizzleTransform(swizzle),)), plgpu.RefType(), scalar, scalar, scalar)
+    )
+    def store(_: Any, source: Any, target: Any, *position: Any) -> None:
+        matrix, row, col = (_index(x.registers.item()) for x in position)
+        thread = arith.remui(_index(mgpu.thread_idx()), _index(_THREADS))
+        j = arith.remui(thread, _index(cols))
+        # A thread takes whole groups of 8 rows, the period of the swizzle, so its pattern is static.
+        share = rows * cols // _THREADS
+        first = arith.muli(arith.divui(thread, _index(cols)), _index(share))
+        values = []
+        for i in range(share):
+            flipped = (i * swizzle // 128) % (swizzle // 16) * (16 // itemsize)
+            values.append(memref.load(source, [arith.addi(first, _index(i)), arith.xori(j, _index(flipped))]))
+        row, col = arith.addi(row, first), arith.addi(col, j)
+
+        def store_rows(checked: bool) -> None:
+            for i, value in enumerate(values):
+                target_row = arith.addi(row, _index(i))
+                if checked:
+                    with mgpu.when(_below(target_row, gmem.shape[1])):
+                        memref.store(value, target, [matrix, target_row, col])
+                else:
+                    memref.store(value, target, [matrix, target_row, col])
+
+        with mgpu.when(arith.andi(_below(col, gmem.shape[2]), _below(row, gmem.shape[1]))):
+            store_rows(checked=gmem.shape[1] % share != 0)
+
+    store(smem, gmem, matrix, row, col)
+
+
+def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
+    """`gmem[offsets]` for offsets in bounds. Those of one register are consecutive and aligned."""
+    if interpret:
+        return gmem[...].at[offsets].get(mode="fill", wrap_negative_indices=False)
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), layout),
+        return_type=plgpu.ShapeDtypeStruct(offsets.shape, gmem.dtype, layout),
+    )
+    def load(_: Any, source: Any, offsets: Any) -> Any:
+        values = np.empty_like(offsets.registers)
+        for i, offset in np.ndenumerate(offsets.registers):
+            register = ir.VectorType.get(offset.type.shape, source.type.element_type)
+            values[i] = vector.load(register, source, [_index(_first(offset))], alignment=_bytes(register))
+        return mgpu.FragmentedArray(
+            _registers=values, _layout=offsets.layout, _is_signed=mgpu.utils.is_signed(gmem.dtype)
+        )
+
+    return load(gmem, offsets)
+
+
+def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, interpret: bool) -> None:
+    """`gmem[offsets] = values`, skipping negative offsets. Registers are as for `gather`."""
+    if interpret:
+        width = values.size // _THREADS // math.prod(layout.to_mgpu().registers_shape(values.shape))
+        starts, registers = offsets.reshape(-1, width)[:, 0], values.reshape(-1, width)
+
+        @pl.loop(0, starts.size)
+        def _(i: jax.Array) -> None:
+            @pl.when(starts[i] >= 0)
+            def _() -> None:
+                gmem[pl.ds(starts[i], width)] = registers[i]
+
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def store(_: Any, target: Any, offsets: Any, values: Any) -> None:
+        for offset, value in zip(offsets.registers.flat, values.registers.flat, strict=True):
+            start = _index(_first(offset))
+            with mgpu.when(_below(start, gmem.shape[0])):
+                vector.store(value, target, [start], alignment=_bytes(value.type))
+
+    store(gmem, offsets, values)
+
+
+def _bytes(register: Any) -> int:
+    return register.shape[0] * mgpu.bytewidth(register.element_type)
+
+
+def _first(register: Any) -> Any:
+    return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([0]))
+
+
+def patch_layout(lanes: tuple[int, int], width: int) -> Any:
+    """A warp holds `lanes` registers of `width` neighbours in a row; the four warps are stacked."""
+    rows, cols = lanes[0], lanes[1] * width
+    if rows == 1:  # Mosaic accepts only the shortest spelling of a layout.
+        return plgpu.Layout.TILED(
+            plgpu.Tiling(((4, cols), (width,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+        )
+    tiling = plgpu.Tiling(((4 * rows, cols), (rows, cols), (width,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

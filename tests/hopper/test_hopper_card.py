@@ -1,0 +1,99 @@
+"""What only a real card can show: full-size grids, approximate instructions, and 64-bit offsets."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hopper_problems import (
+    DEVICE,
+    IN_FLOAT64,
+    assert_right,
+    hopper,
+    needs_hopper,
+    product,
+    random_operands,
+    run,
+)
+from scipy import special
+
+import jaxgemm
+from jaxgemm._problem import Operands
+
+pytestmark = needs_hopper
+
+
+@pytest.mark.parametrize("rank", [0, 3, 7])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"m": 2500, "n": 2311, "k": 517, "activation": "gelu", "c": (1, 2311)},
+        {"m": 1999, "n": 3000, "k": 200, "kind": "f16", "transposes": "tt", "c": (1999, 3000)},
+        {"m": 5, "n": 1000, "k": 9000, "transposes": "nt"},
+        {"m": 1100, "n": 1301, "k": 700, "kind": "f32", "transposes": "tn"},
+        {"m": 700, "n": 900, "k": 333, "kind": "tf32", "activation": "relu"},
+    ],
+    ids=lambda fields: "x".join(str(fields[size]) for size in "mnk"),
+)
+def test_candidates_are_right_and_repeat_bit_for_bit(fields, rank):
+    backend, problem = hopper(DEVICE.core_count), product(**fields)
+    config, operands = list(backend.candidates(problem))[rank], random_operands(problem)
+    multiply = jax.jit(lambda x: backend.gemm(problem, config, x))
+    first, *others = (jax.device_get(multiply(operands)) for _ in range(4))
+    assert_right(problem, operands, first, fields.get("activation"))
+    assert all(other[0].tobytes() == first[0].tobytes() for other in others)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("activation", "in_float64"),
+    [
+        ("gelu", IN_FLOAT64["gelu"]),
+        ("silu", IN_FLOAT64["silu"]),
+        ("elu", lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0)))),
+        (jaxgemm.activations.gelu_erf, lambda x: x * special.ndtr(x)),
+    ],
+)
+def test_approximate_instructions_stay_below_the_rounding(dtype, activation, in_float64):
+    x = np.concatenate([np.linspace(-9, 9, 4032), np.geomspace(1e-4, 6e4, 64)]).astype(dtype).reshape(64, 64)
+    result = jaxgemm.gemm(x, np.eye(64, dtype=dtype), activation=activation, backend="pallas")
+    info = jnp.finfo(dtype)
+    np.testing.assert_allclose(
+        np.float64(result),
+        in_float64(np.float64(x)),
+        rtol=0.55 * float(info.eps),  # 0.5 is the rounding alone
+        atol=max(
+            float(info.smallest_subnormal), 1e-6 if activation is jaxgemm.activations.gelu_erf else 1e-30
+        ),
+    )
+
+
+@pytest.mark.parametrize(("a_scale", "b_scale"), [(1, 1), (1e-36, 1e30), (1e-40, 1e36), (1e19, 1e17)])
+@pytest.mark.parametrize("draw", ["normal", "uniform"])
+def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
+    random = np.random.default_rng(0)
+    a, b = (np.float32(getattr(random, draw)(size=(1024, 1024)) * scale / 8) for scale in (a_scale, b_scale))
+    (ours,) = run(hopper(DEVICE.core_count), product(1024, 1024, 1024, "f32"), None, Operands(a, b))
+    expected = np.float64(a) @ np.float64(b)
+    theirs = np.asarray(jnp.matmul(a, b, precision="highest"))
+    assert np.linalg.norm(ours - expected) <= 2 * np.linalg.norm(theirs - expected)
+
+
+@pytest.mark.parametrize("size", [46341, 46344], ids=["by threads", "by TMA"])
+def test_more_than_2_to_the_31_results(size):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=shape).astype(np.float16) for shape in ((size, 1), (1, size)))
+    result = jaxgemm.gemm(a, b, backend="pallas")
+    for rows in (slice(0, 64), slice(size - 64, size)):
+        np.testing.assert_array_equal(result[rows], np.float16(np.float64(a[rows]) @ np.float64(b)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(2, 333, 205), (2, 336, 208)])
+def test_moves_of_many_blocks(dtype, shape):
+    x = np.random.default_rng(0).integers(0, 255, shape).astype(dtype)
+    np.testing.assert_array_equal(jaxgemm.transpose(x, backend="pallas"), x.mT)
+    np.testing.assert_array_equal(
+        jaxgemm.transpose_1xw(x, backend="pallas"), jaxgemm.reference.transpose_1xw(x)
+    )
+    if dtype != "uint8":
+        np.testing.assert_array_equal(jaxgemm.matrix_add(x, x, beta=2.0, backend="pallas"), 3 * x)

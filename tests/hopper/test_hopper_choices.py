@@ -1,0 +1,117 @@
+"""Configs, limits and rewritten programs: all pure functions, with no GPU and no Mosaic."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hopper_problems import IN_FLOAT64, TYPES, product, program_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+
+from jaxgemm import UnsupportedError
+from jaxgemm._pallas.elementary import EMULATED
+from jaxgemm._pallas.hopper.arithmetic import Arithmetic
+from jaxgemm._pallas.hopper.backend import HopperBackend
+from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._pallas.hopper.geometry import Geometry
+from jaxgemm._problem import Addition
+
+H100 = HopperBackend("NVIDIA H100", 132)
+sizes = st.one_of(st.integers(1, 300), st.integers(1, 70_000))
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    sizes,
+    sizes,
+    sizes,
+    st.sampled_from(list(TYPES)),
+    st.sampled_from(["nn", "nt", "tn", "tt"]),
+    st.booleans(),
+)
+def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transposes, heavy):
+    extras = {"c": (m, n), "preactivation_dtype": np.dtype(np.float32), "activation": "relu"} if heavy else {}
+    problem = product(m, n, k, kind, transposes, **extras)
+    config = H100.choose(problem).config
+    geometry = Geometry(problem, config)
+    assert geometry.stages >= 2
+    assert geometry.segments * geometry.segment_steps * geometry.step_k * config.splits >= k
+    assert config.splits == 1 or geometry.tiles <= H100.cores  # so the partial sums stay small
+
+
+def test_backend_none_comes_here_only_for_clear_wins():
+    assert H100.beats_xla(product(8000, 3008, 640, activation="gelu", c=(1, 3008)))
+    assert H100.beats_xla(product(3001, 2999, 3003))
+    assert H100.beats_xla(product(3072, 3072, 3072, "f32"))
+    assert not H100.beats_xla(product(3072, 3072, 3072, "tf32"))
+    assert not H100.beats_xla(product(33, 35, 37))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"tile_m": 10**6}, {"tile_n": -64}, {"splits": 0}, {"depth": 1.0}, {"cluster_m": 2, "cluster_n": 2}],
+)
+def test_senseless_configs_are_refused(fields):
+    with pytest.raises(ValueError, match="Hopper config"):
+        HopperConfig(**{"tile_m": 128, "tile_n": 128} | fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "rule"),
+    [
+        ({"tile_m": 256, "tile_n": 256}, "registers"),
+        ({"tile_m": 128, "tile_n": 96}, "multiple of 64"),
+        ({"tile_m": 128, "tile_n": 256, "depth": 4}, "shared memory"),
+    ],
+)
+def test_configs_that_do_not_fit_name_the_rule(fields, rule):
+    with pytest.raises(ValueError, match=rule):
+        H100.choose(product(512, 512, 512), HopperConfig(**fields))
+
+
+def test_limits_are_named():
+    with pytest.raises(UnsupportedError, match="float64"):
+        H100.choose(product(8, 8, 8, out_dtype=np.dtype(np.float64)))
+    with pytest.raises(UnsupportedError, match="stop at 2,147,418,112"):
+        H100.choose(Addition(size=2**31, dtype=np.dtype(np.float16)))
+
+
+SPECIAL = np.float32([0, -0.0, 1, -1, 2, -2, 2.5, -2.5, 0.5, 3, -3, 1e-20, 1e20, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("out_dtype", [jnp.float32, jnp.bfloat16], ids=["precise", "approximate"])
+@pytest.mark.parametrize("name", ["gelu", "silu"])
+def test_rewritten_programs_keep_their_relative_accuracy(name, out_dtype):
+    x = np.linspace(-7, 7, 1001, dtype=np.float32)
+    arithmetic = Arithmetic.of(program_of(getattr(jax.nn, name)), np.dtype(out_dtype))
+    np.testing.assert_allclose(arithmetic(jnp.asarray(x)), IN_FLOAT64[name](np.float64(x)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.floor,
+        jnp.ceil,
+        lambda x: x**3.0,
+        lambda x: x**-2.0,
+        lambda x: x**0.5,
+        lambda x: (-2.0) ** x,
+        lambda x: x**x,
+    ],
+)
+def test_supplied_operations_agree_with_numpy(function):
+    result = Arithmetic.of(program_of(function), np.dtype(np.float32))(jnp.asarray(SPECIAL))
+    with np.errstate(all="ignore"), jax.enable_x64():
+        expected = np.float32(function(jnp.asarray(SPECIAL, jnp.float64)))
+    np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [("erf", special.erf), ("erfc", special.erfc), ("expm1", np.expm1), ("log1p", np.log1p)],
+)
+def test_emulated_functions_keep_their_relative_accuracy(name, exact):
+    x = np.float32(np.concatenate([np.linspace(-4, 4, 2001), np.geomspace(1e-30, 1, 99), SPECIAL]))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(EMULATED[name](jnp.asarray(x)), exact(np.float64(x)), rtol=1.5e-6)

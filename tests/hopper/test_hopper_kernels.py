@@ -1,0 +1,117 @@
+"""The kernels' values: on a Hopper card if there is one, otherwise under the interpreter with race detection."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hopper_problems import assert_right, hopper, needs_kernels, product, random_operands, run
+
+from jaxgemm._layout import Layout
+from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._problem import Addition, Operands, Rearrangement
+
+pytestmark = needs_kernels
+F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
+SHARED = {"batch": (2, 2), "a_batch": (2, 1), "b_batch": (1, 2), "alpha_batch": (1, 2), "beta_batch": (2, 1)}
+
+
+@pytest.fixture(autouse=True)
+def _no_races(capfd):
+    yield
+    assert "RACE DETECTED" not in capfd.readouterr().out  # JAX 0.11 prints a race; later versions raise
+
+
+def config(tile_m, tile_n, **fields):
+    return HopperConfig(tile_m=tile_m, tile_n=tile_n, **fields)
+
+
+CASES = {
+    "ping-pong, bias, pre-activation": (
+        {"m": 300, "n": 200, "k": 136, "activation": "gelu", "c": (1, 200), "preactivation_dtype": BF16},
+        config(128, 128, ping_pong=True, cluster_m=2),
+    ),
+    "odd sizes, both transposed, whole c": (
+        {
+            "m": 131,
+            "n": 133,
+            "k": 77,
+            "transposes": "tt",
+            "activation": "relu",
+            "c": (131, 133),
+            "beta_batch": (),
+        },
+        config(128, 64, cluster_n=2),
+    ),
+    "the ring wraps": ({"m": 130, "n": 250, "k": 330, "kind": "f16", "transposes": "tn"}, config(128, 256)),
+    "shared operands, column c": (
+        {"m": 3, "n": 24, "k": 260, "kind": "f16", "c": (2, 1, 3, 1), "c_dtype": F32, **SHARED},
+        config(64, 64, depth=2, turns=3),
+    ),
+    "three consumers, scalar c, wide result": (
+        {"m": 200, "n": 67, "k": 5, "transposes": "nt", "c": (1, 1), "out_dtype": F32},
+        config(192, 96),
+    ),
+    "ragged bands": ({"m": 170, "n": 70, "k": 8}, config(64, 64, group=2, ping_pong=True)),
+    "split k in TF32": (
+        {"m": 70, "n": 33, "k": 301, "kind": "tf32", "activation": "silu", "c": (1, 33), "alpha_batch": ()},
+        config(64, 64, splits=3),
+    ),
+    "exact f32": ({"m": 72, "n": 40, "k": 128, "kind": "f32", "transposes": "nt"}, config(128, 64)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_product(case):
+    fields, chosen = CASES[case]
+    problem = product(**fields)
+    operands = random_operands(problem)
+    assert_right(problem, operands, run(hopper(), problem, chosen, operands), fields.get("activation"))
+
+
+def test_exact_f32_keeps_extreme_values():
+    largest = np.finfo(np.float32).max
+    finite = [largest, -largest, 1.2345678e30, 1 / 3, 1.2345678e-30, 1.2345678e-37, 0.0, -3.0]
+    a = np.zeros((16, 64), np.float32)
+    a[0, :8] = finite
+    a[1, 0], a[2, 1], a[3, 2], a[4, :2] = np.inf, -np.inf, np.nan, (np.inf, -np.inf)
+    b = np.zeros((64, 16), np.float32)
+    b[:8, :8] = np.eye(8)
+    b[:3, 8] = 1e-3, 1e-3, 1e-37
+    (result,) = run(hopper(), product(16, 16, 64, "f32"), None, Operands(a, b))
+    with np.errstate(invalid="ignore"):
+        expected = a.astype(np.float64) @ b.astype(np.float64)
+    np.testing.assert_array_equal(result[1:], expected[1:])
+    # XLA's CPU code, which the interpreter runs on, flushes the subnormal parts of the smallest value.
+    checked = [0, 1, 2, 3, 4, 6, 7] if hopper().interpret else range(8)
+    np.testing.assert_array_equal(result[0, checked], expected[0, checked])
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 1030), (jnp.bfloat16, 2056)])
+def test_add(dtype, size):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=(rows, size)).astype(dtype) for rows in (2, 1))
+    b[0, 3] = np.nan
+    beta = np.array([0, 0.5], np.float32)
+    problem = Addition(size=size, dtype=a.dtype, batch=(2,), a_batch=(2,), b_batch=(1,), beta_batch=(2,))
+    result = jax.jit(lambda *x: hopper().add(problem, *x))(a, b, beta)
+    expected = np.stack([a[0].astype(np.float64), a[1].astype(np.float64) + 0.5 * b[0].astype(np.float64)])
+    np.testing.assert_array_equal(np.float32(result), np.float32(expected.astype(dtype)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "layout", "k_first"),
+    [
+        ("uint8", (1, 144, 16), None, False),
+        ("uint16", (2, 8, 136), None, False),
+        ("uint32", (1, 68, 12), None, False),
+        ("uint32", (1, 67, 3), None, False),
+        ("uint8", (2, 3, 32), Layout(16, 1, group=3), True),
+        ("uint16", (1, 9, 12), Layout(3, 4, group=2, k_fastest=True, interleave=True), False),
+    ],
+)
+def test_rearrange(dtype, shape, layout, k_first):
+    x = np.random.default_rng(0).integers(1, 255, shape).astype(dtype)
+    batch, rows, cols = shape
+    problem = Rearrangement(batch=batch, rows=rows, cols=cols, dtype=x.dtype, layout=layout, k_first=k_first)
+    result = jax.jit(lambda x: hopper().rearrange(problem, x))(x)
+    np.testing.assert_array_equal(result, x.mT if layout is None else layout.pack(x, k_first=k_first))

@@ -1,0 +1,100 @@
+"""Lowering for an abstract H100, which needs no GPU and catches illegal copies and overfull shared memory."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hopper_problems import HAS_KERNELS, needs_kernels, program_of
+from jax import lax
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+import jaxgemm
+from jaxgemm._program import OPERATIONS
+
+
+def lowered(function, *shapes, dtype=jnp.bfloat16, kind="NVIDIA H100 80GB HBM3"):
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(kind, 132, "cuda"))):
+        traced = jax.jit(function).trace(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def gemm(**options):
+    return lambda *operands: jaxgemm.gemm(*operands, backend="pallas", **options)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(4096, 4096), (4096, 4096)], {}),
+        ([(8191, 776), (776, 3072), (3072,)], {"activation": "gelu"}),
+        ([(512, 2048), (4096, 512), (2048, 4096)], {"transpose_a": True, "transpose_b": True, "beta": 0.5}),
+        ([(3, 4096), (4096, 14336)], {}),
+        ([(96, 1024, 64), (96, 64, 1024)], {}),
+    ],
+)
+def test_aligned_products_are_one_kernel_with_no_copies(shapes, options):
+    text = lowered(gemm(**options), *shapes)
+    assert text.count("custom_call @mosaic_gpu") == 1
+    assert not any(f"stablehlo.{op}" in text for op in ("dot_general", "pad", "transpose", "slice"))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("dtype", "precision", "kernels"), [("float16", None, 1), ("float32", None, 1), ("float32", "highest", 3)]
+)
+def test_odd_products_write_their_result_directly(dtype, precision, kernels):
+    text = lowered(gemm(precision=precision), (1023, 1021), (1021, 1025), dtype=dtype)
+    assert text.count("custom_call @mosaic_gpu") == kernels
+    assert not any(f"stablehlo.{op}" in text for op in ("dot_general", "slice"))
+
+
+def every_operation(x):
+    unary = (
+        jnp.exp,
+        lax.exp2,
+        jnp.expm1,
+        jnp.log,
+        jnp.log1p,
+        jnp.tanh,
+        lax.logistic,
+        lax.erf,
+        lax.erfc,
+        jnp.sqrt,
+    )
+    unary += (lax.rsqrt, jnp.sin, jnp.cos, jnp.floor, jnp.ceil, jnp.round, jnp.abs, jnp.negative)
+    total = sum(function(x) for function in unary) - jnp.maximum(x, 1) * jnp.minimum(x, 2) / x**x
+    return jnp.where(((x == 1) | (x != 2)) & ~((x < 3) & (x <= 4)) & ((x > 5) | (x >= 6)), total, 7)
+
+
+@needs_kernels
+def test_every_operation_of_a_program_lowers():
+    assert {step.op for step in program_of(every_operation).steps} >= set(OPERATIONS)
+    text = lowered(gemm(activation=every_operation), (64, 64), (64, 32))
+    assert "stablehlo.tanh" not in text
+
+
+@needs_kernels
+@pytest.mark.parametrize("shape", [(2, 256, 512), (2, 255, 131)])
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32"])
+def test_moves_lower(shape, dtype):
+    def moves(x):
+        results = [move(x, backend="pallas") for move in (jaxgemm.transpose, jaxgemm.transpose_1xw)]
+        results.append(jaxgemm.reshape_lhs(x, m0=5, k0=4, v0=2, backend="pallas"))
+        return results if dtype == "uint8" else [*results, jaxgemm.matrix_add(x, x, backend="pallas")]
+
+    assert lowered(moves, shape, dtype=dtype).count("custom_call @mosaic_gpu") == (
+        3 if dtype == "uint8" else 4
+    )
+
+
+def test_other_gpus_are_refused():
+    with pytest.raises(jaxgemm.UnsupportedError, match=r"need Hopper.*A100"):
+        lowered(gemm(), (64, 64), (64, 64), kind="NVIDIA A100-SXM4-80GB")
+
+
+def test_the_kernels_are_used_if_jax_is_new_enough_and_refused_if_not():
+    if HAS_KERNELS:
+        assert "mosaic_gpu" in lowered(gemm(), (64, 64), (64, 64))
+    else:
+        with pytest.raises(jaxgemm.UnsupportedError, match=r"0\.11\.2"):
+            lowered(gemm(), (64, 64), (64, 64))
