@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+_MOST_FROM_HOST = 1 << 22  # elements that NumPy draws sooner than an accelerator compiles its generator
+
 
 class Operand(NamedTuple):
     """An array of normal values times `scale`, or of random bits if its type is an integer."""
@@ -28,9 +30,9 @@ class Operand(NamedTuple):
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     def make(self, seed: int) -> jax.Array:
-        if jax.default_backend() != "cpu":
+        if jax.default_backend() != "cpu" and math.prod(self.shape) > _MOST_FROM_HOST:
             return _make_on_device(self.shape, np.dtype(self.dtype), seed, self.scale)
-        generator = np.random.default_rng(seed)  # on a CPU this is quicker, and needs no compilation
+        generator = np.random.default_rng(seed)
         if jnp.issubdtype(self.dtype, jnp.integer):
             values = np.frombuffer(generator.bytes(self.nbytes), self.dtype).reshape(self.shape)
         else:

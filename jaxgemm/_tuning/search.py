@@ -76,7 +76,7 @@ class Search:
     ) -> None:
         """Tries the defaults, then `hints`, then each backend's own candidates.
 
-        No candidate is begun after `deadline`, and none is waited for past `limit`.
+        It stops with the batch of candidates in which `deadline` passes, and waits for none past `limit`.
         """
         self._limit = limit
         self._pool = ThreadPoolExecutor(_JOBS)
@@ -89,10 +89,12 @@ class Search:
             seconds = _timing.race(self._calls, self._timer, _ROUNDS)
             self.standing = Standing({candidate.backend: candidate for candidate in seconds}, seconds)
             candidates = self._candidates(hints)
-            while time.monotonic() < deadline and (batch := list(itertools.islice(candidates, _JOBS))):
+            while batch := list(itertools.islice(candidates, _JOBS)):
                 tick()
                 for candidate, call in self._build(self.problem, batch).items():
                     self._challenge(candidate, call)
+                if time.monotonic() >= deadline:
+                    break
         except TimeoutError:
             pass
         finally:

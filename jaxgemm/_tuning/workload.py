@@ -55,7 +55,8 @@ def ragged_neighbours(problem: Product) -> list[Product]:
     return [resized(axes) for axes in ("mnk", "nk", "mk", "m", "n", "k")]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+# It runs once, so XLA should not spend seconds of the budget on tuning it.
+@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
 def _bounds(problem: Product, operands: Operands) -> list[tuple[jax.Array, jax.Array]]:
     """For each result, the least and greatest values that rounding explains.
 
