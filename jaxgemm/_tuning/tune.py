@@ -98,7 +98,7 @@ def _contestants(problem: Product, home: str) -> list[Backend]:
     target = find_target()
     backends = [
         backend
-        for backend in _plan.available_backends(target)
+        for backend in _plan.available_backends()
         if not _plan.is_interpreter(backend)
         and (backend.name != "opencl" or target.platform == "cpu")  # a trip through the host never pays
         and _plan.as_seen_by(backend, problem) == problem
