@@ -89,7 +89,15 @@ def resolve(activation: str | Function) -> Function:
 
 def trace(activation: str | Function, aval: Any) -> Activation | Unfused:
     """Calls the activation once, on a tracer of type `aval`."""
-    return _trace_named(activation, aval) if isinstance(activation, str) else _trace(activation, aval)
+    if isinstance(activation, str):
+        return _trace_named(activation, aval, jax.enable_x64.value, jax.sharding.get_abstract_mesh())
+    return _trace(activation, aval)
+
+
+@functools.lru_cache(maxsize=256)
+def _trace_named(name: str, aval: Any, *settings: Any) -> Activation | Unfused:
+    """A name's meaning cannot change, except with the `settings` that a jaxpr records."""
+    return _trace(name, aval)
 
 
 def _trace(activation: str | Function, aval: Any) -> Activation | Unfused:
@@ -116,6 +124,3 @@ def _trace(activation: str | Function, aval: Any) -> Activation | Unfused:
         return Activation(flatten(jaxpr), traced, name)
     except NotFusable as why:
         return Unfused(traced, f"{name} runs after the kernel, not fused: {why}")
-
-
-_trace_named = functools.lru_cache(maxsize=256)(_trace)

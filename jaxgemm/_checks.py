@@ -94,7 +94,7 @@ def product_shape(a: Shape, b: Shape, transpose_a: bool = False, transpose_b: bo
         flags = f"transpose_a={bool(transpose_a)}, transpose_b={bool(transpose_b)}"
         raise ValueError(f"Cannot multiply {given} with {flags}: k is {a_k} in a but {b_k} in b.")
     try:
-        return (*np.broadcast_shapes(a[:-2], b[:-2]), m, n)
+        return (*jnp.broadcast_shapes(a[:-2], b[:-2]), m, n)
     except ValueError:
         raise ValueError(f"The batch axes of {given} do not broadcast.") from None
 
@@ -154,6 +154,7 @@ def reshaped_operand(
         sizes = f"{'n' if k_first else 'm'}={lines} and k={k}"
         state = "reshaped" if layout else "not reshaped"
         raise ValueError(
-            f"{name} has shape {x.shape}, but with {sizes} this config needs it {state}, ending in {expected}."
+            f"{name} has shape {x.shape}, but with {sizes} "
+            f"this config needs it {state}, ending in {expected}."
         )
     return x

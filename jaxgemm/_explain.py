@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 from tabulate import tabulate
 
 from jaxgemm import _plan
-from jaxgemm._api.drop_ins import beyond_kernels
+from jaxgemm._api.coverage import beyond_kernels
 from jaxgemm._plan import Plan
 from jaxgemm._primitive.gemm import gemm_p
 from jaxgemm._primitive.operation import plan_for
@@ -62,9 +62,9 @@ def _devices_in(jaxpr: Any) -> int:
     return max(spans)
 
 
-def _left_to_xla(eqn: JaxprEqn) -> Plan:
+def _left_to_xla(eqn: Any) -> Plan:
     a, b, out = (x.aval for x in (*eqn.invars, *eqn.outvars))
-    why = beyond_kernels(a, b, out.dtype, eqn.params)  # type: ignore[attr-defined]
+    why = beyond_kernels(a, b, out.dtype, eqn.params)
     reason = (
         f"no kernel covers {why}" if why else "a plain JAX product, outside `accelerate` or out of its reach"
     )
@@ -73,7 +73,7 @@ def _left_to_xla(eqn: JaxprEqn) -> Plan:
     def size(x: Any, axes: Any) -> int:
         return math.prod(x.shape[axis] for axis in axes)
 
-    m = size(a, set(range(a.ndim)) - {*a_summed, *a_batch})  # type: ignore[attr-defined]
-    n = size(b, set(range(b.ndim)) - {*b_summed, *b_batch})  # type: ignore[attr-defined]
+    m = size(a, set(range(a.ndim)) - {*a_summed, *a_batch})
+    n = size(b, set(range(b.ndim)) - {*b_summed, *b_batch})
     batch = f"{size(a, a_batch)} x " if a_batch else ""
-    return replace(_plan.on_xla(reason), product=f"{batch}{m}x{n}x{size(a, a_summed)} {a.dtype}")  # type: ignore[attr-defined]
+    return replace(_plan.on_xla(reason), product=f"{batch}{m}x{n}x{size(a, a_summed)} {a.dtype}")

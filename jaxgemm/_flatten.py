@@ -53,7 +53,11 @@ class ProgramBuilder:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
         def read(atom: Any) -> Any:
-            return constant_scalar(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            return (
+                constant_scalar(atom.val, getattr(atom.aval, "dtype", None))
+                if isinstance(atom, Literal)
+                else values[atom]
+            )
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars]), strict=True))
@@ -70,6 +74,9 @@ class ProgramBuilder:
         out: Any = eqn.outvars[0].aval
         constant = not any(isinstance(arg, int) for arg in args)
         if name in _RESHAPE and (constant or out.shape == self.shape):
+            order = eqn.params.get("broadcast_dimensions") or eqn.params.get("dimensions") or ()
+            if not constant and list(order) != sorted(order):
+                raise NotFusable(f"{name} reorders axes")
             return args[:1]
         if name == "convert_element_type" and jnp.issubdtype(out.dtype, jnp.complexfloating):
             raise NotFusable("it computes in complex numbers")
@@ -86,10 +93,10 @@ class ProgramBuilder:
         emit, zero, one = self.emit, np.float64(0), np.float64(1)
         match name, args:
             case "convert_element_type", [x]:
-                return self.as_predicate(x) if dtype == bool else self.as_float(x)
+                return self.as_predicate(x) if dtype.kind == "b" else self.as_float(x)
             case "select_n", [which, if_false, if_true]:
                 chosen = emit("select", which, if_true, if_false)
-                return self.as_predicate(chosen) if dtype == bool else chosen
+                return self.as_predicate(chosen) if dtype.kind == "b" else chosen
             case "square", [x]:
                 return emit("mul", x, x)
             case "integer_pow", [x]:
@@ -104,7 +111,7 @@ class ProgramBuilder:
                 return emit("ne", *args)
             case "round", _ if params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
                 raise NotFusable("it rounds ties away from zero")
-        if name not in OPERATIONS or (dtype == bool) != (name in PREDICATES):
+        if name not in OPERATIONS or (dtype.kind == "b") != (name in PREDICATES):
             raise NotFusable(f"{name} is not an elementwise step that kernels have")
         return emit(name, *args)
 
@@ -146,7 +153,7 @@ class ProgramBuilder:
         return Program.pruned(self.steps, position)
 
 
-def constant_scalar(value: Any, dtype: np.dtype | None = None) -> np.generic:
+def constant_scalar(value: Any, dtype: np.dtype | None = None) -> Any:
     if isinstance(value, jax.core.Tracer):
         raise NotFusable("it closes over a traced value")
     if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):

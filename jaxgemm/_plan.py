@@ -78,14 +78,23 @@ def is_interpreter(backend: Backend) -> bool:
     return isinstance(backend, pallas.InterpreterBackend)
 
 
+def is_present(name: str, target: Target | None = None) -> bool:
+    try:
+        open_backend(name, target)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def is_for_this_machine(request: Request) -> bool:
+    """Whether a request can be judged while tracing. Pallas code may yet be lowered for another platform."""
+    if request.backend == "pallas" and request.config is not None:
+        return is_present("pallas") and isinstance(request.config, open_backend("pallas").config_type)
+    return request.backend == "opencl" and request.strict
+
+
 def available_backends(target: Target | None = None) -> list[Backend]:
-    backends = []
-    for name in BACKENDS:
-        try:
-            backends.append(open_backend(name, target))
-        except UnsupportedError:
-            continue
-    return backends
+    return [open_backend(name, target) for name in BACKENDS if is_present(name, target)]
 
 
 def plan(problem: Problem, request: Request, target: Target, *, would_gather: bool = False) -> Plan:

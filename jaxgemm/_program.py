@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Every backend implements all of these, with JAX's meaning: `max` and `min` pass NaN on, `round` ties to even.
+# Every backend has all of these, with JAX's meaning: `max` and `min` pass NaN on, `round` ties to even.
 OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,

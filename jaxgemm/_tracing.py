@@ -29,6 +29,7 @@ def trace_arrays(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 
 def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     is_array = [
         isinstance(leaf, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) for leaf in leaves

@@ -1,4 +1,4 @@
-"""The meaning of each operation, in plain `jax.numpy`. Arguments are those of the function of the same name."""
+"""The meaning of each operation, in plain `jax.numpy`. Arguments are as in `jaxgemm`."""
 
 from typing import Any as _Any
 
@@ -36,7 +36,7 @@ def gemm(
     acc_dtype: _DTypeLike | None = None,
     out_dtype: _DTypeLike | None = None,
 ) -> _jax.Array:
-    """`activation(alpha * op(a) @ op(b) + beta * c)`, evaluated in the accumulator's type and rounded once."""
+    """`activation(alpha * op(a) @ op(b) + beta * c)`, in the accumulator's type and rounded once."""
     a, b = _checks.array("a", a, 2), _checks.array("b", b, 2)
     shape = _checks.product_shape(a.shape, b.shape, transpose_a, transpose_b)
     types = _checks.gemm_types(a, b, acc_dtype, out_dtype)

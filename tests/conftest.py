@@ -59,7 +59,7 @@ def opencl(request):
 
 @pytest.fixture(autouse=True)
 def _settings_of_the_shared_suite(request):
-    """Exact f32, which on a GPU is not the default; and quick compiles, which are most of the suite's time."""
+    """Exact f32, which on a GPU is not the default; and quick compiles, which take most of the time."""
     if request.path.parent.name != "core":
         yield
         return

@@ -150,7 +150,7 @@ def _absorb_activation(chain: Chain, taken: set[Node]) -> bool:
 def _is_constant(value: Value, depth: int = 8) -> bool:
     if value.maker is None or depth == 0:
         return value.constant is not None
-    return all(_is_constant(x, depth - 1) for x in value.maker.inputs)
+    return not value.maker.eqn.effects and all(_is_constant(x, depth - 1) for x in value.maker.inputs)
 
 
 def _changes_float_type(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Carries `accelerate` into the functions that a step calls: `jit`, loops, branches and custom derivatives."""
+"""Carries `accelerate` into the functions that a step calls: `jit`, control flow and custom derivatives."""
 
 import functools
 import weakref

@@ -12,8 +12,9 @@ from jaxgemm import _checks
 from jaxgemm._accelerate import nested
 from jaxgemm._accelerate.chain import Chain, find_chain
 from jaxgemm._accelerate.graph import Graph, Node, Value, count_products
-from jaxgemm._api.drop_ins import beyond_kernels, label_dot
-from jaxgemm._api.multiply import Labelled, kernel_precision, multiply
+from jaxgemm._api.coverage import beyond_kernels
+from jaxgemm._api.drop_ins import label_dot
+from jaxgemm._api.multiply import Labelled, multiply
 from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._plan import Request
 from jaxgemm._primitive import gemm, sharding
@@ -57,9 +58,9 @@ class Rewriter:
         chains: dict[Node, Chain] = {}  # by last node
         taken: set[Node] = set()
         for node in filter(_suits_kernels, graph.nodes):
-            chain = find_chain(node, taken)
-            taken.update(chain.nodes)
-            chains[chain.nodes[-1]] = chain
+            found = find_chain(node, taken)
+            taken.update(found.nodes)
+            chains[found.nodes[-1]] = found
         steps = [(node, chains.get(node)) for node in graph.nodes if node in chains or node not in taken]
 
         values: dict[Value, Any] = dict(zip(graph.inputs, args, strict=True))
@@ -85,8 +86,6 @@ class Rewriter:
             shared = [axis for axis, label in enumerate(chain.c_axes) if label is None]
             data = jax.lax.squeeze(_checks.array("c", unpacked(epilogue[-1])), shared)
             c = Labelled(data, tuple(out[axis] for axis in chain.c_axes if axis is not None))
-        precision = kernel_precision(eqn.params["precision"])
-        assert precision is not None
         wanted = result.sharding if result.sharding.mesh.explicit_axes else None
         with eqn.ctx.manager:
             product = multiply(
@@ -94,7 +93,7 @@ class Rewriter:
                 rhs,
                 tuple(out[axis] for axis in chain.order),
                 _checks.gemm_types(a, b, None, result.dtype),
-                precision,
+                eqn.params["precision"],
                 self.request,
                 c=c,
                 alpha=epilogue[0] if chain.alpha else 1.0,

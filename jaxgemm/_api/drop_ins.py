@@ -13,14 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm import _checks, _plan
-from jaxgemm._api.multiply import Labelled, kernel_precision, multiply
+from jaxgemm._api.coverage import beyond_kernels
+from jaxgemm._api.multiply import Labelled, multiply
 from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._api.products import factor, label_matrices
 from jaxgemm._errors import UnsupportedError
 from jaxgemm._plan import Request
 from jaxgemm._primitive import sharding
 from jaxgemm._primitive.labels import Labels, without
-from jaxgemm._problem import FLOAT_TYPES
 
 _JAX_HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
 
@@ -84,30 +84,6 @@ def label_dot(
     return Labelled.of(lhs, lhs_labels), Labelled.of(rhs, rhs_labels), out
 
 
-def beyond_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any]) -> str | None:
-    """What no kernel covers in a product with `lax.dot_general`'s keyword `options`, if anything."""
-    if not all(isinstance(size, int) for size in (*a.shape, *b.shape)):
-        return "symbolic shapes"
-    # JAX refuses to promote the 8-bit floats, and takes them in a product all the same.
-    if any(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype not in FLOAT_TYPES for x in (a, b)) or not (
-        out_dtype in FLOAT_TYPES and jnp.promote_types(a.dtype, b.dtype) in FLOAT_TYPES
-    ):
-        return f"{a.dtype} times {b.dtype} giving {out_dtype}"
-    if kernel_precision(options.get("precision")) is None:
-        return f"the dot algorithm {options.get('precision') or 'that is the default precision'}"
-    if options.get("reduction_order") is not None:
-        return "a fixed reduction_order"
-    wanted = options.get("out_sharding")
-    specs = [
-        getattr(wanted, "spec", wanted),
-        *(getattr(getattr(x, "aval", x), "sharding", None) for x in (a, b)),
-    ]
-    specs = [getattr(spec, "spec", spec) for spec in specs]
-    if any(getattr(spec, "unreduced", None) or getattr(spec, "reduced", None) for spec in specs):
-        return "reduced or unreduced shardings"
-    return None
-
-
 def _options(precision: Any, preferred: Any, out_sharding: Any, reduction_order: Any) -> dict[str, Any]:
     options = {"precision": precision, "preferred_element_type": preferred, "out_sharding": out_sharding}
     if reduction_order is None:
@@ -143,8 +119,6 @@ def _product(
     wanted = options["out_sharding"]
     if isinstance(wanted, PartitionSpec):
         wanted = NamedSharding(jax.sharding.get_abstract_mesh(), wanted)
-    precision = kernel_precision(options["precision"])
-    assert precision is not None
     types = _checks.gemm_types(a, b, None, out_dtype)
-    result = multiply(*labelled, types, precision, request, weak_type=weak_type, wanted=wanted)
+    result = multiply(*labelled, types, options["precision"], request, weak_type=weak_type, wanted=wanted)
     return result if wanted is None else sharding.reshard(result, wanted)

@@ -13,7 +13,7 @@ from jaxgemm._problem import accumulator_type
 
 
 def matrix_add(a: ArrayLike, b: ArrayLike, *, beta: ArrayLike = 1.0, backend: str | None = None) -> jax.Array:
-    """`a + beta * b` for float arrays of equal shape, rounded once. With beta = 0, b cannot reach the result."""
+    """`a + beta * b` for floats of equal shape, rounded once. With beta = 0, b cannot reach the result."""
     a, b = _checks.summands(a, b)
     return add(a, b, _checks.scalar("beta", beta, accumulator_type(a.dtype)), Request.parse(backend))
 
@@ -50,7 +50,7 @@ def reshape_lhs(
     interleave: bool = False,
     backend: str | None = None,
 ) -> jax.Array:
-    """Packs `(..., m, k)` in zero-padded blocks of m0 by k0, with v0 blocks down the matrix to a packed row.
+    """Packs `(..., m, k)` in zero-padded blocks of m0 by k0, v0 blocks down the matrix to a packed row.
 
     `transpose` stores each block by columns; `interleave` makes the v0 blocks take turns.
     """
@@ -69,7 +69,7 @@ def reshape_rhs(
     interleave: bool = False,
     backend: str | None = None,
 ) -> jax.Array:
-    """Packs `(..., k, n)` in zero-padded blocks of k0 by n0, with h0 blocks across the matrix to a packed row.
+    """Packs `(..., k, n)` in zero-padded blocks of k0 by n0, h0 blocks across the matrix to a packed row.
 
     `transpose` stores each block by columns; `interleave` makes the h0 blocks take turns.
     """

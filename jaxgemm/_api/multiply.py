@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm import _activation, _checks
+from jaxgemm._api.coverage import kernel_precision
 from jaxgemm._api.packed import Packed
 from jaxgemm._plan import Request
 from jaxgemm._primitive import operation
@@ -48,30 +49,12 @@ def broadcasting(x: jax.Array, out: Labels) -> Labelled:
     return Labelled(x, labels).drop([label for label, size in zip(labels, x.shape, strict=True) if size == 1])
 
 
-def kernel_precision(precision: Any) -> lax.Precision | None:
-    """The one precision that serves both operands; None for a dot algorithm, which kernels do not honour."""
-    precision = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
-    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
-        precision = lax.DotAlgorithmPreset[precision]
-    if precision is None or precision is lax.DotAlgorithmPreset.DEFAULT:
-        return lax.Precision.DEFAULT
-    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return None
-    pair = precision if isinstance(precision, tuple | list) and len(precision) == 2 else (precision,)
-    try:
-        return max(map(lax.Precision, pair), key=lambda one: one.value)
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"Unknown precision {precision!r}. Pass 'default', 'high', 'highest', a lax.Precision or a pair of them."
-        ) from None
-
-
 def multiply(
     a: Labelled,
     b: Labelled,
     out: Labels,
     types: _checks.Types,
-    precision: lax.Precision,
+    precision: Any,
     request: Request,
     *,
     c: Labelled | None = None,
@@ -96,14 +79,14 @@ def multiply(
     # The cotangent of a wider result may not fit f16's range. It always fits bf16's.
     outgrows = types.operands == np.float16 and types.out != np.float16
     op = Gemm(
-        axes=Axes(*(x and x.labels for x in given)),  # type: ignore[arg-type]
+        axes=Axes._make(x and x.labels for x in given),
         out=out,
         out_dtype=types.out,
         cotangent_dtype=types.acc if outgrows else types.operands,
         request=request,
         a_packing=a.packing,
         b_packing=b.packing,
-        precision=precision,
+        precision=kernel_precision(precision),
         half_sums=types.half_sums,
         weak_type=weak_type,
     )

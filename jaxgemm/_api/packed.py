@@ -61,7 +61,7 @@ class Packed:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Packing | None, bool], leaves: tuple[Any]) -> "Packed":
-        return cls(*leaves, *static)
+        return cls(leaves[0], *static)
 
 
 def unpacked(x: Any) -> Any:
@@ -76,7 +76,8 @@ def prepack(
     `transpose=True` is for weights stored `(..., n, k)`, which are then used with `transpose_b=True`.
     """
     request = Request.parse(backend, config)
-    b = _checks.array("b", unpacked(b), 2)
+    # JAX may share a NumPy array's memory, which its owner is free to change afterwards.
+    b = _checks.array("b", b.copy() if isinstance(b, np.ndarray) else unpacked(b), 2)
     _checks.float_type("The type of b", b.dtype)
     k, n = b.shape[-2:][:: -1 if transpose else 1]
     if b.size == 0:

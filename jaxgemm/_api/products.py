@@ -7,7 +7,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm import _checks, _plan, reference
 from jaxgemm._activation import ActivationLike
-from jaxgemm._api.multiply import Labelled, broadcasting, kernel_precision, multiply
+from jaxgemm._api.coverage import beyond_kernels
+from jaxgemm._api.multiply import Labelled, broadcasting, multiply
 from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._backend import Config
 from jaxgemm._opencl.config import OpenCLConfig, lhs_layout, rhs_layout
@@ -95,12 +96,13 @@ def gemm_reshaped(
     a_layout, b_layout = lhs_layout(config), rhs_layout(config)
     lhs = _checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
     rhs = _checks.reshaped_operand("rhs", rhs, b_layout, n, k, k_first=True)
-    request = Request.parse(backend)
+    if backend is None and _plan.is_present("opencl"):
+        backend = "opencl"
     return _gemm(
-        Packed(lhs, a_layout and Packing(a_layout, m, k), True),
-        Packed(rhs, b_layout and Packing(b_layout, n, k), False),
+        Packed(lhs, Packing(a_layout, m, k) if a_layout else None, True),
+        Packed(rhs, Packing(b_layout, n, k) if b_layout else None, False),
         c,
-        Request("opencl", config, request.strict) if request.backend in (None, "opencl") else request,
+        Request.parse(backend, config if backend == "opencl" else None),
         acc_dtype=acc_dtype,
         out_dtype=out_dtype,
         alpha=alpha,
@@ -150,14 +152,12 @@ def _gemm(
 ) -> jax.Array:
     shape = _checks.product_shape(a.shape, b.shape, transpose_a, transpose_b)
     types = _checks.gemm_types(a, b, acc_dtype, out_dtype)
-    if (honoured := kernel_precision(precision)) is None:
-        _plan.plan_without_kernel(
-            f"the dot algorithm {precision or 'that is the default precision'}", request
-        )
+    if why := beyond_kernels(a, b, types.out, {"precision": precision}):
+        _plan.plan_without_kernel(why, request)
         flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "precision": precision}
         return reference.gemm(
             unpacked(a), unpacked(b), c, acc_dtype=acc_dtype, out_dtype=out_dtype, **flags, **epilogue
         )
     lhs, rhs, out = label_matrices(a, b, transpose_a, transpose_b)
     addend = None if c is None else broadcasting(_checks.addend(c, shape), out)
-    return multiply(lhs, rhs, out, types, honoured, request, c=addend, **epilogue)
+    return multiply(lhs, rhs, out, types, precision, request, c=addend, **epilogue)

@@ -42,6 +42,8 @@ class Add(operation.Operation):
 
     def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan:
         sizes = self.sizes(avals)
+        if any(map(jax.export.is_symbolic_dim, sizes.values())):
+            return _plan.plan_without_kernel("symbolic shapes", self.request)
         if 0 in sizes.values():
             return _plan.plan_empty(self.request, target)
         return _plan.plan(

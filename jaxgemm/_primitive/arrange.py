@@ -3,13 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 
+from jaxgemm._layout import round_up
 from jaxgemm._primitive.labels import Labels, Packing, Sizes, among, reorder, shape_of, without
 from jaxgemm._problem import Shape
+
+# A rough model that weighs a copy against matrices so thin that they waste a kernel's tiles.
+_TILE = 64
+_PRODUCTS_PER_COPY = 128  # multiply-adds in the time of copying one element
+_COPIES_PER_LAUNCH = 1 << 18
 
 
 class Factor(NamedTuple):
@@ -29,6 +35,7 @@ class Arrangement:
     m: Labels
     n: Labels
     k: Labels
+    copied: int = 0  # elements that XLA has to move to make the arrays fit
 
     def size(self, group: Labels) -> int:
         return math.prod(shape_of(group, self.sizes))
@@ -82,47 +89,46 @@ class Arrangement:
 def arrange(
     a: Factor, b: Factor, c: Labels, scalars: Sequence[Labels], out: Labels, sizes: Sizes
 ) -> Arrangement:
-    """The arrangement that copies least. `scalars` are the labels of alpha and beta."""
+    """The cheapest arrangement. `scalars` are the labels of alpha and beta."""
     packed = [label for factor in (a, b) if factor.packing for label in factor.labels[-2:]]
     kept = [label for label in sizes if sizes[label] > 1 or label in packed]
     # Labels can merge only if every operand has all of them or none.
     holders = {label: tuple(label in x for x in (a.labels, b.labels, c, *scalars)) for label in kept}
 
-    def cost(option: Arrangement) -> tuple[int, ...]:
-        lhs, rhs = (b, a) if option.swapped else (a, b)
-        reads_rhs = option.reads_packed(rhs, option.n)
-        unpacked = copied = 0
-        for factor, lines in (lhs, option.m), (rhs, option.n):
-            if reads_rhs and option.reads_packed(factor, lines):
-                continue
-            unpacked += factor.packing is not None
-            if not option.is_in_order(factor.labels, option.matrix_groups(factor.labels, lines, False)[1]):
-                copied += option.size(factor.labels)
-        copied += sum(option.size(x) for x in (c, out) if not option.is_in_order(x, option.result_groups))
-        # A copy is better than matrices so thin that they waste the kernel's tiles.
-        thin = sum(
-            option.size(lines) < min(_TILE, option.size(whole))
-            for lines, whole in zip((option.m, option.n), widest[:: -1 if option.swapped else 1], strict=True)
-        )
-        return unpacked, thin, copied, -option.size(option.m + option.n), option.swapped
-
-    free = [
-        [label for label in among(out, kept) if label not in other.labels and not any(holders[label][3:])]
-        for other in (b, a)
-    ]
-    choices = [list(_matrix_axes(labels, holders)) for labels in free]
-    widest = [max(options, key=lambda labels: math.prod(shape_of(labels, sizes))) for options in choices]
+    free = [label for label in among(out, kept) if not any(label in labels for labels in scalars)]
+    from_a, from_b = (list(_matrix_axes(without(free, other.labels), holders)) for other in (b, a))
     summed = dict.fromkeys(without(among(factor.labels, kept), out) for factor in (a, b))
-    options = []
-    for swapped, from_a, from_b, k in itertools.product((False, True), *choices, summed):
-        batch = without(among(out, kept), from_a + from_b)
+
+    ranked = []
+    for a_lines, b_lines, k in itertools.product(from_a, from_b, summed):
+        batch = without(among(out, kept), a_lines + b_lines)
         groups = tuple(tuple(group) for _, group in itertools.groupby(batch, holders.get))
-        m, n = (from_b, from_a) if swapped else (from_a, from_b)
-        options.append(Arrangement(sizes, swapped, groups, m, n, k))
-    return min(options, key=cost)
+        for swapped, m, n in (False, a_lines, b_lines), (True, b_lines, a_lines):
+            option = Arrangement(sizes, swapped, groups, m, n, k)
+            unpacked, copied = _moves(option, *((b, a) if swapped else (a, b)), c, out)
+            rank = unpacked, _cost(option, copied), -option.size(m + n), swapped
+            ranked.append((rank, replace(option, copied=copied)))
+    return min(ranked, key=lambda pair: pair[0])[1]
 
 
-_TILE = 64
+def _cost(option: Arrangement, copied: int) -> int:
+    tiled = round_up(option.size(option.m), _TILE) * round_up(option.size(option.n), _TILE)
+    products = math.prod(map(option.size, option.batch)) * tiled * option.size(option.k)
+    return products + _PRODUCTS_PER_COPY * (copied + _COPIES_PER_LAUNCH * bool(copied))
+
+
+def _moves(option: Arrangement, a: Factor, b: Factor, c: Labels, out: Labels) -> tuple[int, int]:
+    """How many factors have to be unpacked, and how many elements transposed."""
+    unpacked = 0
+    copied = sum(option.size(x) for x in (c, out) if not option.is_in_order(x, option.result_groups))
+    for factor, lines in (a, option.m), (b, option.n):
+        # Kernels read a packed a only beside a packed b.
+        if option.reads_packed(b, option.n) and option.reads_packed(factor, lines):
+            continue
+        unpacked += factor.packing is not None
+        if not option.is_in_order(factor.labels, option.matrix_groups(factor.labels, lines, False)[1]):
+            copied += option.size(factor.labels)
+    return unpacked, copied
 
 
 def _matrix_axes(free: Sequence[int], holders: Mapping[int, tuple[bool, ...]]) -> Iterator[Labels]:

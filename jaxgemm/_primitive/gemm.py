@@ -18,7 +18,7 @@ from jaxgemm._primitive.labels import align, insert_label, new_label, sum_to
 from jaxgemm._primitive.operation import is_zero, partial_jvp
 from jaxgemm._primitive.product import Axes, Gemm
 from jaxgemm._primitive.rearrange import rearrange
-from jaxgemm._problem import Operands, accumulator_type
+from jaxgemm._problem import Operands
 
 gemm_p = operation.define("gemm")
 
@@ -42,7 +42,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Gemm) -> tuple[
     results = gemm_p.bind(*primals, op=forward)
 
     linear = replace(op.bare(acc_dtype, keep_alpha=True), request=op.request.for_derivatives(), unfused="")
-    terms = []
+    terms: list[jax.Array] = []
     if dx.a is not None:
         terms += bind(linear, dx.a, x.b, x.alpha)
     if dx.b is not None:
@@ -87,24 +87,31 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, op: Gemm) -> list[Any]
     if is_zero(cotangent):
         return [None] * len(operands)
     x = op.named(operands)
-    pulled: dict[str, Any] = {}
-    for name in filter(lambda name: ad.is_undefined_primal(getattr(x, name)), Operands._fields):
-        aval, labels = getattr(x, name).aval, getattr(op.axes, name)
-        if name in ("a", "b"):
-            pulled[name] = _factor_cotangent(op, x, name, cotangent)
+    pulled: list[jax.Array | None] = []
+    for name, labels in op.axes._asdict().items():
+        if labels is None:
             continue
-        acc_dtype = accumulator_type(cotangent.dtype, getattr(x.a, "aval", x.a).dtype)
-        if name == "alpha":
-            (other,) = bind(op.bare(acc_dtype), x.a, x.b)
-        elif name == "beta":
-            other = align(x.c, op.axes.c, op.out).astype(acc_dtype)  # type: ignore[arg-type]
+        if not ad.is_undefined_primal(getattr(x, name)):
+            pulled.append(None)
         else:
-            other = 1 if x.beta is None else align(x.beta, op.axes.beta, op.out)  # type: ignore[arg-type]
-        pulled[name] = sum_to(cotangent.astype(acc_dtype) * other, op.out, labels).astype(aval.dtype)
-    return [pulled.get(name) for name, labels in op.axes._asdict().items() if labels is not None]
+            pull = _factor_cotangent if name in ("a", "b") else _epilogue_cotangent
+            pulled.append(pull(op, x, name, jnp.asarray(cotangent)))
+    return pulled
 
 
-def _factor_cotangent(op: Gemm, x: Operands, name: str, cotangent: jax.Array) -> jax.Array:
+def _epilogue_cotangent(op: Gemm, x: Any, name: str, cotangent: jax.Array) -> Any:
+    """c pairs with beta, and alpha with the bare product."""
+    acc_dtype = op.acc_dtype(getattr(x.a, "aval", x.a))
+    cotangent = cotangent.astype(acc_dtype)
+    partner = "beta" if name == "c" else "c"
+    if name == "alpha":
+        cotangent *= bind(op.bare(acc_dtype), x.a, x.b)[0]
+    elif getattr(x, partner) is not None:
+        cotangent *= align(getattr(x, partner), getattr(op.axes, partner), op.out).astype(acc_dtype)
+    return sum_to(cotangent, op.out, getattr(op.axes, name)).astype(getattr(x, name).aval.dtype)
+
+
+def _factor_cotangent(op: Gemm, x: Any, name: str, cotangent: jax.Array) -> jax.Array:
     other_name = "b" if name == "a" else "a"
     aval, packing = getattr(x, name).aval, getattr(op, f"{name}_packing")
     backward = Gemm(
@@ -120,7 +127,8 @@ def _factor_cotangent(op: Gemm, x: Operands, name: str, cotangent: jax.Array) ->
     alpha = x.alpha
     if alpha is not None and not set(op.axes.alpha or ()) <= set(backward.out):
         # alpha varies along an axis that this product sums over, so it has to go in first.
-        cotangent, alpha = cotangent * align(alpha, op.axes.alpha or (), op.out), None
+        cotangent = cotangent.astype(alpha.dtype) * align(alpha, op.axes.alpha or (), op.out)
+        alpha = None
         backward = backward.bare(aval.dtype)
     factors = (value.astype(op.cotangent_dtype) for value in (cotangent, getattr(x, other_name)))
     (result,) = bind(backward, *factors, alpha)
@@ -146,13 +154,13 @@ def _batch(
             x, mapped = (
                 x._replace(**{name: jnp.moveaxis(getattr(x, name), axis, 0)}),
                 mapped._replace(**{name: 0}),
-            )  # type: ignore[arg-type]
+            )
     label = new_label(*op.operand_labels)
-    pairs: Any = zip(op.axes, mapped, strict=True)
+    pairs = zip(op.axes, mapped, strict=True)
     batched = replace(
         op,
-        axes=Axes(
-            *(labels if labels is None else insert_label(labels, axis, label) for labels, axis in pairs)
+        axes=Axes._make(
+            labels if labels is None else insert_label(labels, axis, label) for labels, axis in pairs
         ),
         out=(label, *op.out),
         activation=op.activation and op.activation.batched(),

@@ -8,7 +8,7 @@ import jax
 
 from jaxgemm import _plan
 from jaxgemm._backend import Backend, Config
-from jaxgemm._primitive.arrange import Arrangement, Factor, arrange
+from jaxgemm._primitive.arrange import Factor
 from jaxgemm._primitive.labels import Labels, Sizes
 from jaxgemm._problem import Operands, Product
 from jaxgemm._target import Target
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def problem(op: "Gemm", sizes: Sizes, avals: Operands) -> Product:
-    arrangement = _arrange(op, sizes)
+    arrangement = op.arrangement(sizes)
     a, b = op.factors[::-1] if arrangement.swapped else op.factors
     b_packing = b.packing if arrangement.reads_packed(b, arrangement.n) else None
     a_packing = a.packing if b_packing and arrangement.reads_packed(a, arrangement.m) else None
@@ -52,7 +52,7 @@ def problem(op: "Gemm", sizes: Sizes, avals: Operands) -> Product:
 
 
 def run(op: "Gemm", sizes: Sizes, operands: Operands, plan: _plan.Plan, target: Target) -> list[jax.Array]:
-    backend, arrangement = _plan.open_backend(plan.backend, target), _arrange(op, sizes)
+    backend, arrangement = _plan.open_backend(plan.backend, target), op.arrangement(sizes)
     product = _plan.as_seen_by(backend, problem(op, sizes, operands))
 
     def matrix(x: jax.Array, factor: Factor, lines: Labels, packed: bool, k_first: bool) -> jax.Array:
@@ -75,10 +75,6 @@ def run(op: "Gemm", sizes: Sizes, operands: Operands, plan: _plan.Plan, target: 
         merged(operands.beta, op.axes.beta, arrangement.batch),
     )
     return [arrangement.unmerge(x, op.out) for x in _launch(backend, product, plan.config, arranged)]
-
-
-def _arrange(op: "Gemm", sizes: Sizes) -> Arrangement:
-    return arrange(*op.factors, op.axes.c or (), (op.axes.alpha or (), op.axes.beta or ()), op.out, sizes)
 
 
 # Under `jit`, so that the equal layers of a model trace and lower one kernel.

@@ -16,7 +16,7 @@ Sizes = Mapping[int, int]
 
 @dataclass(frozen=True)
 class Packing:
-    """Says that an array's last two axes hold a `(lines, k)` matrix in `layout`. They carry those two labels."""
+    """An array's last two axes hold a `(lines, k)` matrix in `layout`, and carry its two labels."""
 
     layout: Layout
     lines: int

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
+from jaxgemm import _plan
 from jaxgemm._plan import Plan, Request
 from jaxgemm._primitive import sharding
 from jaxgemm._primitive.labels import Labels, Sizes
@@ -75,7 +76,9 @@ def define(name: str) -> Primitive:
 
     def run_eagerly(*operands: jax.Array, op: Operation) -> Sequence[jax.Array]:
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            return compiled(op.values_only(), *operands)
+            results = compiled(op.values_only(), *operands)
+        # Those checks would rerun the `jit` eagerly, and so come back here. A copy lets JAX make them.
+        return [x.copy() for x in results] if jax.debug_nans.value or jax.debug_infs.value else results
 
     primitive.def_impl(run_eagerly)
     mlir.register_lowering(primitive, _lower)
@@ -112,9 +115,8 @@ def plan_for(op: Operation, avals: Sequence[Any], platform: str | None = None, d
 
 
 def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
-    # Pallas has to wait for the lowering, which alone knows the platform. OpenCL can refuse at once.
-    if op.request.backend == "opencl" and (op.request.strict or op.request.config):
-        plan_for(op, avals)
+    if _plan.is_for_this_machine(op.request):
+        plan_for(op, avals)  # to refuse while tracing, and not only when lowering
     return result_avals(op, avals)
 
 

@@ -1,7 +1,7 @@
 """The operation behind every matrix product, and how one device runs it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from jax import lax
 from jaxgemm import _epilogue, _plan
 from jaxgemm._activation import Activation
 from jaxgemm._plan import Plan, Request
-from jaxgemm._primitive import kernel_call, sharding
-from jaxgemm._primitive.arrange import Factor
+from jaxgemm._primitive import detours, kernel_call, sharding
+from jaxgemm._primitive.arrange import Arrangement, Factor, arrange
 from jaxgemm._primitive.labels import Labels, Packing, Sizes, align, among, reorder, shape_of, without
 from jaxgemm._primitive.operation import Operation
 from jaxgemm._problem import Operands, Shape, accumulator_type
@@ -79,14 +79,15 @@ class Gemm(Operation):
 
     @property
     def epilogue(self) -> str:
-        c, alpha = self.axes.c, self.axes.alpha
-        addend = c is not None and ("bias" if len(c) < 2 else "c")
-        return "+".join(
-            filter(None, (alpha is not None and "alpha", addend, self.activation and self.activation.name))
-        )  # type: ignore[arg-type]
+        parts = [] if self.axes.alpha is None else ["alpha"]
+        if self.axes.c is not None:
+            parts.append("bias" if len(self.axes.c) < 2 else "c")
+        if self.activation:
+            parts.append(self.activation.name)
+        return "+".join(parts)
 
-    def named(self, values: Sequence[Any]) -> Operands:
-        """Sorts the primitive's flat arguments, or anything parallel to them, into their roles."""
+    def named(self, values: Sequence[Any]) -> Any:
+        """The primitive's flat arguments, or anything parallel to them, as `Operands`."""
         given = iter(values)
         return Operands(*(None if labels is None else next(given) for labels in self.axes))  # type: ignore[arg-type]
 
@@ -118,7 +119,7 @@ class Gemm(Operation):
         a_packing, b_packing = (
             packing and packing.shard(*map(split.parts, labels[-2:])) for labels, packing in self.factors
         )
-        summed_over = tuple(axis for label in self._summed for axis in split.axes.get(label, ()))
+        summed_over = tuple(axis for label in self.summed for axis in split.axes.get(label, ()))
         return replace(self, a_packing=a_packing, b_packing=b_packing, summed_over=summed_over)
 
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
@@ -128,7 +129,7 @@ class Gemm(Operation):
         sizes = self.sizes(avals)
         if 0 in sizes.values():
             return replace(_plan.plan_empty(self.request, target), product="empty", epilogue=self.epilogue)
-        if detour := self._detour(avals[0]):
+        if detour := detours.find(self, sizes, self.acc_dtype(avals[0])):
             inner = replace(detour.product, unfused=detour.reason if self.epilogue else self.unfused)
             return replace(inner.plan(avals[:2], target, would_gather), epilogue=self.epilogue)
         problem = kernel_call.problem(self, sizes, self.named(avals))
@@ -147,7 +148,8 @@ class Gemm(Operation):
         if 0 in sizes.values():
             zeros = jnp.zeros(shape_of(self.out, sizes), acc_dtype)
             return self.finish(zeros, operands._replace(alpha=None))
-        if detour := self._detour(operands.a):
+        detour = detours.find(self, sizes, acc_dtype)
+        if detour and not (detour.kernels_only and plan.backend == "xla"):
             (product,) = detour.product.run(plan, target, *arrays[:2])
             return self.finish(detour.complete(product), operands)
         if plan.backend == "xla":
@@ -180,48 +182,23 @@ class Gemm(Operation):
         return Factor(self.axes.a, self.a_packing), Factor(self.axes.b, self.b_packing)
 
     @property
-    def _summed(self) -> Labels:
+    def summed(self) -> Labels:
         return without(self.axes.a, self.out)
+
+    def arrangement(self, sizes: Sizes) -> Arrangement:
+        scalars = self.axes.alpha or (), self.axes.beta or ()
+        return arrange(*self.factors, self.axes.c or (), scalars, self.out, sizes)
 
     def acc_dtype(self, a: Any) -> np.dtype:
         return accumulator_type(a.dtype, self.out_dtype)
 
     def _contract(self, operands: Operands, dtype: np.dtype) -> jax.Array:
         """XLA's product, on the axes as they are: merging them would hide their shardings from it."""
-        a, b = (p.unpack(x) if p else x for x, (_, p) in zip(operands, self.factors, strict=False))
+        a, b = (p.unpack(x) if p else x for x, (_, p) in zip(operands[:2], self.factors, strict=True))
         batch = among(among(self.out, self.axes.a), self.axes.b)
         numbers: Any = tuple(
             tuple(tuple(labels.index(label) for label in group) for labels, _ in self.factors)
-            for group in (self._summed, batch)
+            for group in (self.summed, batch)
         )
         product = lax.dot_general(a, b, numbers, precision=self.precision, preferred_element_type=dtype)
-        return reorder(product, batch + without(self.axes.a + self.axes.b, batch + self._summed), self.out)
-
-    def _detour(self, a: Any) -> "Detour | None":
-        """For what no kernel does in one step: the bare product to run first, and what must follow it."""
-        bare = self.bare(self.acc_dtype(a))
-        if self.summed_over:
-            reason = f"k is split over {self.summed_over}, so the epilogue follows the sum across devices"
-            return Detour(replace(bare, summed_over=()), lambda x: lax.psum(x, self.summed_over), reason)
-        packed = [factor for factor in self.factors if factor.packing]
-        if len(packed) != 1 or self.request.config is not None:
-            return None
-        # Weights with several input or output axes, as in attention, are packed as a stack of matrices.
-        ((labels, packing),) = packed
-        assert packing is not None
-        matrix, stack = labels[-2:], among(labels[:-2], self._summed)
-        reason = "the epilogue follows the kernel, since the sum runs across a stack of packed matrices"
-        if stack and not among(among(matrix, self.axes.a), self.axes.b):
-            # Each packed matrix serves as one long row of b, and the result comes out packed.
-            out = without(self.out, matrix) + matrix
-            inner = replace(bare, out=out, a_packing=None, b_packing=None, in_place=True)
-            return Detour(inner, lambda x: reorder(packing.unpack(x), out, self.out), reason)
-        if stack and without(self._summed, stack) == matrix[1:]:
-            return Detour(replace(bare, out=stack + self.out), lambda x: x.sum(range(len(stack))), reason)
-        return None
-
-
-class Detour(NamedTuple):
-    product: Gemm
-    complete: Callable[[jax.Array], jax.Array]
-    reason: str
+        return reorder(product, batch + without(self.axes.a + self.axes.b, batch + self.summed), self.out)

@@ -71,6 +71,8 @@ class Rearrange(operation.Operation):
             return _plan.on_xla("only derivatives and `Packed.unpack` undo a layout")
         if (bits := _bits_type(x.dtype)) is None:
             return _plan.plan_without_kernel(f"elements of type {x.dtype}", self.request)
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            return _plan.plan_without_kernel("symbolic shapes", self.request)
         if 0 in x.shape:
             return _plan.plan_empty(self.request, target)
         problem = Rearrangement(
@@ -78,7 +80,7 @@ class Rearrange(operation.Operation):
             rows=x.shape[-2],
             cols=x.shape[-1],
             dtype=bits,
-            layout=self.packing and self.packing.layout,
+            layout=self.packing.layout if self.packing else None,
             k_first=self.k_first and self.packing is not None,
         )
         return _plan.plan(problem, self.request, target, would_gather=would_gather)
@@ -101,7 +103,7 @@ class Rearrange(operation.Operation):
 
 def _bits_type(dtype: np.dtype) -> np.dtype | None:
     """The unsigned type of the same size. As floats, NaNs and subnormals might not survive the move."""
-    if dtype == bool:
+    if dtype.kind == "b":
         return np.dtype(np.uint8)
     is_real = jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
     return np.dtype(f"u{dtype.itemsize}") if is_real and jax.dtypes.itemsize_bits(dtype) >= 8 else None
@@ -110,7 +112,7 @@ def _bits_type(dtype: np.dtype) -> np.dtype | None:
 def _reinterpret(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if x.dtype == dtype:
         return x
-    return x.astype(dtype) if bool in (x.dtype, dtype) else lax.bitcast_convert_type(x, dtype)
+    return x.astype(dtype) if "b" in (x.dtype.kind, dtype.kind) else lax.bitcast_convert_type(x, dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -90,15 +90,16 @@ def agree(
     communication; an operand that is split otherwise along that axis is gathered.
     """
     avals = [jax.typeof(x) for x in operands]
+    if any(aval.manual_axis_type.unreduced for aval in avals):
+        raise TypeError(f"An operand holds unreduced sums: {avals}. Sum them with lax.psum first.")
     mesh = _mesh_of(avals)
     if mesh.explicit_axes:
         claims = [
             pair for aval, own in zip(avals, labels, strict=True) for pair in _splits(aval.sharding, own)
         ]
-        if wanted is not None:
-            claims.sort(key=lambda claim, asked=set(_splits(wanted, result)): claim not in asked)  # type: ignore[misc]
+        asked = [] if wanted is None else _splits(wanted, result)
         axes: dict[int, MeshAxes] = {}
-        for label, names in sorted(claims, key=lambda claim: claim[0] not in result):
+        for label, names in sorted(claims, key=lambda claim: (claim[0] not in result, claim not in asked)):
             taken = {name for names in axes.values() for name in names}
             step = units.get(label, 1) * math.prod(mesh.shape[name] for name in names)
             if label not in axes and taken.isdisjoint(names) and sizes[label] % step == 0:

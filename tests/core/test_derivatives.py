@@ -159,3 +159,10 @@ def test_linear_transpose():
         lambda alpha, beta: jaxgemm.gemm(a, b, c, alpha=alpha, beta=beta), 1.0, 1.0
     )(g)
     assert_close(pulled, ((wide(a) @ wide(b) * g).sum(), (wide(c) * g).sum()))
+
+
+def test_gradient_of_a_shared_operand_copies_nothing(kernels):
+    a, b = normal((13, 21), (3, 21, 33))
+    step = jax.grad(loss_of(functools.partial(jaxgemm.gemm, backend=kernels)), (0, 1))
+    assert "transpose" not in xla_operations(step, a, b)
+    assert_close(jax.jit(step)(a, b), jax.grad(loss_of(reference.gemm), (0, 1))(a, b), 3e-5)

@@ -110,4 +110,12 @@ def test_disabled_jit_and_nan_checks(backend):
         assert_close(jaxgemm.gemm(A, B, backend=backend), wide(A) @ wide(B))
     poisoned = jnp.full(A.shape, np.nan)
     with jax.debug_nans(), pytest.raises(FloatingPointError):
-        jax.jit(lambda a: jaxgemm.gemm(a, B, backend=backend))(poisoned)
+        jaxgemm.gemm(poisoned, B, backend=backend)
+
+
+def test_symbolic_shapes_are_left_to_xla():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 21"), "float32")
+    exported = jax.export.export(jax.jit(lambda a: jaxgemm.gemm(a, B, activation="relu")))(shape)
+    assert_close(exported.call(A), np.maximum(wide(A) @ wide(B), 0))
+    with pytest.raises(UnsupportedError, match="symbolic"):
+        jax.eval_shape(lambda a: jaxgemm.gemm(a, B, backend="pallas"), shape)

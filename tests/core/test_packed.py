@@ -76,3 +76,10 @@ def test_config_decides_the_layout(opencl):
     assert (plan.backend, plan.config.n0, plan.config.k0) == ("opencl", 8, 2)
     with pytest.raises(ValueError, match="pack"):
         jaxgemm.explain(jaxgemm.gemm, a, packed, config=OpenCLConfig("reshaped_rhs", m0=4, n0=4, k0=4))
+
+
+def test_later_changes_to_a_numpy_array_do_not_reach_packed(backend):
+    b = normal((21, 33))
+    packed, original = jaxgemm.prepack(b, backend=backend), b.copy()
+    b[:] = 0
+    np.testing.assert_array_equal(packed.unpack(), original)

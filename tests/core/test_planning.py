@@ -133,7 +133,8 @@ def test_the_environment_names_a_preference_and_is_read_once():
         assert not {"flax", "jax.experimental.pallas.mosaic_gpu"} & set(sys.modules)
         jax.config.update("jax_num_cpu_devices", 3)  # refused once a JAX backend has started
         x, counts = np.ones((4, 4), "float32"), np.ones((4, 4), "int32")
-        fn = lambda x: (jaxgemm.matmul(x, x), jaxgemm.matmul(counts, counts), jaxgemm.matmul(x, x, backend="xla"))
+        matmul = jaxgemm.matmul
+        fn = lambda x: (matmul(x, x), matmul(counts, counts), matmul(x, x, backend="xla"))
         try:
             print(*(plan.backend for plan in jaxgemm.explain(fn, x)))
             os.environ["JAXGEMM_BACKEND"] = "xla"

@@ -75,6 +75,12 @@ def test_rows_of_a_batch_join_one_matrix():
     assert plan.product == "5x33x21 float32 NT"
 
 
+def test_thin_matrices_beside_a_large_shared_one_are_joined():
+    shapes = jax.ShapeDtypeStruct((4096, 4096), "float32"), jax.ShapeDtypeStruct((1000, 4096, 2), "float32")
+    (plan,) = jaxgemm.explain(jaxgemm.matmul, *shapes)
+    assert (plan._problem.batch, plan._problem.m * plan._problem.n) == ((), 4096 * 2000)
+
+
 def test_more_than_65535_batches(backend):
     a, b = normal((70000, 2, 3), (70000, 3, 2))
     assert_close(jax.vmap(functools.partial(jaxgemm.gemm, backend=backend))(a, b), wide(a) @ wide(b))
