@@ -1,10 +1,11 @@
 """Problems for the Hopper backend, their operands, and their answers in float64."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special
 
 from jaxgemm._flatten import flatten
 from jaxgemm._pallas.hopper.backend import HopperBackend
@@ -16,11 +17,18 @@ HAS_KERNELS = jax.__version_info__[:3] >= (0, 11, 2)
 needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="the Hopper kernels need JAX 0.11.2 or later")
 needs_hopper = pytest.mark.skipif(not (ON_HOPPER and HAS_KERNELS), reason="needs an NVIDIA Hopper GPU")
 
+erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
+
+
+def logistic(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
 IN_FLOAT64 = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * special.expit(x),
-    "gelu": lambda x: x * special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)),
+    "silu": lambda x: x * logistic(x),
+    "gelu": lambda x: x * logistic(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)),
 }
 TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "tf32": jnp.float32, "f32": jnp.float32}
 

@@ -8,13 +8,13 @@ from hopper_problems import (
     DEVICE,
     IN_FLOAT64,
     assert_right,
+    erfc,
     hopper,
     needs_hopper,
     product,
     random_operands,
     run,
 )
-from scipy import special
 
 import jaxgemm
 from jaxgemm._problem import Operands
@@ -50,7 +50,7 @@ def test_candidates_are_right_and_repeat_bit_for_bit(fields, rank):
         ("gelu", IN_FLOAT64["gelu"]),
         ("silu", IN_FLOAT64["silu"]),
         ("elu", lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0)))),
-        (jaxgemm.activations.gelu_erf, lambda x: x * special.ndtr(x)),
+        (jaxgemm.activations.gelu_erf, lambda x: x * erfc(-x / np.sqrt(2)) / 2),
     ],
 )
 def test_approximate_instructions_stay_below_the_rounding(dtype, activation, in_float64):
@@ -67,7 +67,7 @@ def test_approximate_instructions_stay_below_the_rounding(dtype, activation, in_
     )
 
 
-@pytest.mark.parametrize(("a_scale", "b_scale"), [(1, 1), (1e-36, 1e30), (1e-40, 1e36), (1e19, 1e17)])
+@pytest.mark.parametrize(("a_scale", "b_scale"), [(1, 1), (1e-36, 1e30), (2e-38, 1e36), (1e19, 1e17)])
 @pytest.mark.parametrize("draw", ["normal", "uniform"])
 def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
     random = np.random.default_rng(0)
@@ -76,6 +76,14 @@ def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
     expected = np.float64(a) @ np.float64(b)
     theirs = np.asarray(jnp.matmul(a, b, precision="highest"))
     assert np.linalg.norm(ours - expected) <= 2 * np.linalg.norm(theirs - expected)
+
+
+def test_exact_f32_errs_by_less_than_half_a_step_of_the_smallest_subnormals():
+    random = np.random.default_rng(0)
+    a, b = (np.float32(random.normal(size=(256, 256)) * scale) for scale in (1e-42, 1e36))
+    (ours,) = run(hopper(DEVICE.core_count), product(256, 256, 256, "f32"), None, Operands(a, b))
+    half_steps = np.full(a.shape, 2.0**-150) @ np.abs(np.float64(b))
+    np.testing.assert_array_less(np.abs(ours - np.float64(a) @ np.float64(b)), half_steps)
 
 
 @pytest.mark.parametrize("size", [46341, 46344], ids=["by threads", "by TMA"])

@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hopper_problems import IN_FLOAT64, TYPES, product, program_of
+from hopper_problems import IN_FLOAT64, TYPES, erf, erfc, product, program_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import special
 
 from jaxgemm import UnsupportedError
 from jaxgemm._pallas.elementary import EMULATED
@@ -109,7 +108,7 @@ def test_supplied_operations_agree_with_numpy(function):
 
 @pytest.mark.parametrize(
     ("name", "exact"),
-    [("erf", special.erf), ("erfc", special.erfc), ("expm1", np.expm1), ("log1p", np.log1p)],
+    [("erf", erf), ("erfc", erfc), ("expm1", np.expm1), ("log1p", np.log1p)],
 )
 def test_emulated_functions_keep_their_relative_accuracy(name, exact):
     x = np.float32(np.concatenate([np.linspace(-4, 4, 2001), np.geomspace(1e-30, 1, 99), SPECIAL]))

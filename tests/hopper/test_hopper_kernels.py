@@ -1,4 +1,4 @@
-"""The kernels' values: on a Hopper card if there is one, otherwise under the interpreter with race detection."""
+"""The values of the kernels: on a Hopper card, or else under the interpreter with race detection."""
 
 import jax
 import jax.numpy as jnp

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxgemm._epilogue import addend
 from jaxgemm._pallas.hopper.elementwise import Load, map_elements
 from jaxgemm._pallas.hopper.schedule import matrix_index
 from jaxgemm._problem import Addition
@@ -18,9 +19,9 @@ def add(
 ) -> jax.Array:
     def compute(matrix: jax.Array, load: Load, a_gmem: Ref, b_gmem: Ref, beta_gmem: Ref) -> list[jax.Array]:
         x = load(a_gmem.at[matrix_index(matrix, problem.batch, problem.a_batch)]).astype(jnp.float32)
-        y = load(b_gmem.at[matrix_index(matrix, problem.batch, problem.b_batch)]).astype(jnp.float32)
+        y = load(b_gmem.at[matrix_index(matrix, problem.batch, problem.b_batch)])
         scale = beta_gmem[matrix_index(matrix, problem.batch, problem.beta_batch)]
-        return [(x + scale * jnp.where(scale == 0.0, 0.0, y)).astype(problem.dtype)]
+        return [(x + addend(y, scale, jnp.float32, in_kernel=True)).astype(problem.dtype)]
 
     out = map_elements(
         "jaxgemm_add",

@@ -83,10 +83,10 @@ class HopperBackend:
         return Choice(f"hopper_{kind}" + "_split_k" * (config.splits > 1), config)
 
     def candidates(self, problem: Product) -> Iterable[HopperConfig]:
-        return heuristics.ranked_configs(problem, self.cores)
+        return heuristics.candidates(problem, self.cores)
 
     def beats_xla(self, problem: Problem) -> bool:
-        return isinstance(problem, Product) and heuristics.beats_xla(problem, self.cores)
+        return heuristics.beats_xla(problem, self.cores)
 
     def gemm(self, problem: Product, config: HopperConfig, operands: Operands) -> Sequence[jax.Array]:
         from jaxgemm._pallas.hopper.gemm import gemm

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._epilogue import addend
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry
 from jaxgemm._pallas.hopper.schedule import Tile, matrix_index
@@ -107,8 +108,7 @@ class Epilogue:
         geometry, wgmma = self.geometry, plgpu.Layout.WGMMA
 
         def scaled(c: jax.Array) -> jax.Array:
-            c, beta = c.astype(jnp.float32), scalars.get("beta")
-            return c if beta is None else beta * jnp.where(beta == 0.0, 0.0, c)
+            return addend(c, scalars.get("beta"), jnp.float32, in_kernel=True)
 
         if geometry.c_kind == "scalar":
             return scaled(scalars["c"])

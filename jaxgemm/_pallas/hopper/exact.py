@@ -42,7 +42,7 @@ def locate(step: jax.Array, segment_steps: int) -> tuple[jax.Array, jax.Array, j
 
 
 def split(x: jax.Array) -> list[jax.Array]:
-    """The planes of `x`. Infinities and NaNs stay in the first; the kernel ignores their effect on the rest."""
+    """The planes of `x`. Infinities and NaNs stay in the first; the kernel ignores what they leave."""
     planes = []
     for plane in range(PLANES):
         # Only the first plane must keep tiny values from becoming 0, or inf * tiny would be NaN.

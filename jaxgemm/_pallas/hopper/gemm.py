@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._epilogue import combine
 from jaxgemm._pallas.hopper import epilogue, pipeline
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.geometry import PRODUCER_REGISTERS, Geometry
@@ -95,14 +96,8 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
 
 def _finish_splits(problem: Product, partial_sums: jax.Array, operands: Operands) -> list[jax.Array]:
     """One small XLA fusion. It sums in a fixed order, where atomics would differ from run to run."""
-    z = partial_sums.reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3)
-    if operands.alpha is not None:
-        z = z * operands.alpha[..., None, None]
-    if operands.c is not None:
-        c = operands.c.astype(z.dtype)
-        if operands.beta is not None:
-            beta = operands.beta[..., None, None]
-            c = beta * jnp.where(beta == 0, 0, c)
-        z = z + c
+    sums = partial_sums.reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3)
+    alpha, beta = (None if x is None else x[..., None, None] for x in (operands.alpha, operands.beta))
+    z = combine(sums, operands.c, alpha, beta)
     activated = z if problem.program is None else problem.program.evaluate(z)
     return [x.astype(dtype) for x, dtype in zip((activated, z), problem.result_dtypes, strict=False)]

@@ -7,11 +7,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-from jaxgemm._layout import ceil_div
+from jaxgemm._layout import Layout, ceil_div
 from jaxgemm._pallas.hopper.config import HopperConfig
 from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, Geometry, is_exact_f32
-from jaxgemm._problem import Product
+from jaxgemm._problem import Problem, Product, Rearrangement
 
 _LAUNCH = 2.0  # with filling the pipeline
 _SMALL_KERNEL = 1.3
@@ -144,6 +146,24 @@ def default_config(problem: Product, cores: int) -> HopperConfig:
     return ranked_configs(problem, cores)[0]
 
 
+def _changes(config: HopperConfig) -> list[dict[str, Any]]:
+    return [
+        {"cluster_m": 3 - config.cluster_m},
+        {"group": 2 if config.group > 4 else 16},
+        {"stages": 4 if config.stages > 4 else 6},
+        {"depth": 3 - config.depth},
+    ]
+
+
+def candidates(problem: Product, cores: int) -> Iterator[HopperConfig]:
+    """For tuning: the model's best tiles, then the settings that it cannot tell apart on the first few."""
+    ranked = ranked_configs(problem, cores)
+    variants = [replace(config, **change) for config in ranked[:2] for change in _changes(config)]
+    for config in dict.fromkeys((*ranked[:6], *variants, *ranked[6:16])):
+        if Geometry(problem, config).misfit() is None:
+            yield config
+
+
 def _xla_time(problem: Product, cores: int) -> float:
     """XLA at its best: every SM busy, and no time lost to partial tiles."""
     contiguous = (
@@ -164,7 +184,14 @@ def _xla_time(problem: Product, cores: int) -> float:
     return time
 
 
-def beats_xla(problem: Product, cores: int) -> bool:
+def beats_xla(problem: Problem, cores: int) -> bool:
     """Only by a margin that is wider than the model's errors. Plain aligned products are a draw."""
-    ours = estimated_time(Geometry(problem, default_config(problem, cores)), cores)
-    return ours < 0.97 * _xla_time(problem, cores)
+    if isinstance(problem, Product):
+        ours = estimated_time(Geometry(problem, default_config(problem, cores)), cores)
+        return ours < 0.97 * _xla_time(problem, cores)
+    # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
+    if isinstance(problem, Rearrangement):
+        width = TMA_ALIGNMENT // problem.dtype.itemsize
+        large = math.prod(problem.out_shape) * problem.dtype.itemsize > _CACHED_BYTES
+        return large and problem.k_first and problem.layout == Layout(width, 1) and problem.cols % width == 0
+    return False

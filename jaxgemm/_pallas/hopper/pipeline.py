@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._pallas.hopper import exact
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, Geometry
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
+from jaxgemm._pallas.hopper.versions import RefUnion
 
 Ref = Any
 
@@ -25,7 +26,7 @@ def _ring(geometry: Geometry, lines: int, k_minor: bool, interpret: bool) -> Any
     if interpret or not k_minor:  # The interpreter gives each member of a union its own memory.
         return [tiled]
     # One swizzle wide, a block has the same bytes tiled or not, and an untiled copy takes any array size.
-    return plgpu.RefUnion(plgpu.SMEM(shape, geometry.dtype, transforms=(swizzle,)), tiled)
+    return RefUnion(plgpu.SMEM(shape, geometry.dtype, transforms=(swizzle,)), tiled)
 
 
 def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
+from jaxgemm._pallas.hopper.versions import READ_ONLY_REF
+
 Ref = Any
 _THREADS = 128
 
@@ -72,7 +74,7 @@ def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> ja
         return gmem[...].at[offsets].get(mode="fill", wrap_negative_indices=False)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), layout),
+        arg_types=(READ_ONLY_REF, layout),
         return_type=plgpu.ShapeDtypeStruct(offsets.shape, gmem.dtype, layout),
     )
     def load(_: Any, source: Any, offsets: Any) -> Any:
