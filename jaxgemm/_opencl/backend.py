@@ -108,12 +108,12 @@ class OpenCLBackend:
 
 
 def _run_in_place(runtime: Runtime, job: Job, _context: object, outputs: list[Any], *inputs: Any) -> None:
-    runtime.run(job, [x.__array__() for x in inputs], [x.__array__() for x in outputs])
+    runtime.run(job, [x.__array__() for x in (*inputs, *outputs)])
 
 
 def _run_on_copies(
     runtime: Runtime, job: Job, results: list[jax.ShapeDtypeStruct], *inputs: Any
 ) -> list[np.ndarray]:
     outputs = [np.empty(result.shape, result.dtype) for result in results]
-    runtime.run(job, [np.ascontiguousarray(x) for x in inputs], outputs)
+    runtime.run(job, [*map(np.ascontiguousarray, inputs), *outputs])
     return outputs

@@ -64,7 +64,7 @@ TABLE = {
     "gpu": _VALHALL,  # as in Arm's library
 }
 _THROUGH_LOCAL_MEMORY = (
-    OpenCLConfig("native", m0=8, n0=8, k0=8, v0=16, h0=16),
+    OpenCLConfig("native", m0=8, n0=8, k0=16, v0=16, h0=16),
     OpenCLConfig("native", m0=4, n0=4, k0=16, v0=16, h0=16),
 )
 

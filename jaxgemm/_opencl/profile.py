@@ -25,7 +25,7 @@ def timed_matmul(
     out = np.empty((m, n), a.dtype)
 
     def run() -> tuple[np.ndarray, float]:
-        events = runtime.run(job, operands, [out])
+        events = runtime.run(job, [*operands, out])
         return out, 1e-9 * sum(event.profile.end - event.profile.start for event in events)
 
     return run

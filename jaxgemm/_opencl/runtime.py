@@ -79,11 +79,11 @@ class Runtime:
             except cl.Error as error:
                 raise BuildError(self._recover(error)) from None
 
-    def run(self, job: Job, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> list[cl.Event]:
+    def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         _refuse_forked_child()
         with self._lock:
             try:
-                return self.session.run(job, inputs, outputs)
+                return self.session.run(job, arrays)
             except (cl.Error, EventError) as error:
                 raise RuntimeError(self._recover(error)) from None
 

@@ -1,7 +1,9 @@
 """One OpenCL context, and how a job runs in it. Not thread-safe."""
 
+import math
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ from jaxgemm._opencl.programs import Programs
 
 _READ_IN_PLACE = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE_IN_PLACE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_BRIEF_WORK = 2_000_000  # some tens of microseconds on a CPU
+_POLLS = 200
 _CHANNEL_TYPES = {2: cl.channel_type.HALF_FLOAT, 4: cl.channel_type.FLOAT}
 
 
@@ -22,12 +27,18 @@ class EventError(Exception):
 
 
 class BoundLaunch(NamedTuple):
-    """A launch with all but its buffers settled, since small products spend most of their time in Python."""
-
     kernel: cl.Kernel
-    buffers: list[tuple[int, str]]
+    arguments: list[tuple[int, int]]  # positions among the kernel's arguments and among the job's buffers
     group: Grid
     pieces: list[Piece]
+
+
+class BoundJob(NamedTuple):
+    """A job with all but its buffers settled, since a small product spends most of its time in Python."""
+
+    launches: list[BoundLaunch]
+    host_flags: list[int] | None  # if the kernels work in the caller's arrays and need nothing else
+    is_brief: bool
 
 
 class Session:
@@ -48,46 +59,64 @@ class Session:
         self.staging = Staging(self.queue, self.transfer)
         self._description = description
         self._retained = retained
-        self._bound: weakref.WeakKeyDictionary[Job, list[BoundLaunch]] = weakref.WeakKeyDictionary()
+        self._bound: weakref.WeakKeyDictionary[Job, BoundJob] = weakref.WeakKeyDictionary()
 
-    def bind(self, job: Job) -> list[BoundLaunch]:
+    def bind(self, job: Job) -> BoundJob:
         """Builds the job's kernels, or fetches them from the cache."""
-        if (launches := self._bound.get(job)) is None:
-            launches = self._bound[job] = [self._bind(launch) for launch in job.launches]
-        return launches
+        if job not in self._bound:
+            names = [*job.inputs, *job.outputs, *job.scratch, "image"]
+            in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.image
+            flags = [_READ_IN_PLACE] * len(job.inputs) + [_WRITE_IN_PLACE] * len(job.outputs)
+            work = sum(math.prod(launch.grid) * launch.item_work for launch in job.launches)
+            self._bound[job] = BoundJob(
+                [self._bind(launch, names) for launch in job.launches],
+                flags if in_place else None,
+                is_brief=self._description.is_cpu and work < _BRIEF_WORK,
+            )
+        return self._bound[job]
 
-    def run(self, job: Job, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> list[cl.Event]:
-        """Fills `outputs`, and returns the events of the kernels. All arrays are C-contiguous."""
-        launches, image, staging = self.bind(job), job.image, self.staging
+    def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
+        """`arrays` are the job's inputs, then its outputs, all C-contiguous. Returns the kernels' events."""
+        bound = self._bound.get(job) or self.bind(job)
+        if bound.host_flags:
+            context = self.context
+            return self._launch(
+                bound,
+                [cl.Buffer(context, flags, 0, x) for flags, x in zip(bound.host_flags, arrays, strict=True)],
+            )
+
         shared = self.transfer is Transfer.SHARED
+        inputs, outputs = arrays[: len(job.inputs)], arrays[len(job.inputs) :]
         buffers: dict[str, Any] = {}
         borrowed: list[cl.Buffer] = []
 
+        def borrow(size: int) -> cl.Buffer:
+            borrowed.append(self.staging.borrow(size))
+            return borrowed[-1]
+
         for name, host in zip(job.inputs, inputs, strict=True):
-            view = image if image and image.buffer == name else None
+            view = job.image if job.image and job.image.buffer == name else None
             if shared and not view:
                 buffers[name] = cl.Buffer(self.context, _READ_IN_PLACE, 0, host)
             else:
-                buffers[name] = self._stage(as_bytes(host), view, borrowed)
+                buffers[name] = self._stage(as_bytes(host), view, borrow)
         for name, host in zip(job.outputs, outputs, strict=True):
-            if shared:
-                buffers[name] = cl.Buffer(self.context, _WRITE_IN_PLACE, 0, host)
-            else:
-                borrowed.append(buffers.setdefault(name, staging.borrow(host.nbytes)))
-        for name, size in job.scratch.items():
-            borrowed.append(buffers.setdefault(name, staging.borrow(size)))
-        if image:
-            buffers["image"] = self._image_over(buffers[image.buffer], image)
+            buffers[name] = (
+                cl.Buffer(self.context, _WRITE_IN_PLACE, 0, host) if shared else borrow(host.nbytes)
+            )
+        buffers |= {name: borrow(size) for name, size in job.scratch.items()}
+        if job.image:
+            buffers["image"] = self._image_over(buffers[job.image.buffer], job.image)
 
-        events = self._launch(launches, buffers)
+        events = self._launch(bound, list(buffers.values()))
         if not shared:
             for name, host in zip(job.outputs, outputs, strict=True):
-                staging.download(buffers[name], as_bytes(host))
+                self.staging.download(buffers[name], as_bytes(host))
         for buffer in borrowed:
-            staging.give_back(buffer)
+            self.staging.give_back(buffer)
         return events
 
-    def _bind(self, launch: Launch) -> BoundLaunch:
+    def _bind(self, launch: Launch, names: list[str]) -> BoundLaunch:
         kernel = cl.Kernel(self.programs.get(launch.source), launch.source.kernel)
         for index, name in enumerate(launch.buffers):
             if name is None:
@@ -95,28 +124,34 @@ class Session:
         kernel.set_arg(len(launch.buffers), launch.sizes)
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
         group = fit_group(launch.group, limit, self._description)
-        buffers = [(index, name) for index, name in enumerate(launch.buffers) if name]
-        return BoundLaunch(kernel, buffers, group, list(split_launch(launch, group, self._description)))
+        arguments = [(index, names.index(name)) for index, name in enumerate(launch.buffers) if name]
+        return BoundLaunch(kernel, arguments, group, list(split_launch(launch, group, self._description)))
 
-    def _launch(self, launches: list[BoundLaunch], buffers: dict[str, Any]) -> list[cl.Event]:
+    def _launch(self, bound: BoundJob, buffers: list[Any]) -> list[cl.Event]:
         queue = self.queue
         events: list[cl.Event] = []
         try:
-            for kernel, arguments, group, pieces in launches:
-                for index, name in arguments:
-                    kernel.set_arg(index, buffers[name])
+            for kernel, arguments, group, pieces in bound.launches:
+                for index, position in arguments:
+                    kernel.set_arg(index, buffers[position])
                 for offset, size in pieces:
                     if events and not self._description.is_cpu:
                         queue.finish()  # or the driver may merge the pieces into one long job again
                     events.append(cl.enqueue_nd_range_kernel(queue, kernel, size, group, offset))
-        finally:
+            if bound.is_brief and _completes_at_once(events):
+                return events
+            queue.finish()
+        except BaseException:
             queue.finish()  # even on Ctrl-C: no kernel may outlive the arrays that it writes
+            raise
         for event in events:
-            if (status := event.get_info(cl.event_info.COMMAND_EXECUTION_STATUS)) < 0:
+            if (status := event.get_info(_STATUS)) < 0:
                 raise EventError(f"a kernel ended with status {cl.status_code.to_string(status, '%d')}")
         return events
 
-    def _stage(self, host: np.ndarray, view: ImageView | None, borrowed: list[cl.Buffer]) -> cl.Buffer:
+    def _stage(
+        self, host: np.ndarray, view: ImageView | None, borrow: Callable[[int], cl.Buffer]
+    ) -> cl.Buffer:
         """A device copy of the bytes `host`, with the row pitch that `view` needs."""
         rows = host.reshape(view.rows if view else 1, -1)
         pitch = view.pitch * view.dtype.itemsize if view else host.nbytes
@@ -128,10 +163,7 @@ class Session:
 
         padding = None if size == host.nbytes else (len(rows), pitch)
         buffer = self._retained.copy_of(host, padding, lambda: upload(self.staging.allocate(size)))
-        if buffer is None:
-            buffer = upload(self.staging.borrow(size))
-            borrowed.append(buffer)
-        return buffer
+        return upload(borrow(size)) if buffer is None else buffer
 
     def _image_over(self, buffer: cl.Buffer, view: ImageView) -> cl.Image:
         descriptor = cl.ImageDescriptor()
@@ -142,3 +174,15 @@ class Session:
         descriptor.buffer = buffer
         pixel = cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[view.dtype.itemsize])
         return cl.Image(self.context, cl.mem_flags.READ_ONLY, pixel, desc=descriptor)
+
+
+def _completes_at_once(events: list[cl.Event]) -> bool:
+    """Polls for a moment: going to sleep and being woken takes longer than a brief job does."""
+    for event in events:
+        for _ in range(_POLLS):
+            if event.get_info(_STATUS) == 0:
+                break
+            os.sched_yield()
+        else:
+            return False
+    return True
