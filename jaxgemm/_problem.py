@@ -6,7 +6,7 @@ No size is 0: empty problems are settled before a backend sees them.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -140,16 +140,3 @@ class Rearrangement:
 
 
 Problem = Product | Addition | Rearrangement
-Index = TypeVar("Index", int, jax.Array, np.ndarray)
-
-
-def operand_index(index: Index, batch: Shape, operand_batch: Shape) -> Index | int:
-    """Maps a flat index into `batch` to the flat index of the matrix that an operand supplies there."""
-    if operand_batch == batch:
-        return index
-    result: Index | int = 0
-    for axis, size in enumerate(operand_batch):
-        if size > 1:
-            position = index // math.prod(batch[axis + 1 :]) % size
-            result = result + position * math.prod(operand_batch[axis + 1 :])
-    return result

@@ -38,9 +38,12 @@ def test_gradients(backend, argnums):
 
 
 def test_finite_differences_to_second_order(backend):
-    small = (ARGS[0] / 3, ARGS[1], ARGS[2], ARGS[4])
-    fn = jax.jit(lambda a, b, c, beta: layer(backend)(a, b, c, ARGS[3], beta))
-    check_grads(fn, small, order=2, modes=("fwd", "rev"), eps=1e-2, atol=2e-2, rtol=2e-2)
+    # Square, and not under `jit`, so that the many products share a few compiled kernels.
+    small = [x / 2 for x in (*normal((5, 5), (5, 5), (5,)), *ARGS[3:])]
+    fn = layer(backend)
+    options = {"order": 2, "modes": ("fwd", "rev"), "eps": 1e-2, "atol": 2e-2, "rtol": 2e-2}
+    check_grads(lambda a, b, c, beta: fn(a, b, c, small[3], beta), (*small[:3], small[4]), **options)
+    check_grads(lambda a, alpha: fn(a, *small[1:3], alpha, small[4]), (small[0], small[3]), **options)
 
 
 def test_second_order_in_the_scalars_at_zero(backend):

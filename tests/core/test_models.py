@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from float64_oracle import assert_close, equations, normal, wide
 from jax import lax
 
@@ -117,20 +116,22 @@ def test_prepacked_parameters_are_not_packed_again(opencl, block):
     assert_close(eqx.filter_jit(fast)(packed, X), plain_results(block)[0])
 
 
-def test_flax_layers_accept_dot_general(kernels):
-    dot_general = functools.partial(jaxgemm.dot_general, backend=kernels)
+def test_linen_dense_accepts_dot_general(kernels):
     params = randomised(lambda key: nn.Dense(40).init(key, X))
-    linear = nnx.Linear(16, 40, dot_general=dot_general, rngs=nnx.Rngs(0))
-    for layer, kernel, bias in (
-        (
-            functools.partial(nn.Dense(40, dot_general=dot_general).apply, params),
-            params["params"]["kernel"],
-            params["params"]["bias"],
-        ),
-        (linear, linear.kernel[...], linear.bias[...]),
-    ):
-        assert [plan.backend for plan in jaxgemm.explain(layer, X)] == [kernels]
-        assert_close(layer(X), wide(X) @ wide(kernel) + wide(bias))
+    layer = nn.Dense(40, dot_general=functools.partial(jaxgemm.dot_general, backend=kernels))
+    assert [plan.backend for plan in jaxgemm.explain(layer.apply, params, X)] == [kernels]
+    assert_close(
+        layer.apply(params, X), wide(X) @ wide(params["params"]["kernel"]) + wide(params["params"]["bias"])
+    )
+
+
+def test_nnx_linear_accepts_dot_general(kernels):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
+    layer = nnx.Linear(
+        16, 40, dot_general=functools.partial(jaxgemm.dot_general, backend=kernels), rngs=nnx.Rngs(0)
+    )
+    assert [plan.backend for plan in jaxgemm.explain(layer, X)] == [kernels]
+    assert_close(layer(X), wide(X) @ wide(layer.kernel[...]))
 
 
 def test_classifier_follows_the_xla_loss_curve(opencl):

@@ -72,7 +72,8 @@ def test_config_decides_the_layout(opencl):
     np.testing.assert_array_equal(
         *jax.tree.leaves(packed), reference.reshape_rhs(b, n0=8, k0=2, h0=2, interleave=True)
     )
-    (plan,) = jaxgemm.explain(jaxgemm.gemm, a, packed)
+    with jax.default_device(jax.devices("cpu")[0]):  # from an accelerator, the default is never OpenCL
+        (plan,) = jaxgemm.explain(jaxgemm.gemm, a, packed)
     assert (plan.backend, plan.config.n0, plan.config.k0) == ("opencl", 8, 2)
     with pytest.raises(ValueError, match="pack"):
         jaxgemm.explain(jaxgemm.gemm, a, packed, config=OpenCLConfig("reshaped_rhs", m0=4, n0=4, k0=4))
