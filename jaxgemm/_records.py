@@ -214,7 +214,7 @@ def _parse(data: bytes) -> list[Record]:
     document = json.loads(data)
     version = document.get("version") if isinstance(document, dict) else None
     if not isinstance(version, int) or version < 1:
-        raise ValueError("it has no version number")
+        raise ValueError("it has no whole number as its version")
     if version > VERSION:
         raise ValueError(f"it has version {version}, from a newer jaxgemm; this one reads up to {VERSION}")
     records = document.get("records")

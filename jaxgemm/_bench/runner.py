@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,9 +71,10 @@ def run(cases: Sequence[Case], *, jobs: int, rounds: int = 3) -> Iterator[Result
         # Tracing holds the interpreter's lock, so it stays here; the compilers run beside it.
         compiling = []
         for trial in _progress(trials, "tracing"):
-            compiling += trial.compile(pool)
+            trial.lower()
+            compiling.append(pool.submit(trial.compile))
             if jobs == 1:
-                pool.submit(lambda: None).result()
+                compiling[-1].result()
         for future in _progress(compiling, "compiling"):
             future.result()
         # Nothing runs on the device until now, or it would disturb XLA's autotuning.
@@ -102,9 +103,10 @@ class _Trial:
         self.functions = {OURS: case.ours} | ({"XLA": case.xla} if case.xla else {})
         contenders = {name: Measurement() for name in (*self.functions, *case.libraries)}
         self.result = Result(case.group, case.name, case.flops, case.nbytes, contenders=contenders)
+        self.lowered: dict[str, jax.stages.Lowered] = {}
         self.compiled: dict[str, Callable[..., Any]] = {}
 
-    def compile(self, pool: ThreadPoolExecutor) -> list[Future[None]]:
+    def lower(self) -> None:
         abstract = [operand.abstract for operand in self.case.operands]
         with self._attempt(OURS):
             require_memory([*self.case.operands, self.case.output])
@@ -113,12 +115,17 @@ class _Trial:
                 values = dict.fromkeys(str(getattr(plan, attribute)) for plan in plans)
                 setattr(self.result, attribute, ", ".join(values))
             self.result.device = open_backend(plans[0].backend).device
-        futures = []
         for name, function in self.functions.items():
             if not self.result.ours.failure:
                 with self._attempt(name, is_first_call=True):
-                    futures.append(pool.submit(self._compile, name, jax.jit(function).lower(*abstract)))
-        return futures
+                    self.lowered[name] = jax.jit(function).lower(*abstract)
+
+    def compile(self) -> None:
+        """One after the other, the peer first, so that a product that both leave to XLA is autotuned once."""
+        while self.lowered:
+            name, lowered = self.lowered.popitem()
+            with self._attempt(name, is_first_call=True):
+                self.compiled[name] = lowered.compile()
 
     def check(self) -> None:
         contenders, inputs = self._bind()
@@ -157,10 +164,6 @@ class _Trial:
         if self.case.extra_bytes and self.result.ours.seconds:
             with self._attempt(OURS):
                 self.result.extra_bytes = self.case.extra_bytes()
-
-    def _compile(self, name: str, lowered: jax.stages.Lowered) -> None:
-        with self._attempt(name, is_first_call=True):
-            self.compiled[name] = lowered.compile()
 
     def _bind(self) -> tuple[dict[str, Bound], list[jax.Array]]:
         """The contenders still standing, on operands made afresh so that only one case's are ever kept."""
