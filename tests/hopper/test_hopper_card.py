@@ -1,5 +1,7 @@
 """What only a real card can show: full-size grids, approximate instructions, and 64-bit offsets."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from hopper_problems import (
     DEVICE,
     IN_FLOAT64,
+    TYPES,
     assert_right,
     erfc,
     hopper,
@@ -70,8 +73,10 @@ def test_approximate_instructions_stay_below_the_rounding(dtype, activation, in_
 @pytest.mark.parametrize(("a_scale", "b_scale"), [(1, 1), (1e-36, 1e30), (2e-38, 1e36), (1e19, 1e17)])
 @pytest.mark.parametrize("draw", ["normal", "uniform"])
 def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
-    random = np.random.default_rng(0)
-    a, b = (np.float32(getattr(random, draw)(size=(1024, 1024)) * scale / 8) for scale in (a_scale, b_scale))
+    generator = np.random.default_rng(0)
+    a, b = (
+        np.float32(getattr(generator, draw)(size=(1024, 1024)) * scale / 8) for scale in (a_scale, b_scale)
+    )
     (ours,) = run(hopper(DEVICE.core_count), product(1024, 1024, 1024, "f32"), None, Operands(a, b))
     expected = np.float64(a) @ np.float64(b)
     theirs = np.asarray(jnp.matmul(a, b, precision="highest"))
@@ -79,8 +84,8 @@ def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
 
 
 def test_exact_f32_errs_by_less_than_half_a_step_of_the_smallest_subnormals():
-    random = np.random.default_rng(0)
-    a, b = (np.float32(random.normal(size=(256, 256)) * scale) for scale in (1e-42, 1e36))
+    generator = np.random.default_rng(0)
+    a, b = (np.float32(generator.normal(size=(256, 256)) * scale) for scale in (1e-42, 1e36))
     (ours,) = run(hopper(DEVICE.core_count), product(256, 256, 256, "f32"), None, Operands(a, b))
     half_steps = np.full(a.shape, 2.0**-150) @ np.abs(np.float64(b))
     np.testing.assert_array_less(np.abs(ours - np.float64(a) @ np.float64(b)), half_steps)
@@ -88,8 +93,8 @@ def test_exact_f32_errs_by_less_than_half_a_step_of_the_smallest_subnormals():
 
 @pytest.mark.parametrize("size", [46341, 46344], ids=["by threads", "by TMA"])
 def test_more_than_2_to_the_31_results(size):
-    random = np.random.default_rng(0)
-    a, b = (random.normal(size=shape).astype(np.float16) for shape in ((size, 1), (1, size)))
+    generator = np.random.default_rng(0)
+    a, b = (generator.normal(size=shape).astype(np.float16) for shape in ((size, 1), (1, size)))
     result = jaxgemm.gemm(a, b, backend="pallas")
     for rows in (slice(0, 64), slice(size - 64, size)):
         np.testing.assert_array_equal(result[rows], np.float16(np.float64(a[rows]) @ np.float64(b)))
@@ -105,3 +110,38 @@ def test_moves_of_many_blocks(dtype, shape):
     )
     if dtype != "uint8":
         np.testing.assert_array_equal(jaxgemm.matrix_add(x, x, beta=2.0, backend="pallas"), 3 * x)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_products_with_random_candidates(seed):
+    draw = random.Random(seed)
+    m, n, k = (draw.choice([1, 7, 8, 24, 63, 65, 72, 128, 200, 257, 520]) for _ in range(3))
+    batch = draw.choice([(), (), (3,), (2, 3)])
+
+    def shared():
+        return tuple(draw.choice([1, size]) for size in batch)
+
+    def dtype():
+        return np.dtype(draw.choice([jnp.float32, jnp.float16, jnp.bfloat16]))
+
+    activation = draw.choice([None, "relu", "gelu"])
+    problem = product(
+        m,
+        n,
+        k,
+        draw.choice(list(TYPES)),
+        draw.choice(["nn", "nt", "tn", "tt"]),
+        activation,
+        c=(*shared(), draw.choice([1, m]), draw.choice([1, n])),
+        batch=batch,
+        a_batch=batch,
+        b_batch=shared(),
+        out_dtype=dtype(),
+        c_dtype=dtype(),
+        alpha_batch=draw.choice([None, shared()]),
+        beta_batch=draw.choice([None, shared()]),
+        preactivation_dtype=activation and draw.choice([None, dtype()]),
+    )
+    backend, operands = hopper(draw.choice([4, DEVICE.core_count])), random_operands(problem, seed)
+    config = draw.choice(list(backend.candidates(problem)))
+    assert_right(problem, operands, run(backend, problem, config, operands), activation)

@@ -1,17 +1,15 @@
 """`a + beta * b` on Hopper."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgemm._epilogue import addend
 from jaxgemm._pallas.hopper.elementwise import Load, map_elements
+from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.schedule import matrix_index
 from jaxgemm._problem import Addition
-
-Ref = Any
 
 
 def add(

@@ -1,7 +1,6 @@
 """Elementwise kernels on Hopper: many small blocks, each thread with a few 16-byte accesses in flight."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._layout import ceil_div
 from jaxgemm._pallas.hopper.launch import launch
+from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
 from jaxgemm._pallas.hopper.unaligned import gather, scatter
 
-Ref = Any
 Load = Callable[[Ref], jax.Array]
 _BLOCK_BYTES = 4096  # of the first operand
 

@@ -13,16 +13,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._epilogue import addend
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry
+from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle
 from jaxgemm._pallas.hopper.schedule import Tile, matrix_index
 from jaxgemm._pallas.hopper.unaligned import store_chunk
-
-Ref = Any
 
 
 def scratch_types(geometry: Geometry) -> dict[str, Any]:
     def chunks(dtype: np.dtype) -> Any:
         shape = (geometry.consumers * geometry.slots, WGMMA_ROWS, geometry.chunk_cols)
-        swizzle = plgpu.SwizzleTransform(geometry.chunk_cols * dtype.itemsize)
+        swizzle = Swizzle(geometry.chunk_cols * dtype.itemsize)
         return plgpu.SMEM(shape, dtype, transforms=(swizzle,))
 
     types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in geometry.result_dtypes]}

@@ -1,7 +1,5 @@
 """The Hopper product: a persistent kernel of one producer warpgroup and up to three consumers."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,11 +11,10 @@ from jaxgemm._pallas.hopper import epilogue, pipeline
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.geometry import PRODUCER_REGISTERS, Geometry
 from jaxgemm._pallas.hopper.launch import launch
+from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.operands import epilogue_operands, factors
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, GRID_AXIS, WARPGROUP_AXIS, Schedule
 from jaxgemm._problem import Operands, Product
-
-Ref = Any
 
 
 def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool = False) -> list[jax.Array]:

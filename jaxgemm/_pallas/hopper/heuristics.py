@@ -178,8 +178,8 @@ def _xla_time(problem: Product, cores: int) -> float:
         alignment = math.gcd(TMA_ALIGNMENT, *(size * problem.dtype.itemsize for size in contiguous))
         flops_per_core = {16: 12.5e6, 8: 7e6, 4: 5e6, 2: 3e6}[alignment] / problem.dtype.itemsize
     time = _LAUNCH + _slower(problem.flops / (flops_per_core * cores), 0.9 * _memory_time(problem))
-    if problem.program is not None or problem.c_shape is not None:
-        # The sums go through memory, in f32, on their way to the epilogue.
+    if (problem.program is not None or problem.c_shape is not None) and problem.m > 32:
+        # The sums go through memory, in f32, on their way to the epilogue. With few rows XLA fuses it.
         time += _SMALL_KERNEL + 8 * math.prod(problem.out_shape) / _MEMORY_RATE
     return time
 

@@ -1,7 +1,6 @@
 """Packs any layout on Hopper: each thread works out where the elements that it writes come from."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._layout import Layout, ceil_div
 from jaxgemm._pallas.hopper.launch import launch
+from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
 from jaxgemm._pallas.hopper.unaligned import gather, patch_layout, scatter
 from jaxgemm._problem import Rearrangement
-
-Ref = Any
 
 
 def _access_width(problem: Rearrangement, layout: Layout) -> int:

@@ -10,16 +10,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._pallas.hopper import exact
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, Geometry
+from jaxgemm._pallas.hopper.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
-from jaxgemm._pallas.hopper.versions import RefUnion
-
-Ref = Any
 
 
 def _ring(geometry: Geometry, lines: int, k_minor: bool, interpret: bool) -> Any:
     """One operand's blocks, as a pair of views: for TMA to write and for wgmma to read."""
-    swizzle = plgpu.SwizzleTransform(SWIZZLE)
-    tiling = plgpu.TilingTransform((8, geometry.block_k))
+    swizzle = Swizzle(SWIZZLE)
+    tiling = Tiles((8, geometry.block_k))
     block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines)
     shape = (geometry.stages * geometry.config.depth, *block)
     tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))

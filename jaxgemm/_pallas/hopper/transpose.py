@@ -1,7 +1,6 @@
 """A transpose on Hopper: each block turns one patch in shared memory."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._layout import ceil_div
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT
 from jaxgemm._pallas.hopper.launch import launch
+from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle, store_unaligned
 from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
 from jaxgemm._pallas.hopper.unaligned import gather, patch_layout, scatter
 from jaxgemm._problem import Rearrangement
 
-Ref = Any
 _THREADS_SIDE = 64
 
 
@@ -58,9 +57,7 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
             plgpu.copy_smem_to_gmem(smem.at[slot], out_gmem.at[matrix, cols, rows])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
-    squares = plgpu.SMEM(
-        (len(corners), square, square), problem.dtype, transforms=(plgpu.SwizzleTransform(SWIZZLE),)
-    )
+    squares = plgpu.SMEM((len(corners), square, square), problem.dtype, transforms=(Swizzle(SWIZZLE),))
     return launch(
         jaxgemm_transpose,
         x,
@@ -91,7 +88,7 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
         def inner_patch() -> None:
             window = pl.ds(row, side), pl.ds(col, side)
             patch = plgpu.load(source.reshape(rows, cols).at[window], layout=layout, optimized=False)
-            target.reshape(cols, rows)[window[::-1]] = turn(patch)
+            store_unaligned(target.reshape(cols, rows).at[window[::-1]], turn(patch))
 
         def edge_patch() -> None:
             patch = gather(source, offsets(row, col, rows, cols, outside=0), layout, interpret=interpret)

@@ -15,9 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
-from jaxgemm._pallas.hopper.versions import READ_ONLY_REF
+from jaxgemm._pallas.hopper.mosaic import READ_ONLY_REF, Ref, Swizzle
 
-Ref = Any
 _THREADS = 128
 
 
@@ -38,7 +37,7 @@ def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: ja
     scalar = plgpu.Layout.WG_SPLAT(())
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType((plgpu.SwizzleTransform(swizzle),)), plgpu.RefType(), scalar, scalar, scalar)
+        arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), scalar, scalar, scalar)
     )
     def store(_: Any, source: Any, target: Any, *position: Any) -> None:
         matrix, row, col = (_index(x.registers.item()) for x in position)
