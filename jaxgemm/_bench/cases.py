@@ -45,11 +45,15 @@ class Case:
     timer: Timer | None = None
     extra_bytes: Callable[[], int] | None = None
     move: tuple[Problem, str | None] | None = None  # the work and its backend, where it is not a product
+    prepare: Callable[..., Sequence[Any]] = lambda *operands: operands  # untimed, for `ours` alone
+
+    def abstract_arguments(self) -> Sequence[Any]:
+        return jax.eval_shape(self.prepare, *(operand.abstract for operand in self.operands))
 
     def plans(self) -> Sequence[Plan]:
         if self.move:  # `explain` lists only products
             return [plan(self.move[0], Request.parse(self.move[1]), find_target())]
-        return jaxgemm.explain(self.ours, *(operand.abstract for operand in self.operands))
+        return jaxgemm.explain(self.ours, *self.abstract_arguments())
 
     @property
     def nbytes(self) -> int:
@@ -83,6 +87,7 @@ def product(
     epilogue: str | None = None,
     precision: str | None = None,
     libraries: Mapping[str, Library] | None = None,
+    prepacked: bool = False,
     samples: int = 128,
     **options: Any,
 ) -> Case:
@@ -120,6 +125,11 @@ def product(
             expected = tail.in_float64(expected + tail.beta * c.astype(np.float64))
         return compare(result[np.ix_(*matrices, rows, cols)], expected)
 
+    def prepare(a: jax.Array, b: Any, *c: jax.Array) -> Sequence[Any]:
+        if prepacked:
+            b = jaxgemm.prepack(b, transpose=transpose_b, backend=options.get("backend"))
+        return a, b, *c
+
     half_sums = options.get("acc_dtype") is not None
     details = [
         str(shape),
@@ -128,6 +138,7 @@ def product(
         epilogue,
         precision,
         half_sums and "half sums",
+        prepacked and "prepacked",
     ]
     return Case(
         group=group,
@@ -142,6 +153,7 @@ def product(
         tolerance=tolerance(dtype, k, exact_f32=precision == "highest", half_sums=half_sums),
         flops=shape.flops,
         libraries=libraries or {},
+        prepare=prepare,
     )
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-import jaxgemm
 from jaxgemm._accuracy import Operand
 from jaxgemm._backend import Backend
 from jaxgemm._bench import cases
@@ -69,8 +68,7 @@ def _defaults(backend: Backend) -> Iterator[Case]:
     yield product(Shape(13, 1001, 515), "float32")
     yield product(Shape(64, 64, 16385), "float16")
     yield product(Shape(33, 65, 47, batch=3), "float32")
-    plain = product(_RAGGED, "float32", "prepacked")
-    yield replace(plain, ours=lambda a, b: plain.ours(a, jaxgemm.prepack(b, backend=backend.name)))
+    yield product(_RAGGED, "float32", prepacked=True)
     try:
         backend.choose(_RAGGED.as_product("float64"))
     except UnsupportedError:

@@ -118,7 +118,8 @@ class _Trial:
         for name, function in self.functions.items():
             if not self.result.ours.failure:
                 with self._attempt(name, is_first_call=True):
-                    self.lowered[name] = jax.jit(function).lower(*abstract)
+                    arguments = self.case.abstract_arguments() if name == OURS else abstract
+                    self.lowered[name] = jax.jit(function).lower(*arguments)
 
     def compile(self) -> None:
         """One after the other, the peer first, so that a product that both leave to XLA is autotuned once."""
@@ -176,8 +177,11 @@ class _Trial:
         for name, measurement in self.result.contenders.items():
             if not (measurement.failure or self.result.ours.failure):
                 with self._attempt(name):
-                    library = self.case.libraries.get(name)
-                    bound[name] = library(*inputs) if library else _bind_jax(self.compiled[name], inputs)
+                    if library := self.case.libraries.get(name):
+                        bound[name] = library(*inputs)
+                    else:
+                        arguments = self.case.prepare(*inputs) if name == OURS else inputs
+                        bound[name] = _bind_jax(self.compiled[name], arguments)
         return bound, inputs
 
     @contextlib.contextmanager
@@ -191,7 +195,7 @@ class _Trial:
             measurement.first_call_s += time.perf_counter() - start
 
 
-def _bind_jax(function: Callable[..., Any], inputs: Sequence[jax.Array]) -> Bound:
+def _bind_jax(function: Callable[..., Any], inputs: Sequence[Any]) -> Bound:
     def call() -> Any:
         output = function(*inputs)
         (output[0] if isinstance(output, tuple) else output).block_until_ready()  # one program makes them all

@@ -26,6 +26,7 @@ class Options(NamedTuple):
     transposes: str | None = None
     epilogue: str | None = None
     half_sums: bool = False
+    prepacked: bool = False
 
     def dtypes(self, *usual: str) -> tuple[str, ...]:
         return (self.dtype,) if self.dtype else usual or (usual_dtype(),)
@@ -47,6 +48,7 @@ def products(group: str, shapes: Iterable[Shape], options: Options) -> Iterator[
             transposes=transposes,
             epilogue=options.epilogue,
             backend=options.backend,
+            prepacked=options.prepacked,
             acc_dtype="float16" if options.half_sums else None,
             libraries=libraries.cublaslt(dtype) if plain and options.epilogue == "bias+gelu" else None,
         )

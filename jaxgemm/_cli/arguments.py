@@ -53,6 +53,7 @@ def add_product_options(parser: argparse.ArgumentParser, default_dtype: str) -> 
     )
     parser.add_argument("--epilogue", choices=EPILOGUES, help="what follows the product (default: nothing)")
     parser.add_argument("--half-sums", action="store_true", help="allow f16 sums, as acc_dtype=float16 does")
+    parser.add_argument("--prepacked", action="store_true", help="B comes from prepack")
 
 
 def product_options(args: argparse.Namespace, backend: str | None) -> Options:
@@ -60,7 +61,7 @@ def product_options(args: argparse.Namespace, backend: str | None) -> Options:
         raise ValueError("--half-sums needs --dtype f16")
     if args.dtype == "float64":
         jax.config.update("jax_enable_x64", True)  # or JAX would narrow it to float32
-    return Options(backend, args.dtype, args.transposes, args.epilogue, args.half_sums)
+    return Options(backend, args.dtype, args.transposes, args.epilogue, args.half_sums, args.prepacked)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

@@ -15,6 +15,9 @@ DESCRIPTION = """Time jaxgemm beside XLA and other libraries.
 Every result is checked against float64 first. The contenders then take turns under one timer:
 kernel time on NVIDIA GPUs, wall time elsewhere. Exits with 1 if a result is wrong or a case fails.
 
+The options that describe a product apply to shapes, to the dense, fused, odd, skinny and batched
+suites and to the networks. Other suites may fix their own; each row names what was run.
+
 examples:
   jaxgemm bench square decode
   jaxgemm bench 4096x4096x1024 --dtype f16 --epilogue bias+gelu --json results.json

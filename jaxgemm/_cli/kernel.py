@@ -5,8 +5,6 @@ import ast
 import dataclasses
 from typing import Any
 
-import jax
-
 import jaxgemm
 from jaxgemm._bench import suites
 from jaxgemm._cli import arguments
@@ -41,15 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activation", metavar="NAME", help="a function of jax.nn, in place of the epilogue's"
     )
-    parser.add_argument("--prepacked", action="store_true", help="B comes from prepack")
 
 
 def run(args: argparse.Namespace) -> int:
     args.dtype = args.dtype or "float32"
     (case,) = suites.products("", [args.shape], arguments.product_options(args, "xla"))
     activation = {"activation": args.activation} if args.activation else {}
-    with jax.default_device(jax.devices("cpu")[0]):
-        (plan,) = jaxgemm.explain(case.ours, *(operand.abstract for operand in case.operands), **activation)
+    (plan,) = jaxgemm.explain(case.ours, *case.abstract_arguments(), **activation)
     problem = plan._problem
     assert isinstance(problem, Product)
     if args.activation and problem.program is None:

@@ -1,16 +1,13 @@
 """`jaxgemm tune`."""
 
 import argparse
-import functools
 import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 from tabulate import tabulate
 
-import jaxgemm
 from jaxgemm import _records
 from jaxgemm._accuracy import require_memory
 from jaxgemm._bench import report, suites
@@ -42,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", choices=("pallas", "opencl"), help="tune this one (default: all, and pick the fastest)"
     )
     arguments.add_product_options(parser, "f32 on a CPU, otherwise bf16")
-    parser.add_argument("--prepacked", action="store_true", help="B comes from prepack")
     parser.add_argument(
         "--budget",
         type=arguments.positive(float),
@@ -75,13 +71,7 @@ def _plans(args: argparse.Namespace) -> Iterator[Plan]:
     shapes = [shape for item in args.work for shape in SHAPE_SETS.get(item, [item])]
     for case in suites.products("", shapes, options):
         require_memory([*case.operands, case.output])
-        a, b, *c = (operand.abstract for operand in case.operands)
-        if args.prepacked:
-            transpose = args.transposes in ("NT", "TT")
-            b = jax.eval_shape(
-                functools.partial(jaxgemm.prepack, transpose=transpose, backend=args.backend), b
-            )
-        yield from jaxgemm.explain(case.ours, a, b, *c)
+        yield from case.plans()
 
 
 def _row(search: Search) -> dict[str, Any]:

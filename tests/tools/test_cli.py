@@ -70,7 +70,9 @@ def test_a_mistake_gets_one_line_that_names_it(command, line, cause):
 
 def test_bench_prints_a_table_and_writes_json(opencl, command, tmp_path):
     path = tmp_path / "report.json"
-    status, out, _ = command("bench", "17X9x5", "--dtype", "f32", "--rounds", 1, "--json", path)
+    status, out, _ = command(
+        "bench", "17X9x5", "--dtype", "f32", "--prepacked", "--rounds", 1, "--json", path
+    )
     (result,) = json.loads(path.read_text())["results"]
     assert status == 0
     assert result["backend"] != "xla"
