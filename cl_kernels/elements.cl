@@ -106,9 +106,18 @@
 #define load_f32(lanes, aligned, p) READ(float, lanes, aligned, p)
 #define store_f32(lanes, aligned, value, p) WRITE(float, lanes, aligned, CONVERT(float, lanes, value), p)
 
+// Mesa loads at most four lanes at a time, so eight 16-bit elements are read as four pairs.
+#define READ_SHORTS(lanes, aligned, p) JOIN(read_shorts_, lanes)(lanes, aligned, p)
+#define read_shorts_1(lanes, aligned, p) (VECTOR(ushort, lanes))READ(ushort, lanes, aligned, p)
+#define read_shorts_2 read_shorts_1
+#define read_shorts_4 read_shorts_1
+#define read_shorts_8(lanes, aligned, p) \
+    ((aligned) ? as_ushort8(*(__global const uint4 *)(p)) : READ_UNALIGNED(ushort, 8, p))
+#define read_shorts_16 read_shorts_1
+
 #define stored_f16 ushort
 #if USE_FP16
-#define load_f16(lanes, aligned, p) READ(half, lanes, aligned, p)
+#define load_f16(lanes, aligned, p) REINTERPRET(half, lanes, READ_SHORTS(lanes, aligned, p))
 #define store_f16(lanes, aligned, value, p) WRITE(half, lanes, aligned, CONVERT(half, lanes, value), p)
 #else
 #define store_f16(lanes, aligned, value, p) vstore_half##lanes(value, 0, (__global half *)(p))
@@ -130,7 +139,7 @@ typedef half halves2 __attribute__((ext_vector_type(2))), halves4 __attribute__(
 // bf16 is the upper half of an f32. Rounding could carry a NaN into infinity, so NaN is stored as such.
 #define stored_bf16 ushort
 #define load_bf16(lanes, aligned, p) \
-    REINTERPRET(float, lanes, CONVERT(uint, lanes, READ(ushort, lanes, aligned, p)) << 16)
+    REINTERPRET(float, lanes, CONVERT(uint, lanes, READ_SHORTS(lanes, aligned, p)) << 16)
 #define store_bf16(lanes, aligned, value, p) \
     do { \
         VECTOR(uint, lanes) bits = REINTERPRET(uint, lanes, CONVERT(float, lanes, value)); \

@@ -1,4 +1,4 @@
-// The native family for CPUs: one work item computes V0 x H0 tiles, and walks k in chunks of K0.
+// The native family for CPUs: one work item computes up to V0 x H0 tiles, and walks k in chunks of K0.
 //
 // A tile that walks all of k down a row-major B takes one cache line from every page, and no prefetcher
 // follows that. Here each chunk of both operands is first read along its rows into local memory, which on
@@ -13,7 +13,6 @@
 //   LHS_K_FASTEST, RHS_K_FASTEST     1: the operand's rows run along k
 
 #define BLOCK_ROWS (V0 * M0)
-#define BLOCK_COLS (H0 * N0)
 #define CHUNK_VECTORS ((K0 + LANES - 1) / LANES)
 #define CACHE_LINE 64
 #define LHS(i, j) ((__local SUM *)lhs_chunk[i])[j]
@@ -92,8 +91,11 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
     __local Sums rhs_chunk[H0][K0 + 1][ROW_VECTORS];
     __local Sums sums[V0][H0][M0][ROW_VECTORS];
 
-    const uint col = get_global_id(0) * BLOCK_COLS, row = get_global_id(1) * BLOCK_ROWS, z = get_global_id(2);
-    const int rows = MIN(sizes.m - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, (uint)BLOCK_COLS);
+    // The items share the columns evenly. There are enough of them that none gets more than H0 tiles.
+    const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
+    const uint col = get_global_id(0) * width, row = get_global_id(1) * BLOCK_ROWS, z = get_global_id(2);
+    if (col >= sizes.n) return;
+    const int rows = MIN(sizes.m - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, width);
     const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
     lhs += (size_t)batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
     rhs += (size_t)batch_index(&sizes, OF_RHS, z) * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);

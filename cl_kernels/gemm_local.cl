@@ -96,9 +96,9 @@ void gemm_local(__global const Element *restrict lhs, __global const Element *re
 
     NO_UNROLL for (int done = 0; done < M0; done++) {
         const uint out_row = row + (done / 4 * V0 + y) * 4 + done % 4;
-        if (out_row < sizes.m) {
-            UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-                finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, out_row, col + (v * H0 + x) * 4, 0, sums[0][v]);
+        NO_UNROLL for (int v = 0; v < ROW_VECTORS && out_row < sizes.m; v++) {
+            finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, out_row, col + (v * H0 + x) * 4, 0, sums[0][0]);
+            MOVE_LEFT(sums[0]);
         }
         MOVE_ROWS_UP(sums);
     }

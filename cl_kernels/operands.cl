@@ -76,6 +76,7 @@ INLINE SUM read_element(__global const uchar *run, const int index)
 #if RHS_IMAGE
 
 #define RHS_PARAMETER __read_only image2d_t rhs
+#define RHS_KERNEL_PARAMETER RHS_PARAMETER
 #define RHS_ORIGIN (int2)(0, 0)
 #define RHS_DISTANCE(place, pitch) (int2)((int)((place).x / 4), (int)(place).y)
 #define read_image_float read_imagef
@@ -100,7 +101,8 @@ INLINE SUM read_rhs_element(RHS_PARAMETER, const RhsCursor run, const int index)
 
 #else
 
-#define RHS_PARAMETER __global const uchar *restrict rhs
+#define RHS_PARAMETER __global const uchar *rhs  // Oclgrind cannot run an inlined function that has `restrict`
+#define RHS_KERNEL_PARAMETER __global const uchar *restrict rhs
 #define RHS_ORIGIN rhs
 #define RHS_DISTANCE bytes_to
 typedef __global const uchar *RhsCursor;

@@ -9,7 +9,8 @@
 //   LANES                   neighbouring columns in one vector of sums
 //   OUT_ALIGNED             1: n is a multiple of LANES, and the buffers are aligned to whole vectors
 //   BATCH_AXES              batch axes that remain after merging those which broadcast alike
-//   ACTIVATION              the body of a function of `Reals x`
+//   ACTIVATION              the body of a function of `Value x`
+//   ACTIVATION_LANES        lanes in a Value: LANES, or 1
 
 typedef STORED(FORMAT) Element;
 typedef VECTOR(SUM, LANES) Sums;
@@ -19,8 +20,9 @@ typedef VECTOR(REAL, LANES) Reals;
 #define ROW_VECTORS (N0 / LANES)
 #define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
 
-// Rows are finished as they move up through the first. So the epilogue is compiled once and not M0 times,
+// Vectors are finished as they move through the tile's first place. So the epilogue is compiled only once,
 // and no register is indexed by a variable, which would put the whole tile in memory.
+#define MOVE_LEFT(row) UNROLL for (int u = 0; u < ROW_VECTORS - 1; u++) row[u] = row[u + 1]
 #define MOVE_ROWS_UP(tile) EACH_VECTOR(i, v) tile[i][v] = tile[i + 1 < M0 ? i + 1 : i][v]
 
 enum { OF_LHS, OF_RHS, OF_C, OF_ALPHA, OF_BETA, OPERANDS };
@@ -65,16 +67,37 @@ INLINE uint batch_index(const Sizes *sizes, const int operand, uint z)
 
 // Absent arrays are null. A null alpha or beta is 1.
 #define EPILOGUE_PARAMETERS \
-    __global const STORED(C_FORMAT) *restrict c, \
-    __global const REAL *restrict alpha, \
-    __global const REAL *restrict beta, \
-    __global STORED(OUT_FORMAT) *restrict out, \
-    __global STORED(PREACTIVATION_FORMAT) *restrict preactivation
+    __global const STORED(C_FORMAT) *c, \
+    __global const REAL *alpha, \
+    __global const REAL *beta, \
+    __global STORED(OUT_FORMAT) *out, \
+    __global STORED(PREACTIVATION_FORMAT) *preactivation
 #define EPILOGUE_ARGUMENTS c, alpha, beta, out, preactivation
 
-INLINE Reals activate(const Reals x)
+typedef VECTOR(REAL, ACTIVATION_LANES) Value;
+
+INLINE Value activation(const Value x)
 {
     ACTIVATION
+}
+
+// Activates at least the first `count` lanes. A GPU takes them one by one: it gains nothing from vectors,
+// and would need registers for the temporaries of every lane.
+INLINE Reals activate(const Reals x, const int count)
+{
+#if ACTIVATION_LANES == LANES
+    return activation(x);
+#else
+    REAL lanes[LANES];
+    SCATTER(REAL, LANES, x, lanes, 0);
+    NO_UNROLL for (int current = 0; current < count; current++) {
+        REAL value = 0;
+        UNROLL for (int i = 0; i < LANES; i++) value = i == current ? lanes[i] : value;
+        value = activation(value);
+        UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i == current ? value : lanes[i];
+    }
+    return GATHER(REAL, LANES, lanes, 0);
+#endif
 }
 
 // The first `count` elements at `p`, which may be all LANES of them, and zeros after.
@@ -120,6 +143,6 @@ INLINE void finish_vector(EPILOGUE_PARAMETERS, const Sizes *sizes, const uint z,
     if (HAS_PREACTIVATION) {
         STORE_BETWEEN(PREACTIVATION_FORMAT, begin, end, value, preactivation + offset)
     }
-    value = activate(value);
+    value = activate(value, MIN(col + LANES, sizes->n) - col);
     STORE_BETWEEN(OUT_FORMAT, begin, end, value, out + offset)
 }

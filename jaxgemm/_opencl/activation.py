@@ -37,10 +37,10 @@ def activation_body(program: Program | None, dtype: np.dtype) -> str:
     """Statements that return `program` of `x`, a vector of `dtype`, continued as the body of a macro."""
     if program is None:
         return "return x;"
-    mask_type = f"VECTOR({'long' if dtype.itemsize == 8 else 'int'}, LANES)"
+    mask_type = f"VECTOR({'long' if dtype.itemsize == 8 else 'int'}, ACTIVATION_LANES)"
     names = ["x", *(f"t{index}" for index in range(1, len(program.steps)))]
     statements = [
-        f"const {mask_type if step.op in PREDICATES else 'Reals'} {name} = {_expression(step, names, dtype)};"
+        f"const {mask_type if step.op in PREDICATES else 'Value'} {name} = {_expression(step, names, dtype)};"
         for name, step in zip(names[1:], program.steps[1:], strict=True)
     ]
     return "".join(f"\\\n    {statement} " for statement in [*statements, f"return {names[-1]};"]).rstrip()

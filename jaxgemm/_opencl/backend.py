@@ -10,12 +10,10 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxgemm._backend import Choice
-from jaxgemm._errors import UnsupportedError
 from jaxgemm._layout import Layout
 from jaxgemm._opencl import defaults, rules, search
 from jaxgemm._opencl.config import OpenCLConfig, rhs_layout
 from jaxgemm._opencl.job import Job
-from jaxgemm._opencl.programs import BuildError
 from jaxgemm._opencl.runtime import Runtime, open_runtime
 from jaxgemm._opencl.schedule import schedule_addition, schedule_product
 from jaxgemm._opencl.schedule_moves import schedule_rearrangement
@@ -61,9 +59,9 @@ class OpenCLBackend:
             return False
         try:
             self.runtime.build(schedule_product(problem, self.choose(problem).config, description))
-        except (BuildError, UnsupportedError):
+            return _passes_a_trial(self.runtime)
+        except RuntimeError:
             return False
-        return True
 
     def weight_layout(self, k: int, n: int, dtype: np.dtype, config: OpenCLConfig | None = None) -> Layout:
         """The layout in which `prepack` keeps a b of shape (k, n), for products with any m."""
@@ -105,6 +103,16 @@ class OpenCLBackend:
         return jax.pure_callback(
             functools.partial(_run_on_copies, self.runtime, job, results), results, *inputs
         )
+
+
+@functools.lru_cache(maxsize=8)
+def _passes_a_trial(runtime: Runtime) -> bool:
+    """Whether one small product comes out right: nobody has asked for this device, so it has to prove itself."""
+    x = np.arange(64, dtype=np.float32).reshape(8, 8)
+    problem, out = Product(m=8, n=8, k=8, dtype=x.dtype, out_dtype=x.dtype), np.zeros_like(x)
+    config = defaults.default_config(problem, runtime.description)
+    runtime.run(schedule_product(problem, config, runtime.description), [x, x, out])
+    return bool((out == x @ x).all())
 
 
 def _run_in_place(runtime: Runtime, job: Job, _context: object, outputs: list[Any], *inputs: Any) -> None:

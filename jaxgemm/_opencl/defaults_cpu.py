@@ -38,12 +38,12 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
     if is_small and m <= _FEW_ROWS and not problem.transpose_b and (not widened or m * n * k < 64**3):
         yield in_place
     if m <= 4 and not problem.transpose_b:  # b is streamed, 8 rows at a time
-        yield from _blocked(problem, device, 1 if m == 1 else 4, (4 if m == 1 else 2) * lanes, 8, 4, 2048)
+        yield from _blocked(m, 1 if m == 1 else 4, (4 if m == 1 else 2) * lanes, 8, 4, 2048)
     if m <= _FEW_ROWS:
         depth, width = (128, 256) if problem.transpose_b else (32, 1024)
-        yield from _blocked(problem, device, tile.m0, tile.n0, depth, 64 if m <= 64 else _FEW_ROWS, width)
+        yield from _blocked(m, tile.m0, tile.n0, depth, 64 if m <= 64 else _FEW_ROWS, width)
     if widened or problem.in_place:
-        yield from _blocked(problem, device, tile.m0, tile.n0, 128, 192, 256)
+        yield from _blocked(m, tile.m0, tile.n0, 128, 192, 256)
     if problem.transpose_a:
         yield replace(tile, kernel="reshaped", lhs_transpose=True)
     yield replace(tile, m0=m0)
@@ -58,16 +58,11 @@ def packed(dtype: np.dtype, n: int, device: Description) -> OpenCLConfig:
     return OpenCLConfig("reshaped_rhs", m0=m0, n0=n0, k0=4)
 
 
-def _blocked(
-    problem: Product, device: Description, m0: int, n0: int, k0: int, rows: int, cols: int
-) -> Iterator[OpenCLConfig]:
+def _blocked(m: int, m0: int, n0: int, k0: int, rows: int, cols: int) -> Iterator[OpenCLConfig]:
     """Blocks of about this size, then ever smaller ones, for devices with less local memory."""
-    v0 = 1 if problem.m <= min(m0, 4) else ceil_div(rows, m0)
+    v0 = 1 if m <= min(m0, 4) else ceil_div(rows, m0)
     while cols >= n0:
-        blocks = ceil_div(problem.n, cols)
-        if problem.m <= _FEW_ROWS and problem.batch_size < device.compute_units:
-            blocks = ceil_div(blocks, device.compute_units) * device.compute_units  # the same for every core
-        yield OpenCLConfig("native", m0=m0, n0=n0, k0=k0, v0=v0, h0=max(2, ceil_div(problem.n, blocks * n0)))
+        yield OpenCLConfig("native", m0=m0, n0=n0, k0=k0, v0=v0, h0=max(2, ceil_div(cols, n0)))
         cols //= 2
 
 

@@ -13,15 +13,15 @@ import numpy as np
 from jaxgemm._layout import ceil_div
 from jaxgemm._opencl.config import OpenCLConfig
 from jaxgemm._opencl.description import Description
-from jaxgemm._opencl.schedule import sum_type
 from jaxgemm._problem import Product
 
 
 class Row(NamedTuple):
-    """The configs of one architecture for one way of summing."""
+    """The configs of one architecture for one size of element."""
 
     native: OpenCLConfig
-    packed: OpenCLConfig  # for prepacked weights; rows that share an element size share its layout of b
+    transposed: OpenCLConfig  # native, where a or b is transposed
+    packed: OpenCLConfig  # for prepacked weights
     reshaped_from: int | None = None  # with this many rows or more, a is packed too
     reshaped_m0: int = 4
 
@@ -34,33 +34,27 @@ def _packed(m0: int, n0: int, k0: int, h0: int, *, image: bool = False) -> OpenC
     return OpenCLConfig("reshaped_rhs", m0=m0, n0=n0, k0=k0, h0=h0, rhs_interleave=True, rhs_image=image)
 
 
-# Keyed by the bytes of an element and of a sum: f32; f16 or bf16 summed in f32; f16 summed in f16.
+# By the bytes of an element. Half sums get no larger tiles: Mesa gives every half a whole register.
 _MIDGARD = {
-    (4, 4): Row(_native(4, 4, 4), _packed(4, 4, 4, 16), reshaped_from=2),
-    (2, 4): Row(_native(4, 4, 4), _packed(2, 8, 4, 2), reshaped_from=2, reshaped_m0=2),
-    (2, 2): Row(_native(4, 8, 4), _packed(4, 8, 4, 2), reshaped_from=2),
+    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 16), reshaped_from=2),
+    2: Row(_native(2, 8, 4), _native(4, 4, 4), _packed(4, 8, 4, 2), reshaped_from=2),
 }
 _BIFROST = {
-    (4, 4): Row(_native(4, 4, 4), _packed(4, 4, 4, 8, image=True), reshaped_from=256),
-    (2, 4): Row(_native(4, 4, 4), _packed(4, 8, 4, 8), reshaped_from=256),
-    (2, 2): Row(_native(4, 8, 4), _packed(4, 8, 4, 8), reshaped_from=256, reshaped_m0=8),
+    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 8, image=True), 256, reshaped_m0=8),
+    2: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 8), 256),
 }
 _VALHALL = {
-    (4, 4): Row(_native(4, 4, 4), _packed(4, 4, 4, 16, image=True)),
-    (2, 4): Row(_native(4, 8, 4), _packed(4, 8, 4, 16, image=True)),
-    (2, 2): Row(_native(4, 8, 8), _packed(6, 8, 4, 16, image=True)),
+    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(5, 4, 4, 16, image=True), 256, reshaped_m0=8),
+    2: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 16, image=True), 256),
 }
-_DESKTOP = {
-    sizes: Row(_native(4, 4, 4), replace(_packed(8, 8, 4, 8), local_size=(8, 16)))
-    for sizes in ((4, 4), (2, 4), (2, 2))
-}
-_DOUBLES = Row(_native(4, 2, 2), _packed(4, 2, 2, 16))
+_NVIDIA = dict.fromkeys((4, 2), Row(_native(4, 4, 4), _native(4, 4, 4), _packed(8, 8, 4, 8)))
+_DOUBLES = Row(_native(4, 2, 2), _native(4, 2, 2), _packed(4, 2, 2, 16))
 TABLE = {
     "midgard": _MIDGARD,
     "bifrost": _BIFROST,
     "valhall": _VALHALL,
     "fifth_generation": _VALHALL,
-    "nvidia": _DESKTOP,
+    "nvidia": _NVIDIA,
     "gpu": _VALHALL,  # as in Arm's library
 }
 _THROUGH_LOCAL_MEMORY = (
@@ -71,20 +65,19 @@ _THROUGH_LOCAL_MEMORY = (
 
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     """As in Arm's library, a b that is used once is not worth packing."""
-    row = TABLE[device.architecture].get(
-        (problem.dtype.itemsize, sum_type(problem, device).itemsize), _DOUBLES
-    )
+    row = _DOUBLES if problem.acc_dtype.itemsize == 8 else TABLE[device.architecture][problem.dtype.itemsize]
     if problem.b_layout and row.reshaped_from and problem.m >= row.reshaped_from:
         yield replace(row.packed, kernel="reshaped", m0=row.reshaped_m0, lhs_transpose=True)
     if device.architecture == "nvidia" and not problem.b_layout and min(problem.m, problem.n) > 16:
         large, small = _THROUGH_LOCAL_MEMORY
         blocks = ceil_div(problem.m, 128) * ceil_div(problem.n, 128) * problem.batch_size
         yield large if blocks >= device.compute_units and row is not _DOUBLES else small
-    config = row.packed if problem.b_layout else row.native
+    in_place = row.transposed if problem.transpose_a or problem.transpose_b else row.native
+    config = row.packed if problem.b_layout else in_place
     # Heights come in few steps, so that a new m seldom needs a new program.
     m0 = next(rows for rows in (config.m0, 4, 2, 1) if rows <= min(problem.m, config.m0))
-    yield replace(config, m0=m0, local_size=config.local_size if problem.m >= 64 else None)
+    yield replace(config, m0=m0)
 
 
 def packed(dtype: np.dtype, device: Description) -> OpenCLConfig:
-    return TABLE[device.architecture].get((dtype.itemsize, max(4, dtype.itemsize)), _DOUBLES).packed
+    return TABLE[device.architecture].get(dtype.itemsize, _DOUBLES).packed

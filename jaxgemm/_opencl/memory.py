@@ -97,10 +97,10 @@ class Retained:
         self._arrays: dict[tuple[int, int], tuple[weakref.ref[jax.Array], dict[object, cl.Buffer]]] = {}
 
     def add(self, array: jax.Array) -> None:
-        for shard in array.addressable_shards:
-            self._add(array, (shard.data.unsafe_buffer_pointer(), shard.data.nbytes))
+        if len(array.devices()) > 1:
+            return  # its shards are uploaded at every call, like any other operand
+        key = array.unsafe_buffer_pointer(), array.nbytes
 
-    def _add(self, array: jax.Array, key: tuple[int, int]) -> None:
         def forget(owner: "weakref.ref[jax.Array]") -> None:
             if self._arrays.get(key, (None,))[0] is owner:
                 self._arrays.pop(key, None)

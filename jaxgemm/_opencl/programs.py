@@ -18,10 +18,6 @@ _KEPT_IN_MEMORY = 256
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-class BuildError(RuntimeError):
-    """A kernel did not build. The message holds the compiler's log."""
-
-
 class Programs:
     """The built programs of one context. Not thread-safe."""
 
@@ -61,7 +57,7 @@ class Programs:
                 program.build(_OPTIONS, cache_dir=False)  # type: ignore[arg-type]
             cl.Kernel(program, source.kernel)  # some Mali drivers do the real compilation only now
         except cl.Error as error:
-            raise BuildError(f"{source.kernel} failed to build on {self._device.name}:\n{error}") from None
+            raise RuntimeError(f"{source.kernel} failed to build on {self._device.name}:\n{error}") from None
         with contextlib.suppress(OSError, cl.Error):  # without a cache, the next process builds again
             binary = bytes(program.binaries[0])
             path.parent.mkdir(parents=True, exist_ok=True)

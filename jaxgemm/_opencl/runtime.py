@@ -13,7 +13,6 @@ from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.discovery import describe, select_device
 from jaxgemm._opencl.job import Job
 from jaxgemm._opencl.memory import Retained, Transfer
-from jaxgemm._opencl.programs import BuildError
 from jaxgemm._opencl.session import EventError, Session
 
 _runtimes: dict[str | None, "Runtime"] = {}  # by PYOPENCL_CTX
@@ -77,7 +76,7 @@ class Runtime:
             try:
                 self.session.bind(job)
             except cl.Error as error:
-                raise BuildError(self._recover(error)) from None
+                raise RuntimeError(self._recover(error)) from None
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         _refuse_forked_child()

@@ -208,13 +208,17 @@ def _blocked_launch(
         **_product_defines(problem, device, lanes),
     }
     rows, cols = config.m0 * config.v0, config.n0 * config.h0
+    across, down = ceil_div(problem.n, cols), ceil_div(problem.m, rows)
+    if device.is_cpu and problem.flops >= _FLOPS_WORTH_A_THREAD:  # narrower blocks, as many for every core
+        others = down * problem.batch_size
+        across = round_up(across * others, device.compute_units) // others
     return Launch(
         assemble(kernel, defines),
         ("a", "b", *_epilogue_buffers(problem)),
         _sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
-        grid=(ceil_div(problem.n, cols) * group[0], ceil_div(problem.m, rows) * group[1], problem.batch_size),
+        grid=(across * group[0], down * group[1], problem.batch_size),
         group=group,
-        item_work=2 * rows * cols * problem.k // math.prod(group),
+        item_work=2 * min(rows, problem.m) * min(cols, problem.n) * problem.k // math.prod(group) + 1,
     )
 
 
@@ -265,6 +269,7 @@ def _product_defines(problem: Product, device: Description, lanes: int) -> Defin
         "LANES": lanes,
         "OUT_ALIGNED": not device.is_cpu and problem.n % lanes == 0,
         "BATCH_AXES": len(_batch_axes(problem)),
+        "ACTIVATION_LANES": lanes if device.is_cpu or problem.program is None else 1,
         "ACTIVATION": activation_body(problem.program, problem.acc_dtype),
     }
 

@@ -1,0 +1,183 @@
+"""Whatever the driver does, the caller gets a clear error, the next call works, and backend=None computes."""
+
+import shutil
+
+import jax
+import numpy as np
+import pyopencl as cl
+import pytest
+from opencl_harness import F32, check_product, config, disguised, output_of, product, start_python
+
+import jaxgemm
+from jaxgemm._opencl import diagnose, discovery, kernels, programs
+from jaxgemm._opencl import runtime as runtimes
+
+X = np.arange(64, dtype=F32).reshape(8, 8)
+LARGE = np.ones((512, 512), F32)  # enough for backend=None to want a Mali
+NO_DRIVER = "os.environ['PYOPENCL_HOME'] = '/nonexistent'  # hides the PoCL inside pyopencl's wheel\n"
+
+
+class EmptyPlatform:
+    def __init__(self, name):
+        self.name = name
+
+    def get_devices(self):
+        return []
+
+
+def assert_computes(backend, x=X):
+    np.testing.assert_array_equal(jaxgemm.gemm(x, x, backend=backend), x @ x)
+
+
+def assert_refused_and_xla_computes(message):
+    jax.clear_caches()
+    with pytest.raises(jaxgemm.UnsupportedError, match=message):
+        assert_computes("opencl")
+    assert_computes(None)
+
+
+def test_no_driver(tmp_path):
+    code = "import pyopencl\n" + NO_DRIVER + "print(refusal()); multiply(None)"
+    assert "pip install 'jaxgemm[pocl]'" in output_of(start_python(code, OCL_ICD_VENDORS=tmp_path))
+
+
+def test_a_platform_without_devices(opencl, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(runtimes, "_runtimes", {})
+        patch.setattr(cl, "get_platforms", lambda: [EmptyPlatform("Clover")])
+        assert_refused_and_xla_computes("No OpenCL platform has a device.*Clover")
+    assert_computes("opencl")
+
+
+@pytest.mark.parametrize("wanted", ["nonesuch", "0:99999:1", "7777:7777"])
+def test_a_wrong_pyopencl_ctx(opencl, monkeypatch, wanted):
+    with monkeypatch.context() as patch:
+        patch.setenv("PYOPENCL_CTX", wanted)
+        assert_refused_and_xla_computes("PYOPENCL_CTX=.* names no device.*:0' is")
+    assert_computes("opencl")
+
+
+def test_pocl_without_a_linker_is_refused_before_it_aborts(runtime, monkeypatch):
+    if "Portable" not in runtime.description.driver:
+        pytest.skip("the device is not PoCL's")
+    monkeypatch.setattr(runtimes, "_runtimes", {})
+    monkeypatch.setattr(discovery, "platforms", lambda: [runtime.device.platform])
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    assert_refused_and_xla_computes("apt install binutils")
+    assert any("`ld`" in finding for finding in diagnose.diagnose())
+
+
+def test_a_build_failure_shows_the_log(runtime, use, monkeypatch):
+    use(disguised(runtime, "Mali-G610"))
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "_join", lambda name, _: kernels.Source(name, "void f() { no_such_name; }"))
+        with pytest.raises(RuntimeError, match=r"(?s)failed to build on.*no_such_name"):
+            assert_computes("opencl")
+        assert_computes(None, LARGE)
+    assert_computes("opencl")
+
+
+def out_of_resources(*_):
+    raise cl.RuntimeError("clEnqueueNDRangeKernel failed: OUT_OF_RESOURCES")
+
+
+def failed_event(queue, *_):
+    event = cl.UserEvent(queue.context)
+    event.set_status(cl.status_code.OUT_OF_RESOURCES)
+    return event
+
+
+@pytest.mark.parametrize("enqueue", [out_of_resources, failed_event])
+@pytest.mark.parametrize("on_mali", [False, True])
+def test_a_failed_launch(runtime, use, monkeypatch, enqueue, on_mali):
+    use(disguised(runtime, "Mali-G610") if on_mali else runtimes.Runtime(runtime.device, runtime.description))
+    with monkeypatch.context() as patch:
+        patch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"OUT_OF_RESOURCES.*Try smaller"):
+            assert_computes("opencl")
+        assert_computes(None, LARGE)
+    assert_computes("opencl")
+
+
+def test_a_mali_that_cannot_launch_is_never_chosen(runtime, use, monkeypatch):
+    use(disguised(runtime, "Mali-G610"))
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", out_of_resources)
+    assert_computes(None, LARGE)
+
+
+def test_a_working_mali_is_chosen_for_large_work(runtime, use):
+    use(disguised(runtime, "Mali-G610"))
+    if jax.default_backend() != "cpu":
+        pytest.skip("JAX has an accelerator of its own")
+    assert [jaxgemm.explain(jaxgemm.gemm, x, x)[0].backend for x in (X, LARGE)] == ["xla", "opencl"]
+    assert_computes(None, LARGE)
+
+
+def test_a_forked_child_gets_an_error_and_one_core_is_enough(opencl):
+    code = """
+        import signal, warnings
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        step = lambda _, y: jaxgemm.gemm(y, np.eye(8, dtype="float32"), y, beta=0.0, backend="opencl")
+        assert (jax.lax.fori_loop(0, 1000, step, x) == x).all()
+        multiply()
+        warnings.simplefilter("ignore")
+        if os.fork() == 0:
+            signal.alarm(60)
+            for operand in x, x[:4, :4]:  # one compiled before the fork, and one not
+                try:
+                    jaxgemm.gemm(operand, operand, backend="opencl").block_until_ready()
+                except Exception as error:
+                    print("forked after its first use" in str(error), flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
+        multiply()
+    """
+    assert output_of(start_python(code)).split() == ["True", "True"]
+
+
+def test_four_processes_share_a_cache_and_a_fifth_builds_nothing(opencl, tmp_path):
+    folders = {"JAXGEMM_CACHE_DIR": tmp_path / "ours", "POCL_CACHE_DIR": tmp_path / "pocl"}
+    for process in [start_python("multiply()", **folders) for _ in range(4)]:
+        output_of(process)
+    assert [path.suffix for path in (tmp_path / "ours/programs").iterdir()] == [".bin"]
+    code = "from jaxgemm._opencl.programs import Programs; del Programs._compile; multiply()"
+    output_of(start_python(code, **folders | {"POCL_CACHE_DIR": tmp_path / "empty"}))
+
+
+def test_a_home_that_cannot_be_written(opencl, tmp_path):
+    (tmp_path / "file").touch()
+    nowhere = tmp_path / "file" / "home"
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "JAXGEMM_CACHE_DIR"], nowhere)
+    output_of(start_python("multiply(None); multiply()", **folders))
+
+
+def test_a_damaged_binary_is_built_again(runtime, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
+    check_product(disguised(runtime, "Mali-G52"), product(), config("native", 1, 1, 1))
+    (binary,) = (tmp_path / "programs").iterdir()
+    binary.write_bytes(binary.read_bytes()[:200])
+    check_product(disguised(runtime, "Mali-G52"), product(), config("native", 1, 1, 1))
+    monkeypatch.delattr(programs.Programs, "_compile")
+    check_product(disguised(runtime, "Mali-G52"), product(), config("native", 1, 1, 1))
+
+
+def test_the_device_list_marks_the_chosen_device(runtime):
+    (chosen,) = [device for device in diagnose.list_devices() if device.chosen]
+    assert chosen.description == runtime.description
+    assert "f16" in chosen.supports
+
+
+def test_a_missing_gpu_is_explained(monkeypatch, tmp_path):
+    for name in "OCL_ICD_VENDORS", "RUSTICL_ENABLE":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(cl, "get_platforms", lambda: [EmptyPlatform("rusticl")])
+    monkeypatch.setattr(diagnose.os, "access", lambda path, _: "renderD" not in str(path))
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    (tmp_path / "dev/dri/renderD128").touch()
+    findings = " ".join(diagnose.diagnose(tmp_path))
+    for remedy in "has no ICD file", "RUSTICL_ENABLE=panfrost", "`render` group", "its own loader":
+        assert remedy in findings
+
+    (tmp_path / "etc/OpenCL/vendors").mkdir(parents=True)
+    (tmp_path / "etc/OpenCL/vendors/mali.icd").write_text("/nonexistent/libmali.so\n")
+    assert "libmali.so', which does not exist" in " ".join(diagnose.diagnose(tmp_path))
