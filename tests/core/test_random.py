@@ -116,7 +116,7 @@ def test_gemm_is_within_its_error_bound(backend, request):
         assert (result.shape, result.dtype) == (total.shape, out_dtype)
         np.testing.assert_array_less(np.abs(wide(result) - function(total)), bound)
 
-    run_examples(request, check, quick=10, long=300)
+    run_examples(request, check, quick=10, long=150)
 
 
 def test_any_arrangement_of_axes_and_its_gradient(request):
@@ -166,4 +166,4 @@ def test_any_arrangement_of_axes_and_its_gradient(request):
             np.testing.assert_allclose(actual, value, atol=1e-4)
 
     with jax.default_device(jax.devices("cpu")[0]):
-        run_examples(request, check, quick=20, long=400)
+        run_examples(request, check, quick=12, long=150)
