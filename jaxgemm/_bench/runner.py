@@ -100,11 +100,10 @@ def _progress(items: Sequence[Any], stage: str) -> Any:
 class _Trial:
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.functions = {OURS: case.ours} | ({"XLA": case.xla} if case.xla else {})
+        self.functions = {name: jax.jit(f) for name, f in [(OURS, case.ours), ("XLA", case.xla)] if f}
         contenders = {name: Measurement() for name in (*self.functions, *case.libraries)}
         self.result = Result(case.group, case.name, case.flops, case.nbytes, contenders=contenders)
         self.lowered: dict[str, jax.stages.Lowered] = {}
-        self.compiled: dict[str, Callable[..., Any]] = {}
 
     def lower(self) -> None:
         abstract = [operand.abstract for operand in self.case.operands]
@@ -119,14 +118,16 @@ class _Trial:
             if not self.result.ours.failure:
                 with self._attempt(name, is_first_call=True):
                     arguments = self.case.abstract_arguments() if name == OURS else abstract
-                    self.lowered[name] = jax.jit(function).lower(*arguments)
+                    self.lowered[name] = function.lower(*arguments)
 
     def compile(self) -> None:
         """One after the other, the peer first, so that a product that both leave to XLA is autotuned once."""
         while self.lowered:
             name, lowered = self.lowered.popitem()
             with self._attempt(name, is_first_call=True):
-                self.compiled[name] = lowered.compile()
+                # The jitted function finds this in JAX's cache. It is what users call, and what is timed:
+                # a `Compiled` with a host callback is dispatched more slowly.
+                lowered.compile()
 
     def check(self) -> None:
         contenders, inputs = self._bind()
@@ -181,7 +182,7 @@ class _Trial:
                         bound[name] = library(*inputs)
                     else:
                         arguments = self.case.prepare(*inputs) if name == OURS else inputs
-                        bound[name] = _bind_jax(self.compiled[name], arguments)
+                        bound[name] = _bind_jax(self.functions[name], arguments)
         return bound, inputs
 
     @contextlib.contextmanager
