@@ -61,8 +61,8 @@ __kernel __attribute__((reqd_work_group_size(H0, V0, 1)))
 void gemm_local(__global const Element *restrict lhs, __global const Element *restrict rhs,
                 EPILOGUE_PARAMETERS, const Sizes sizes)
 {
-    __local Sums lhs_chunks[2][K0][LOCAL_PITCH(BLOCK_ROWS)];
-    __local Sums rhs_chunks[2][K0][LOCAL_PITCH(BLOCK_COLS)];
+    __local Sums lhs_chunks[2][K0 * LOCAL_PITCH(BLOCK_ROWS)];
+    __local Sums rhs_chunks[2][K0 * LOCAL_PITCH(BLOCK_COLS)];
 
     const uint x = get_local_id(0), y = get_local_id(1), z = get_global_id(2), item = y * H0 + x;
     const uint col = (get_global_id(0) - x) * N0, row = (get_global_id(1) - y) * M0;
@@ -78,18 +78,20 @@ void gemm_local(__global const Element *restrict lhs, __global const Element *re
 
     FETCH_BOTH(sizes.k);
     NO_UNROLL for (int k_left = sizes.k, side = 0; k_left > 0; k_left -= K0, side ^= 1) {
-        deposit(lhs_chunks[side][0], lhs_share, BLOCK_ROWS, LHS_K_FASTEST, item);
-        deposit(rhs_chunks[side][0], rhs_share, BLOCK_COLS, RHS_K_FASTEST, item);
+        deposit(lhs_chunks[side], lhs_share, BLOCK_ROWS, LHS_K_FASTEST, item);
+        deposit(rhs_chunks[side], rhs_share, BLOCK_COLS, RHS_K_FASTEST, item);
         barrier(CLK_LOCAL_MEM_FENCE);
         lhs += K0 * (LHS_K_FASTEST ? 1 : lhs_pitch);
         rhs += K0 * (RHS_K_FASTEST ? 1 : rhs_pitch);
         FETCH_BOTH(k_left - K0);
 
         UNROLL for (int j = 0; j < K0; j++) {
+            __local const Sums *a_row = lhs_chunks[side] + j * LOCAL_PITCH(BLOCK_ROWS);
+            __local const Sums *b_row = rhs_chunks[side] + j * LOCAL_PITCH(BLOCK_COLS);
             SUM a[M0];
             Sums b[ROW_VECTORS];
-            UNROLL for (int i = 0; i < M0; i += 4) SCATTER(SUM, 4, lhs_chunks[side][j][i / 4 * V0 + y], a, i);
-            UNROLL for (int v = 0; v < ROW_VECTORS; v++) b[v] = rhs_chunks[side][j][v * H0 + x];
+            UNROLL for (int i = 0; i < M0; i += 4) SCATTER(SUM, 4, a_row[i / 4 * V0 + y], a, i);
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++) b[v] = b_row[v * H0 + x];
             EACH_VECTOR(i, v) sums[i][v] += a[i] * b[v];
         }
     }

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxgemm._backend import Choice
+from jaxgemm._backend import Choice, Config
 from jaxgemm._layout import Layout
 from jaxgemm._opencl import defaults, rules, search
 from jaxgemm._opencl.config import OpenCLConfig, rhs_layout
@@ -58,7 +58,8 @@ class OpenCLBackend:
         if not defaults.worth_the_trip(problem, description):
             return False
         try:
-            self.runtime.build(schedule_product(problem, self.choose(problem).config, description))
+            config: Config = self.choose(problem).config
+            self.runtime.build(schedule_product(problem, config, description))
             return _passes_a_trial(self.runtime)
         except RuntimeError:
             return False
@@ -107,7 +108,7 @@ class OpenCLBackend:
 
 @functools.lru_cache(maxsize=8)
 def _passes_a_trial(runtime: Runtime) -> bool:
-    """Whether one small product comes out right: nobody has asked for this device, so it has to prove itself."""
+    """Whether one small product comes out right. Nobody asked for this device, so it must prove itself."""
     x = np.arange(64, dtype=np.float32).reshape(8, 8)
     problem, out = Product(m=8, n=8, k=8, dtype=x.dtype, out_dtype=x.dtype), np.zeros_like(x)
     config = defaults.default_config(problem, runtime.description)

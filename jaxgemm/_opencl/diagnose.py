@@ -59,7 +59,7 @@ def _loader_findings(root: Path) -> Iterator[str]:
     redirected = os.environ.get("OCL_ICD_VENDORS")
     vendors = Path(redirected) if redirected else root / "etc/OpenCL/vendors"
     if redirected:
-        yield f"OCL_ICD_VENDORS={redirected} hides the drivers listed in /etc/OpenCL/vendors. Unset it to see them"
+        yield f"OCL_ICD_VENDORS={redirected} hides the drivers in /etc/OpenCL/vendors. Try without it"
     elif not any(vendors.glob("*.icd")):
         yield (
             f"No GPU driver is registered: {vendors} has no ICD file. Install libmali or Mesa's "
@@ -69,7 +69,7 @@ def _loader_findings(root: Path) -> Iterator[str]:
         if not os.access(icd, os.R_OK):
             yield f"{icd} cannot be read. Run `sudo chmod a+r {icd}`"
         elif not _library_exists(library := icd.read_text(errors="replace").strip()):
-            yield f"{icd} names {library!r}, which does not exist. Correct the path, or install the driver again"
+            yield f"{icd} names {library!r}, which does not exist. Correct it, or reinstall the driver"
     if any(Path(cl.__file__).parent.glob(".libs/libOpenCL*")):
         ignored = ", not through OCL_ICD_FILENAMES" if os.environ.get("OCL_ICD_FILENAMES") else ""
         yield (

@@ -1,28 +1,59 @@
 """Finds the OpenCL devices, describes them, and picks one."""
 
+import atexit
+import contextlib
 import ctypes
+import functools
+import importlib
 import os
 import shutil
+import tempfile
 
+import platformdirs
 import pyopencl as cl
 
 from jaxgemm._errors import UnsupportedError
 from jaxgemm._opencl.description import Description
 
-INSTALL_HINT = (
-    "Install an OpenCL driver: `pip install 'jaxgemm[pocl]'` for an x86-64 CPU, `apt install pocl-opencl-icd` "
-    "for any CPU, or for a Mali GPU libmali or Mesa's `mesa-opencl-icd`. `jaxgemm devices` says what is missing"
+_INSTALL_HINT = (
+    "Install an OpenCL driver: `pip install 'jaxgemm[pocl]'` for an x86-64 CPU, "
+    "`apt install pocl-opencl-icd` for any CPU, or for a Mali GPU libmali or Mesa's `mesa-opencl-icd`. "
+    "`jaxgemm devices` says what is missing"
 )
 _IMAGE_PITCH_ALIGNMENT = 0x104A
 
 
 def platforms() -> list[cl.Platform]:
-    # Otherwise PoCL compiles each kernel again at its first launch, outside our cache and our error handling.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    _start_drivers()
+    return _ask_loader()
+
+
+def _ask_loader() -> list[cl.Platform]:
     try:
         return list(cl.get_platforms())
     except cl.Error:  # the loader reports having no driver as an error
         return []
+
+
+@functools.cache
+def _start_drivers() -> None:
+    # Otherwise PoCL compiles each kernel again at its first launch, outside our cache and our error handling.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    with contextlib.suppress(OSError):
+        user_cache = platformdirs.user_cache_path(ensure_exists=True)
+        if os.access(user_cache, os.W_OK):
+            return
+    # Neither PoCL nor pyopencl starts without a cache to write to. Both look for it just once.
+    stand_in = tempfile.mkdtemp(prefix="jaxgemm-")
+    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
+    original = os.environ.get("XDG_CACHE_HOME", "")  # empty means unset
+    os.environ["XDG_CACHE_HOME"] = stand_in
+    try:
+        importlib.import_module("pyopencl.invoker")
+        for platform in _ask_loader():
+            devices_of(platform)
+    finally:
+        os.environ["XDG_CACHE_HOME"] = original
 
 
 def devices_of(platform: cl.Platform) -> list[cl.Device]:
@@ -39,7 +70,7 @@ def select_device() -> cl.Device:
     if not devices:
         names = ", ".join(repr(platform.name) for platform in found)
         what = f"No OpenCL platform has a device (found {names})" if found else "No OpenCL driver was found"
-        raise UnsupportedError(f"{what}. {INSTALL_HINT}")
+        raise UnsupportedError(f"{what}. {_INSTALL_HINT}")
     if wanted := os.environ.get("PYOPENCL_CTX"):
         try:
             devices = cl.choose_devices(interactive=False, answers=wanted.split(":"))

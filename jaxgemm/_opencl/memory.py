@@ -1,8 +1,10 @@
 """How arrays reach a device and come back, and the buffers that are kept between calls."""
 
+import contextlib
 import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -71,18 +73,22 @@ class Staging:
         if not self._mapped and pitch == rows.shape[1]:
             cl.enqueue_copy(self._queue, buffer, rows)
             return
-        flags = cl.map_flags.WRITE_INVALIDATE_REGION
-        mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (len(rows), pitch), np.uint8)
-        with mapped.base:
+        with self._map(buffer, cl.map_flags.WRITE_INVALIDATE_REGION, (len(rows), pitch)) as mapped:
             mapped[:, : rows.shape[1]] = rows
 
     def download(self, buffer: cl.Buffer, out: np.ndarray) -> None:
         if not self._mapped:
             cl.enqueue_copy(self._queue, out, buffer)
             return
-        mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ, 0, out.shape, np.uint8)
-        with mapped.base:
+        with self._map(buffer, cl.map_flags.READ, out.shape) as mapped:
             out[...] = mapped
+
+    @contextlib.contextmanager
+    def _map(self, buffer: cl.Buffer, flags: int, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        mapping: Any = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, shape, np.dtype(np.uint8))
+        array, _event = mapping
+        with array.base:
+            yield array
 
 
 class Retained:

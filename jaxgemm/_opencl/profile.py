@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxgemm._backend import Config
 from jaxgemm._opencl.backend import open_backend
 from jaxgemm._opencl.config import OpenCLConfig
 from jaxgemm._opencl.runtime import Runtime
@@ -19,7 +20,8 @@ def timed_matmul(
     problem = Product(m=m, n=n, k=k, dtype=a.dtype, out_dtype=a.dtype)
     backend = open_backend("cpu")
     device = backend.runtime.description
-    job = schedule_product(problem, backend.choose(problem, config).config, device)
+    chosen: Config = backend.choose(problem, config).config
+    job = schedule_product(problem, chosen, device)
     runtime = Runtime(backend.runtime.device, device, timed=True)
     operands = [np.ascontiguousarray(a), np.ascontiguousarray(b)]
     out = np.empty((m, n), a.dtype)

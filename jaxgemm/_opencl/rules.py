@@ -24,8 +24,8 @@ def check_problem(problem: Problem, device: Description) -> None:
     for name, (shape, dtype) in arrays.items():
         if max(math.prod(shape[:-1]), shape[-1]) > _MAX_SIDE:
             raise UnsupportedError(
-                f"{name} has shape {shape}, but the OpenCL kernels take at most {_MAX_SIDE} columns, and as many "
-                "rows in all. Split it, or use backend='xla'"
+                f"{name} has shape {shape}, but the OpenCL kernels take at most {_MAX_SIDE} columns, "
+                "and as many rows in all. Split it, or use backend='xla'"
             )
         _check_allocation(name, math.prod(shape) * dtype.itemsize, device)
 
@@ -130,7 +130,8 @@ def _check_image(problem: Product, config: OpenCLConfig, device: Description) ->
     if shape[0] > device.max_image_shape[0] or shape[1] > device.max_image_shape[1]:
         raise UnsupportedError(
             f"rhs_image needs an image of width and height {shape}, and the largest on {device.name} is "
-            f"{device.max_image_shape} (CL_DEVICE_IMAGE2D_MAX_WIDTH and _HEIGHT). Change h0, or use rhs_image=False"
+            f"{device.max_image_shape} (CL_DEVICE_IMAGE2D_MAX_WIDTH and _HEIGHT). "
+            "Change h0, or use rhs_image=False"
         )
     padded_row = round_up(b.cols, 4 * device.image_pitch_alignment)
     _check_allocation("b as an image", shape[1] * padded_row * problem.dtype.itemsize, device)
@@ -139,8 +140,8 @@ def _check_image(problem: Product, config: OpenCLConfig, device: Description) ->
 def _check_allocation(name: str, size: int, device: Description) -> None:
     if size > device.max_allocation:
         raise UnsupportedError(
-            f"{name} takes {size} bytes, and the largest allocation on {device.name} is {device.max_allocation} "
-            "(CL_DEVICE_MAX_MEM_ALLOC_SIZE). Split it, or use backend='xla'"
+            f"{name} takes {size} bytes, and the largest allocation on {device.name} is "
+            f"{device.max_allocation} (CL_DEVICE_MAX_MEM_ALLOC_SIZE). Split it, or use backend='xla'"
         )
 
 

@@ -24,19 +24,19 @@ def open_runtime() -> "Runtime":
     """The runtime of the chosen device. Its context is made only when a kernel is needed."""
     global _first_user
     _first_user = _first_user or os.getpid()
-    _refuse_forked_child()
+    refuse_forked_child()
     wanted = os.environ.get("PYOPENCL_CTX")
     with _opening:
         if wanted not in _runtimes:
             try:
                 device = select_device()
                 _runtimes[wanted] = Runtime(device, describe(device))
-            except cl.Error as error:
-                raise UnsupportedError(f"The OpenCL driver fails to describe its device: {error}") from None
+            except (cl.Error, OSError) as error:
+                raise UnsupportedError(f"OpenCL could not be started: {error}") from None
         return _runtimes[wanted]
 
 
-def _refuse_forked_child() -> None:
+def refuse_forked_child() -> None:
     if _first_user not in (None, os.getpid()):
         raise UnsupportedError(
             "OpenCL cannot be used in a process forked after its first use: the driver's threads are gone. "
@@ -71,7 +71,7 @@ class Runtime:
 
     def build(self, job: Job) -> None:
         """Builds the job's kernels now, so that a failure is raised while tracing."""
-        _refuse_forked_child()
+        refuse_forked_child()
         with self._lock:
             try:
                 self.session.bind(job)
@@ -79,7 +79,7 @@ class Runtime:
                 raise RuntimeError(self._recover(error)) from None
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
-        _refuse_forked_child()
+        refuse_forked_child()
         with self._lock:
             try:
                 return self.session.run(job, arrays)
@@ -87,7 +87,7 @@ class Runtime:
                 raise RuntimeError(self._recover(error)) from None
 
     def _recover(self, error: Exception) -> str:
-        """A context that has faulted may stay broken, so the next call gets a new one. Returns the message."""
+        """A faulted context may stay broken, so the next call gets a new one. Returns the message."""
         self._session = None
         self.retained.drop_copies()
         self.has_failed = True

@@ -18,7 +18,7 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
     layout = problem.layout
     if layout is None:
         turn, block, padded = True, (16, 16), (problem.rows, problem.cols)
-        layout_defines = {}
+        layout_defines: dict[str, int] = {}
     else:
         turn = layout.k_fastest == problem.k_first
         lines, k = (problem.cols, problem.rows) if problem.k_first else (problem.rows, problem.cols)
@@ -37,7 +37,7 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
     widest = (8 if turn else 16) if device.is_cpu else min(16 // problem.dtype.itemsize, 8 if turn else 16)
     rows = lanes_dividing(block[0], widest if turn else 4)
     cols = lanes_dividing(block[1], widest)
-    defines = {
+    defines: dict[str, int | str] = {
         "USE_CLANG": device.has_clang_vectors,
         "BITS": _BITS[problem.dtype.itemsize],
         "TILE_ROWS": rows,

@@ -56,7 +56,7 @@ def within_arm_limits(problem: Product, device: Description) -> OpenCLConfig:
 
 
 def candidates(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
-    """The default, then a config of each kind of change in turn, so that a short search still sees them all."""
+    """The default, then each kind of change in turn, so that a short search still sees them all."""
     default = default_config(problem, device)
     families = list(_families(default, device))
     kinds: list[Iterable[OpenCLConfig]] = [

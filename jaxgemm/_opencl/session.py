@@ -51,9 +51,8 @@ class Session:
         timed: bool,
     ) -> None:
         self.context = cl.Context([device])
-        self.queue = cl.CommandQueue(
-            self.context, properties=cl.command_queue_properties.PROFILING_ENABLE * timed
-        )
+        properties: Any = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
+        self.queue = cl.CommandQueue(self.context, properties=properties)
         self.transfer = transfer or choose_transfer(self.queue, description)
         self.programs = Programs(self.context)
         self.staging = Staging(self.queue, self.transfer)
@@ -145,8 +144,9 @@ class Session:
             queue.finish()  # even on Ctrl-C: no kernel may outlive the arrays that it writes
             raise
         for event in events:
-            if (status := event.get_info(_STATUS)) < 0:
-                raise EventError(f"a kernel ended with status {cl.status_code.to_string(status, '%d')}")
+            status: Any = event.get_info(_STATUS)
+            if status < 0:
+                raise EventError(f"a kernel ended with status {cl.status_code.to_string(status, '%d')}")  # type: ignore[operator]
         return events
 
     def _stage(
@@ -166,7 +166,7 @@ class Session:
         return upload(borrow(size)) if buffer is None else buffer
 
     def _image_over(self, buffer: cl.Buffer, view: ImageView) -> cl.Image:
-        descriptor = cl.ImageDescriptor()
+        descriptor: Any = cl.ImageDescriptor()
         descriptor.image_type = cl.mem_object_type.IMAGE2D
         descriptor.shape = view.cols // 4, view.rows
         descriptor.pitches = view.pitch * view.dtype.itemsize, 0

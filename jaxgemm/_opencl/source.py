@@ -16,7 +16,7 @@ def kernel_source(problem: Product, config: OpenCLConfig | None, gpu: str) -> st
     check_config(problem, config, device)
     launch = schedule_product(problem, config, device).launches[-1]
     return (
-        f"// {problem.dtype} product with m={problem.m}, n={problem.n}, k={problem.k} on Mali-{device.mali_model}\n"
+        f"// {problem.dtype}, m={problem.m}, n={problem.n}, k={problem.k}, on Mali-{device.mali_model}\n"
         f"// {config}\n"
         f"// Work items {launch.grid}, rounded up to work-groups of {launch.group}\n\n{launch.source.text}"
     )

@@ -14,7 +14,6 @@ from jaxgemm._opencl import runtime as runtimes
 
 X = np.arange(64, dtype=F32).reshape(8, 8)
 LARGE = np.ones((512, 512), F32)  # enough for backend=None to want a Mali
-NO_DRIVER = "os.environ['PYOPENCL_HOME'] = '/nonexistent'  # hides the PoCL inside pyopencl's wheel\n"
 
 
 class EmptyPlatform:
@@ -37,7 +36,12 @@ def assert_refused_and_xla_computes(message):
 
 
 def test_no_driver(tmp_path):
-    code = "import pyopencl\n" + NO_DRIVER + "print(refusal()); multiply(None)"
+    code = """
+        import pyopencl
+        os.environ["PYOPENCL_HOME"] = os.environ["OCL_ICD_VENDORS"]  # hides the PoCL inside pyopencl's folder
+        print(refusal())
+        multiply(None)
+    """
     assert "pip install 'jaxgemm[pocl]'" in output_of(start_python(code, OCL_ICD_VENDORS=tmp_path))
 
 
@@ -120,10 +124,11 @@ def test_a_forked_child_gets_an_error_and_one_core_is_enough(opencl):
         step = lambda _, y: jaxgemm.gemm(y, np.eye(8, dtype="float32"), y, beta=0.0, backend="opencl")
         assert (jax.lax.fori_loop(0, 1000, step, x) == x).all()
         multiply()
+        new_shape = jax.numpy.ones((4, 4)).block_until_ready()
         warnings.simplefilter("ignore")
         if os.fork() == 0:
-            signal.alarm(60)
-            for operand in x, x[:4, :4]:  # one compiled before the fork, and one not
+            signal.alarm(20)
+            for operand in x, new_shape:  # one compiled before the fork, and one not
                 try:
                     jaxgemm.gemm(operand, operand, backend="opencl").block_until_ready()
                 except Exception as error:

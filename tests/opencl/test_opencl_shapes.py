@@ -7,7 +7,7 @@ import pytest
 from opencl_harness import F32, check_product, config, product
 
 SETS = json.loads((Path(__file__).parent / "arm_shapes.json").read_text())["sets"]
-# These pad both operands, so that two programs of each serve every shape.
+# This pads both operands, so that the small shapes do not each need a program of their own.
 RESHAPED = config("reshaped", 4, 8, 4, lhs_transpose=True)
 
 
