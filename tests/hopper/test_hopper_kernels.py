@@ -56,6 +56,10 @@ CASES = {
         {"m": 70, "n": 33, "k": 301, "kind": "tf32", "activation": "silu", "c": (1, 33), "alpha_batch": ()},
         config(64, 64, splits=3),
     ),
+    "TF32, b flipped in the kernel": (
+        {"m": 140, "n": 150, "k": 130, "kind": "tf32"},
+        config(128, 128, ping_pong=True, flip_b=True),
+    ),
     "exact f32": ({"m": 72, "n": 40, "k": 128, "kind": "f32", "transposes": "nt"}, config(128, 64)),
 }
 

@@ -13,6 +13,7 @@ _ALLOWED = {
     "splits": range(1, 257),
     "turns": range(1025),
     "ping_pong": (False, True),
+    "flip_b": (False, True),
 }
 
 
@@ -25,6 +26,7 @@ class HopperConfig:
     depth: int = 1  # swizzle-wide blocks of k in one pipeline stage
     stages: int = 4  # stages that get shared memory before the epilogue gets more than its minimum
     ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of a part of each tile
+    flip_b: bool = False  # an f32 b is transposed in shared memory, instead of by a pass of its own
     cluster_m: int = 1  # blocks along m that share each load of b
     cluster_n: int = 1  # blocks along n that share each load of a
     group: int = 8  # tiles along m that are visited before moving along n, for reuse in L2

@@ -15,12 +15,14 @@ from jaxgemm._problem import Product
 
 WGMMA_ROWS = 64
 SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
+SQUARE = SWIZZLE // 4  # the side of the f32 squares that `flip_b` transposes
+FLIPPED_COLS = 4 * SQUARE  # one for each warp
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
 _SHARED_BYTES = 227 * 1024 - 1024  # the last kilobyte holds the barriers
 _SHARED_ALIGNMENT = 1024
 _MAX_STAGES = 16
 _CONSUMERS_BY_TILE_M = {64: 1, 128: 2, 192: 3, 256: 2}
-PRODUCER_REGISTERS = 40
+PRODUCER_REGISTERS, FLIPPER_REGISTERS = 40, 56
 _SPARE_REGISTERS = 32  # what a consumer thread needs beside its sums
 
 
@@ -72,6 +74,10 @@ class Geometry:
         return self.problem.transpose_b or self.dtype.itemsize == 4
 
     @property
+    def flips_b(self) -> bool:
+        return self.config.flip_b and self.dtype.itemsize == 4 and not self.problem.transpose_b
+
+    @property
     def block_k(self) -> int:
         return SWIZZLE // self.dtype.itemsize
 
@@ -85,10 +91,10 @@ class Geometry:
             padded_lines = _whole_tiles(aligned_row(lines, itemsize), self.block_k)
             return Factor((_whole_tiles(problem.k, 8), padded_lines), turned=False)
 
-        return (
-            factor(problem.m, self.a_k_minor, not problem.transpose_a),
-            factor(problem.n, self.b_k_minor, problem.transpose_b),
-        )
+        a = factor(problem.m, self.a_k_minor, not problem.transpose_a)
+        if self.flips_b:
+            return a, Factor((problem.k, aligned_row(problem.n, itemsize)), turned=False)
+        return a, factor(problem.n, self.b_k_minor, problem.transpose_b)
 
     # Work.
 
@@ -107,7 +113,8 @@ class Geometry:
     @property
     def consumer_registers(self) -> int:
         """All warpgroups share 512 registers for each of their 128 threads, in units of 8."""
-        return min(232, (512 - PRODUCER_REGISTERS) // self.consumers // 8 * 8)
+        free = 512 - PRODUCER_REGISTERS - self.flips_b * FLIPPER_REGISTERS
+        return min(232, free // self.consumers // 8 * 8)
 
     @property
     def cluster_size(self) -> int:
@@ -224,6 +231,10 @@ class Geometry:
         registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
         if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
             return f"its sums need {registers} registers a thread, and at most {most} fit"
+        if self.consumers == 3 and config.tile_n > 192:
+            return "with four warpgroups, one wgmma must fit in the 128 registers that a thread starts with"
+        if self.flips_b and (config.tile_n != FLIPPED_COLS or self.consumers != 2):
+            return f"flip_b needs two consumers and tile_n={FLIPPED_COLS}"
         if not self.b_k_minor and config.tile_n % self.block_k:
             return (
                 f"tile_n={config.tile_n} must be a multiple of {self.block_k} unless b is transposed or f32"

@@ -24,6 +24,7 @@ _DRIFT = 1.15  # over many turns blocks fall out of step, and L2 serves fewer of
 _STORE_BYTE = 1.35 / (128 * 256 * 2)
 _PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
 _PROMOTION = 0.5 / (128 * 192)  # exact f32 empties its accumulators in each segment
+_FLIP, _FLIP_CONTENTION = 0.58, 0.11  # a block: the flip alone, and what it takes from wgmma
 _CACHED_BYTES = 12 << 20  # an operand this small stays in L2 whatever the order of the tiles
 
 _TILES = (
@@ -81,6 +82,8 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
     turns = ceil_div(geometry.tiles, max(1, cores // geometry.cluster_size))
     rows = geometry.loaded_rows / config.cluster_n + config.tile_n / config.cluster_m
     block = _slower(_MULTIPLY * elements, _LOAD_ROW * rows * (_DRIFT if turns > 2 else 1))
+    if geometry.flips_b:
+        block = max(_FLIP, block + _FLIP_CONTENTION)
     main_loop = (
         geometry.steps * config.depth * block + geometry.exact * geometry.segments * _PROMOTION * elements
     )
@@ -137,7 +140,9 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
 @functools.lru_cache(maxsize=1024)
 def ranked_configs(problem: Product, cores: int) -> tuple[HopperConfig, ...]:
     """The configs that fit, the fastest by the model first."""
-    geometries = [Geometry(problem, config) for config in dict.fromkeys(_configs(problem, cores))]
+    configs = list(dict.fromkeys(_configs(problem, cores)))
+    flipping = (Geometry(problem, replace(config, flip_b=True)) for config in configs)
+    geometries = [Geometry(problem, config) for config in configs] + [g for g in flipping if g.flips_b]
     fitting = (geometry for geometry in geometries if geometry.misfit() is None)
     return tuple(geometry.config for geometry in sorted(fitting, key=lambda g: estimated_time(g, cores)))
 

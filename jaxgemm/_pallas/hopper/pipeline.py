@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._pallas.hopper import exact
-from jaxgemm._pallas.hopper.geometry import SWIZZLE, Geometry
+from jaxgemm._pallas.hopper.flip import flip_squares
+from jaxgemm._pallas.hopper.geometry import SQUARE, SWIZZLE, Geometry
 from jaxgemm._pallas.hopper.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
 
@@ -31,23 +32,34 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     config = geometry.config
     # A waiter must see every phase of a barrier, so consumers that take turns need a set each.
     sets = 2 if config.ping_pong else 1
-    return {
+    copies = (1 + (config.tile_n // SQUARE if geometry.flips_b else 1)) * config.depth
+    types = {
         "a_ring": _ring(geometry, config.tile_m, geometry.a_k_minor, interpret),
         "b_ring": _ring(geometry, config.tile_n, geometry.b_k_minor, interpret),
-        "filled": plgpu.Barrier(num_arrivals=2 * config.depth, num_barriers=sets * geometry.stages),
+        "filled": plgpu.Barrier(
+            num_arrivals=1 if geometry.flips_b else copies, num_barriers=sets * geometry.stages
+        ),
         "emptied": plgpu.ClusterBarrier(
             collective_axes=(CLUSTER_AXIS,),
             num_arrivals=geometry.consumers_per_tile,
             num_barriers=geometry.stages,
         ),
     }
+    if geometry.flips_b:
+        types["landed"] = plgpu.Barrier(num_arrivals=copies, num_barriers=geometry.stages)
+    return types
 
 
 class Pipeline:
-    """Steps are numbered through all of a block's turns; step s uses stage `s % stages`."""
+    """Steps are numbered through all of a block's turns; step s uses stage `s % stages`.
 
-    def __init__(self, geometry: Geometry, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref) -> None:
-        self.geometry, self.filled, self.emptied = geometry, filled, emptied
+    A stage is `filled`, then `emptied`. If b must be flipped, it has only `landed` until that is done.
+    """
+
+    def __init__(
+        self, geometry: Geometry, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref, landed: Ref = None
+    ) -> None:
+        self.geometry, self.filled, self.emptied, self.landed = geometry, filled, emptied, landed
         views = list(a_ring), list(b_ring)
         self.destinations, self.sources = [view[0] for view in views], [view[-1] for view in views]
         self.steps_per_tile = geometry.steps
@@ -78,7 +90,8 @@ class Pipeline:
                 in_use = turn * self.steps_per_tile + i >= geometry.stages
                 pl.when(in_use)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
                 k = (first_k_step + k_step) * geometry.step_k
-                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, self._filled(turn, stage))
+                done = self.landed.at[stage] if geometry.flips_b else self._filled(turn, stage)
+                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, done)
                 return self._next(stage)
 
             return lax.fori_loop(0, self.steps_per_tile, load_step, stage)
@@ -90,9 +103,7 @@ class Pipeline:
         def _(stage: jax.Array) -> None:
             plgpu.barrier_wait(self.emptied.at[stage])
 
-    def _load(
-        self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, filled: Ref
-    ) -> None:
+    def _load(self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, done: Ref) -> None:
         geometry, config = self.geometry, self.geometry.config
         rows, cols = pl.ds(tile.row, geometry.loaded_rows), pl.ds(tile.col, config.tile_n)
         for block in range(config.depth):
@@ -101,15 +112,36 @@ class Pipeline:
             plgpu.copy_gmem_to_smem(
                 a_gmem.at[rows, ks] if geometry.a_k_minor else a_gmem.at[ks, rows],
                 a_smem.at[: geometry.loaded_rows] if geometry.a_k_minor else a_smem,
-                filled,
+                done,
                 collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
             )
-            plgpu.copy_gmem_to_smem(
-                b_gmem.at[cols, ks] if geometry.b_k_minor else b_gmem.at[ks, cols],
-                b_smem,
-                filled,
-                collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None,
-            )
+            if geometry.flips_b:
+                copies = [
+                    (b_gmem.at[ks, pl.ds(tile.col + j, SQUARE)], b_smem.at[j : j + SQUARE])
+                    for j in range(0, config.tile_n, SQUARE)
+                ]
+            else:
+                copies = [(b_gmem.at[cols, ks] if geometry.b_k_minor else b_gmem.at[ks, cols], b_smem)]
+            for source, destination in copies:
+                plgpu.copy_gmem_to_smem(
+                    source, destination, done, collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None
+                )
+
+    def flip(self, schedule: Schedule, *, interpret: bool) -> None:
+        depth = self.geometry.config.depth
+
+        def flip_tile(turn: jax.Array, stage: jax.Array) -> jax.Array:
+            def flip_step(_: jax.Array, stage: jax.Array) -> jax.Array:
+                plgpu.barrier_wait(self.landed.at[stage])
+                for block in range(depth):
+                    flip_squares(self.destinations[1].at[stage * depth + block], interpret=interpret)
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(self._filled(turn, stage))
+                return self._next(stage)
+
+            return lax.fori_loop(0, self.steps_per_tile, flip_step, stage)
+
+        lax.fori_loop(0, schedule.turns, flip_tile, jnp.int32(0))
 
     def multiply(self, turn: jax.Array, first_row: jax.Array | int) -> jax.Array:
         """The f32 sums of a consumer's rows of the tile of this turn."""

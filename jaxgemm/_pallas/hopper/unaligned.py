@@ -15,18 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
-from jaxgemm._pallas.hopper.mosaic import READ_ONLY_REF, Ref, Swizzle
-
-_THREADS = 128
-
-
-def _index(value: Any) -> Any:
-    index = ir.IndexType.get()
-    return mgpu.c(value, index) if isinstance(value, int) else arith.index_cast(index, value)
+from jaxgemm._pallas.hopper.mosaic import READ_ONLY_REF, THREADS, Ref, Swizzle, index, thread_position
 
 
 def _below(value: Any, limit: int) -> Any:
-    return arith.cmpi(arith.CmpIPredicate.ult, value, _index(limit))
+    return arith.cmpi(arith.CmpIPredicate.ult, value, index(limit))
 
 
 def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array) -> None:
@@ -40,21 +33,20 @@ def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: ja
         arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), scalar, scalar, scalar)
     )
     def store(_: Any, source: Any, target: Any, *position: Any) -> None:
-        matrix, row, col = (_index(x.registers.item()) for x in position)
-        thread = arith.remui(_index(mgpu.thread_idx()), _index(_THREADS))
-        j = arith.remui(thread, _index(cols))
+        matrix, row, col = (index(x.registers.item()) for x in position)
+        part, j = thread_position(cols)
         # A thread takes whole groups of 8 rows, the period of the swizzle, so its pattern is static.
-        share = rows * cols // _THREADS
-        first = arith.muli(arith.divui(thread, _index(cols)), _index(share))
+        share = rows * cols // THREADS
+        first = arith.muli(part, index(share))
         values = []
         for i in range(share):
             flipped = (i * swizzle // 128) % (swizzle // 16) * (16 // itemsize)
-            values.append(memref.load(source, [arith.addi(first, _index(i)), arith.xori(j, _index(flipped))]))
+            values.append(memref.load(source, [arith.addi(first, index(i)), arith.xori(j, index(flipped))]))
         row, col = arith.addi(row, first), arith.addi(col, j)
 
         def store_rows(checked: bool) -> None:
             for i, value in enumerate(values):
-                target_row = arith.addi(row, _index(i))
+                target_row = arith.addi(row, index(i))
                 if checked:
                     with mgpu.when(_below(target_row, gmem.shape[1])):
                         memref.store(value, target, [matrix, target_row, col])
@@ -80,7 +72,7 @@ def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> ja
         values = np.empty_like(offsets.registers)
         for i, offset in np.ndenumerate(offsets.registers):
             register = ir.VectorType.get(offset.type.shape, source.type.element_type)
-            values[i] = vector.load(register, source, [_index(_first(offset))], alignment=_bytes(register))
+            values[i] = vector.load(register, source, [index(_first(offset))], alignment=_bytes(register))
         return mgpu.FragmentedArray(
             _registers=values, _layout=offsets.layout, _is_signed=mgpu.utils.is_signed(gmem.dtype)
         )
@@ -91,7 +83,7 @@ def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> ja
 def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, interpret: bool) -> None:
     """`gmem[offsets] = values`, skipping negative offsets. Registers are as for `gather`."""
     if interpret:
-        width = values.size // _THREADS // math.prod(layout.to_mgpu().registers_shape(values.shape))
+        width = values.size // THREADS // math.prod(layout.to_mgpu().registers_shape(values.shape))
         starts, registers = offsets.reshape(-1, width)[:, 0], values.reshape(-1, width)
 
         @pl.loop(0, starts.size)
@@ -105,7 +97,7 @@ def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, in
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
     def store(_: Any, target: Any, offsets: Any, values: Any) -> None:
         for offset, value in zip(offsets.registers.flat, values.registers.flat, strict=True):
-            start = _index(_first(offset))
+            start = index(_first(offset))
             with mgpu.when(_below(start, gmem.shape[0])):
                 vector.store(value, target, [start], alignment=_bytes(value.type))
 
