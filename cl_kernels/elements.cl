@@ -17,11 +17,11 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-// Mesa inlines everything itself, and leaves private arrays in memory if Clang has done so first.
-#if USE_CLANG && !defined(__x86_64__) && !defined(__aarch64__)
-#define INLINE static inline
-#else
+// Only where it is needed: Mesa leaves private arrays in memory if Clang has inlined the functions first.
+#if defined(__x86_64__) || defined(__aarch64__) || defined(__NV_CL_C_VERSION)
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline
 #endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

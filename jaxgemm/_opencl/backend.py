@@ -1,6 +1,8 @@
 """The OpenCL backend: chooses a config, schedules the launches, and runs them in a host callback."""
 
+import atexit
 import functools
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -97,6 +99,7 @@ class OpenCLBackend:
         self, job: Job, inputs: list[jax.Array], shape: Shape, dtypes: Sequence[np.dtype]
     ) -> list[jax.Array]:
         self.runtime.build(job)
+        _wait_for_calls_at_exit(self.platform)
         results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
         if self.platform == "cpu":
             return buffer_callback(functools.partial(_run_in_place, self.runtime, job), results)(*inputs)
@@ -114,6 +117,21 @@ def _passes_a_trial(runtime: Runtime) -> bool:
     config = defaults.default_config(problem, runtime.description)
     runtime.run(schedule_product(problem, config, runtime.description), [x, x, out])
     return bool((out == x @ x).all())
+
+
+@functools.cache
+def _wait_for_calls_at_exit(platform: str) -> None:
+    """A callback that starts while Python is shutting down aborts or hangs the process."""
+    process = os.getpid()
+
+    def wait() -> None:
+        if os.getpid() != process:
+            return
+        # A device runs computations in order, but for ones so small that they are run on the spot.
+        for device in jax.local_devices(backend="cpu" if platform == "cpu" else None):
+            jax.lax.neg(jax.device_put(np.zeros(1 << 16, np.float32), device)).block_until_ready()
+
+    atexit.register(wait)
 
 
 def _run_in_place(runtime: Runtime, job: Job, _context: object, outputs: list[Any], *inputs: Any) -> None:

@@ -140,6 +140,16 @@ def test_a_forked_child_gets_an_error_and_one_core_is_enough(opencl):
     assert output_of(start_python(code)).split() == ["True", "True"]
 
 
+def test_exit_with_calls_in_flight(opencl):
+    code = """
+        slow = jax.jit(lambda y: y @ y @ y)
+        ours = jax.jit(lambda y: jaxgemm.gemm(y[:8, :8], x, backend="opencl"))
+        for _ in range(6):
+            ours(slow(jax.numpy.ones((1024, 1024))))
+    """
+    assert output_of(start_python(code)) == ""
+
+
 def test_four_processes_share_a_cache_and_a_fifth_builds_nothing(opencl, tmp_path):
     folders = {"JAXGEMM_CACHE_DIR": tmp_path / "ours", "POCL_CACHE_DIR": tmp_path / "pocl"}
     for process in [start_python("multiply()", **folders) for _ in range(4)]:
