@@ -34,10 +34,14 @@ class Request:
             implied = _backend_of(config)
             if backend not in (None, implied):
                 raise ValueError(f"{config} is for backend {implied!r}, but backend={backend!r} was given.")
-            return cls(implied, config, strict)
+            backend = implied
         if backend is None:
             return cls(_environment_backend(), strict=False)
-        return cls(backend, strict=strict)
+        if backend == "opencl" and strict:
+            from jaxgemm._opencl.runtime import refuse_forked_child
+
+            refuse_forked_child()  # before any JAX operation, which would wait for threads that are gone
+        return cls(backend, config, strict)
 
     @property
     def must_use_kernel(self) -> bool:

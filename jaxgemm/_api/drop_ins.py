@@ -36,13 +36,14 @@ def matmul(
     backend: str | None = None,
 ) -> jax.Array:
     """As `jnp.matmul`. With `backend=None`, what the kernels do not cover (integers, complex) goes to XLA."""
+    request = Request.parse(backend)
     a, b = factor("a", a, 1), factor("b", b, 1)
     _checks.product_shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
     out_dtype = _checks.result_type(a, b) if preferred_element_type is None else preferred_element_type
     weak_type = preferred_element_type is None and all(getattr(x, "weak_type", False) for x in (a, b))
     return _product(
-        jnp.matmul, a, b, label_matrices(a, b), _checks.canonical(out_dtype), weak_type, options, backend
+        jnp.matmul, a, b, label_matrices(a, b), _checks.canonical(out_dtype), weak_type, options, request
     )
 
 
@@ -58,6 +59,7 @@ def dot_general(
     backend: str | None = None,
 ) -> jax.Array:
     """As `lax.dot_general`. With `backend=None`, what the kernels do not cover goes to XLA."""
+    request = Request.parse(backend)
     lhs, rhs = factor("lhs", lhs, 0), factor("rhs", rhs, 0)
     numbers = tuple(
         tuple(tuple(np.atleast_1d(axes).astype(int).tolist()) for axes in pair) for pair in dimension_numbers
@@ -69,7 +71,7 @@ def dot_general(
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
     on_xla = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
     return _product(
-        on_xla, lhs, rhs, label_dot(lhs, rhs, numbers), result.dtype, result.weak_type, options, backend
+        on_xla, lhs, rhs, label_dot(lhs, rhs, numbers), result.dtype, result.weak_type, options, request
     )
 
 
@@ -110,9 +112,8 @@ def _product(
     out_dtype: np.dtype,
     weak_type: bool,
     options: dict[str, Any],
-    backend: str | None,
+    request: Request,
 ) -> jax.Array:
-    request = Request.parse(backend)
     if why := beyond_kernels(a, b, out_dtype, options):
         _plan.plan_without_kernel(why, request)
         return on_xla(unpacked(a), unpacked(b), **options)

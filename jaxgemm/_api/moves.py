@@ -14,13 +14,15 @@ from jaxgemm._problem import accumulator_type
 
 def matrix_add(a: ArrayLike, b: ArrayLike, *, beta: ArrayLike = 1.0, backend: str | None = None) -> jax.Array:
     """`a + beta * b` for floats of equal shape, rounded once. With beta = 0, b cannot reach the result."""
+    request = Request.parse(backend)
     a, b = _checks.summands(a, b)
-    return add(a, b, _checks.scalar("beta", beta, accumulator_type(a.dtype)), Request.parse(backend))
+    return add(a, b, _checks.scalar("beta", beta, accumulator_type(a.dtype)), request)
 
 
 def transpose(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
     """Swaps the last two axes, moving elements bit for bit."""
-    return rearrange(_checks.array("x", x, 2), None, True, Request.parse(backend))
+    request = Request.parse(backend)
+    return rearrange(_checks.array("x", x, 2), None, True, request)
 
 
 def transpose_1xw(x: ArrayLike, w: int | None = None, *, backend: str | None = None) -> jax.Array:
@@ -28,8 +30,9 @@ def transpose_1xw(x: ArrayLike, w: int | None = None, *, backend: str | None = N
 
     `out[j // w, i * w + j % w] = x[i, j]`, padded with zeros.
     """
+    request = Request.parse(backend)
     x = _checks.array("x", x, 2)
-    return _pack(x, _checks.layout_1xw(w, x.dtype), True, backend)
+    return _pack(x, _checks.layout_1xw(w, x.dtype), True, request)
 
 
 def interleave_4x4(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
@@ -37,7 +40,8 @@ def interleave_4x4(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
 
     `out[i // 4, 4 * j + i % 4] = x[i, j]`, padded with zeros.
     """
-    return _pack(_checks.array("x", x, 2), _checks.LAYOUT_4X4, False, backend)
+    request = Request.parse(backend)
+    return _pack(_checks.array("x", x, 2), _checks.LAYOUT_4X4, False, request)
 
 
 def reshape_lhs(
@@ -54,8 +58,9 @@ def reshape_lhs(
 
     `transpose` stores each block by columns; `interleave` makes the v0 blocks take turns.
     """
+    request = Request.parse(backend)
     return _pack(
-        _checks.array("a", a, 2), _checks.lhs_layout(m0, k0, v0, transpose, interleave), False, backend
+        _checks.array("a", a, 2), _checks.lhs_layout(m0, k0, v0, transpose, interleave), False, request
     )
 
 
@@ -73,11 +78,12 @@ def reshape_rhs(
 
     `transpose` stores each block by columns; `interleave` makes the h0 blocks take turns.
     """
+    request = Request.parse(backend)
     return _pack(
-        _checks.array("b", b, 2), _checks.rhs_layout(n0, k0, h0, transpose, interleave), True, backend
+        _checks.array("b", b, 2), _checks.rhs_layout(n0, k0, h0, transpose, interleave), True, request
     )
 
 
-def _pack(x: jax.Array, layout: Layout, k_first: bool, backend: str | None) -> jax.Array:
+def _pack(x: jax.Array, layout: Layout, k_first: bool, request: Request) -> jax.Array:
     lines, k = x.shape[-2:][:: -1 if k_first else 1]
-    return rearrange(x, Packing(layout, lines, k), k_first, Request.parse(backend))
+    return rearrange(x, Packing(layout, lines, k), k_first, request)

@@ -53,11 +53,12 @@ def gemm(
     Raises:
         UnsupportedError: if the named backend cannot do this here.
     """
+    request = Request.parse(backend, config)
     return _gemm(
         factor("a", a, 2),
         factor("b", b, 2),
         c,
-        Request.parse(backend, config),
+        request,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         precision=precision,
@@ -92,17 +93,18 @@ def gemm_reshaped(
     """
     if not isinstance(config, OpenCLConfig):
         raise TypeError(f"config must be the OpenCLConfig that describes the layouts, not {config!r}.")
+    if backend is None and _plan.is_present("opencl"):
+        backend = "opencl"
+    request = Request.parse(backend, config if backend == "opencl" else None)
     m, n, k = (_checks.integer(name, size, 0) for name, size in (("m", m), ("n", n), ("k", k)))
     a_layout, b_layout = lhs_layout(config), rhs_layout(config)
     lhs = _checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
     rhs = _checks.reshaped_operand("rhs", rhs, b_layout, n, k, k_first=True)
-    if backend is None and _plan.is_present("opencl"):
-        backend = "opencl"
     return _gemm(
         Packed(lhs, Packing(a_layout, m, k) if a_layout else None, True),
         Packed(rhs, Packing(b_layout, n, k) if b_layout else None, False),
         c,
-        Request.parse(backend, config if backend == "opencl" else None),
+        request,
         acc_dtype=acc_dtype,
         out_dtype=out_dtype,
         alpha=alpha,

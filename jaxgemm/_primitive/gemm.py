@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
@@ -60,6 +61,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Gemm) -> tuple[
     dy = dz = functools.reduce(jnp.add, terms)
     if op.activation:
         assert op.activation.function is not None
+        if op.cotangent_dtype == op.out_dtype == jnp.bfloat16:
+            # Transposed, this rounds z's cotangent once for the products and the bias alike. Without the
+            # barrier XLA also writes it out in f32. f16 is left alone: its tangents could overflow.
+            dz = lax.optimization_barrier(dz.astype(op.out_dtype)).astype(acc_dtype)
         _, dy = jax.jvp(op.activation.function, (results[1].astype(acc_dtype),), (dz,))
     dtypes = op.result_dtypes
     return results[: len(dtypes)], [t.astype(dtype) for t, dtype in zip((dy, dz), dtypes, strict=False)]

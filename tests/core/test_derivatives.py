@@ -122,7 +122,7 @@ def test_training_runs_three_products_and_copies_nothing(kernels):
     assert forward.fused
     assert [plan._problem.dtype for plan in plans] == ["bfloat16"] * 3
     assert sorted(plan.product[-2:] for plan in backward) == ["NT", "TN"]
-    assert "transpose" not in xla_operations(step, *args)
+    assert {"transpose", "optimization_barrier"} & xla_operations(step, *args) == {"optimization_barrier"}
     expected = jax.value_and_grad(loss_of(functools.partial(reference.gemm, activation="gelu")), (0, 1, 2))
     assert_close(jax.jit(step)(*args)[1], jax.jit(expected)(*args)[1], 2.0**-5)
 

@@ -9,7 +9,7 @@ import pytest
 from float64_oracle import assert_close, normal, wide
 
 import jaxgemm
-from jaxgemm import OpenCLConfig
+from jaxgemm import OpenCLConfig, UnsupportedError
 
 A, B = normal((13, 21), (21, 33))
 CONFIG = OpenCLConfig("reshaped_rhs", m0=4, n0=4, k0=4)

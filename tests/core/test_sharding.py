@@ -164,3 +164,11 @@ def test_accelerate_on_a_mesh(kernels, axis_type):
         (plan,) = jaxgemm.explain(fast, *args)
         assert (plan.backend, plan.fused, plan.product.split()[0]) == (kernels, True, "32x16x24")
         assert_close(jax.jit(with_gradients(fast))(*args), values, 3e-5)
+
+
+def test_bfloat16_gradients_on_an_explicit_mesh():
+    mesh, arrays = make_mesh(AxisType.Explicit), [x.astype(jnp.bfloat16) for x in (A, B, C)]
+    step = jax.jit(with_gradients(jax.vmap(layer("pallas"), (0, None, None))))
+    on_one_device = step(*arrays)
+    with jax.set_mesh(mesh):
+        assert_close(step(*place(mesh, arrays, (P("x"), P(None, "y"), P()))), on_one_device, 2.0**-6)
