@@ -84,7 +84,7 @@ class Staging:
             out[...] = mapped
 
     @contextlib.contextmanager
-    def _map(self, buffer: cl.Buffer, flags: int, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    def _map(self, buffer: cl.Buffer, flags: Any, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         mapping: Any = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, shape, np.dtype(np.uint8))
         array, _event = mapping
         with array.base:

@@ -19,6 +19,7 @@ _WRITE_IN_PLACE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _BRIEF_WORK = 2_000_000  # some tens of microseconds on a CPU
 _POLLS = 200
+_TRAY_BYTES = 8192  # copying this much takes less time than making buffers does
 _CHANNEL_TYPES = {2: cl.channel_type.HALF_FLOAT, 4: cl.channel_type.FLOAT}
 
 
@@ -39,6 +40,7 @@ class BoundJob(NamedTuple):
     launches: list[BoundLaunch]
     host_flags: list[int] | None  # if the kernels work in the caller's arrays and need nothing else
     is_brief: bool
+    tray: list[Any]  # of a tiny job, once it has run: arrays of its own, and the buffers over them
 
 
 class Session:
@@ -71,18 +73,25 @@ class Session:
                 [self._bind(launch, names) for launch in job.launches],
                 flags if in_place else None,
                 is_brief=self._description.is_cpu and work < _BRIEF_WORK,
+                tray=[],
             )
         return self._bound[job]
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         """`arrays` are the job's inputs, then its outputs, all C-contiguous. Returns the kernels' events."""
         bound = self._bound.get(job) or self.bind(job)
+        if bound.tray:
+            return self._run_on_tray(bound, arrays, len(job.inputs))
         if bound.host_flags:
-            context = self.context
-            return self._launch(
-                bound,
-                [cl.Buffer(context, flags, 0, x) for flags, x in zip(bound.host_flags, arrays, strict=True)],
-            )
+            tiny = sum(x.nbytes for x in arrays) <= _TRAY_BYTES
+            hosts = [np.empty_like(x) for x in arrays] if tiny else arrays
+            over = [
+                cl.Buffer(self.context, flags, 0, x) for flags, x in zip(bound.host_flags, hosts, strict=True)
+            ]
+            if not tiny:
+                return self._launch(bound, over)
+            bound.tray.extend((hosts, over))
+            return self._run_on_tray(bound, arrays, len(job.inputs))
 
         shared = self.transfer is Transfer.SHARED
         inputs, outputs = arrays[: len(job.inputs)], arrays[len(job.inputs) :]
@@ -113,6 +122,15 @@ class Session:
                 self.staging.download(buffers[name], as_bytes(host))
         for buffer in borrowed:
             self.staging.give_back(buffer)
+        return events
+
+    def _run_on_tray(self, bound: BoundJob, arrays: Sequence[np.ndarray], inputs: int) -> list[cl.Event]:
+        hosts, buffers = bound.tray
+        for index in range(inputs):
+            hosts[index][...] = arrays[index]
+        events = self._launch(bound, buffers)
+        for index in range(inputs, len(arrays)):
+            arrays[index][...] = hosts[index]
         return events
 
     def _bind(self, launch: Launch, names: list[str]) -> BoundLaunch:

@@ -124,11 +124,10 @@ def test_a_forked_child_gets_an_error_and_one_core_is_enough(opencl):
         step = lambda _, y: jaxgemm.gemm(y, np.eye(8, dtype="float32"), y, beta=0.0, backend="opencl")
         assert (jax.lax.fori_loop(0, 1000, step, x) == x).all()
         multiply()
-        new_shape = jax.numpy.ones((4, 4)).block_until_ready()
         warnings.simplefilter("ignore")
         if os.fork() == 0:
             signal.alarm(20)
-            for operand in x, new_shape:  # one compiled before the fork, and one not
+            for operand in x, x[:4, :4]:  # one compiled before the fork, and one not
                 try:
                     jaxgemm.gemm(operand, operand, backend="opencl").block_until_ready()
                 except Exception as error:

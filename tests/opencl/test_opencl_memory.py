@@ -46,7 +46,7 @@ def multiply(a, b):
 
 
 def test_a_cpu_runtime_copies_nothing(runtime, uploads):
-    check_product(runtime, product())
+    check_product(runtime, product(m=200))
     assert len(uploads) == (0 if runtime.description.is_cpu else 2)
 
 
