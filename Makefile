@@ -1,6 +1,7 @@
 # Every target sets up what it needs, in a virtual environment under $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST_ARGS ?= -n auto --maxprocesses 4
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 apt_install = { $(SUDO) apt-get update && $(SUDO) apt-get install -y --no-install-recommends $(1); }
@@ -19,7 +20,7 @@ demo: $(VENV)/.with-pocl
 	$(BIN)/jaxgemm bench demo
 
 test: $(VENV)/.with-pocl $(VENV)/.with-tests
-	$(BIN)/pytest -n auto --maxprocesses 4 --require opencl
+	$(BIN)/pytest --require opencl $(PYTEST_ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check

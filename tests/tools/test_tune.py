@@ -73,6 +73,7 @@ def clock(monkeypatch, records):
 
     monkeypatch.setattr(Workload, "build", build_with_script)
     monkeypatch.setattr(_timing, "default_timer", lambda through_host: timer)
+    monkeypatch.setattr(search_module, "_JOBS", 2)  # otherwise a batch grows with the cores
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     for module in search_module, tune_module:
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
