@@ -66,6 +66,8 @@ _THROUGH_LOCAL_MEMORY = (
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     """As in Arm's library, a b that is used once is not worth packing."""
     row = _DOUBLES if problem.acc_dtype.itemsize == 8 else TABLE[device.architecture][problem.dtype.itemsize]
+    if problem.half_sums:  # Mesa's compiler crashes on read_imageh, so its figures are unknown
+        row = row._replace(packed=replace(row.packed, rhs_image=False))
     if problem.b_layout and row.reshaped_from and problem.m >= row.reshaped_from:
         yield replace(row.packed, kernel="reshaped", m0=row.reshaped_m0, lhs_transpose=True)
     if device.architecture == "nvidia" and not problem.b_layout and min(problem.m, problem.n) > 16:
