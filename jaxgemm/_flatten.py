@@ -23,6 +23,17 @@ CALLS = {
 }
 _KEEP_VALUES = frozenset({"copy", "copy_p", "stop_gradient", "name", "pvary"})
 _RESHAPE = frozenset({"broadcast_in_dim", "reshape", "squeeze", "reshard"})
+# With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.
+_FOLDED: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+}
 _MAX_STEPS = 1000  # kernels repeat the program for every register of a tile
 
 
@@ -83,6 +94,9 @@ class ProgramBuilder:
         if constant and name == "convert_element_type":
             with np.errstate(over="ignore"):
                 return [np.asarray(args[0]).astype(out.dtype)[()]]
+        if constant and out.dtype == np.float64 and name in _FOLDED:
+            with np.errstate(all="ignore"):
+                return [_FOLDED[name](*args)]
         if out.dtype not in self.dtypes:
             raise NotFusable(f"it computes {name} in {out.dtype}")
         if out.shape != self.shape and not (constant or math.prod(out.shape) == 1):

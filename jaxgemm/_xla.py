@@ -10,8 +10,10 @@ import numpy as np
 
 from jaxgemm import _epilogue
 from jaxgemm._backend import Choice, Config
-from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement
+from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement, accumulator_type
 from jaxgemm._target import Target
+
+_TINY_ELEMENTS = 4096  # in both factors. XLA's own threshold is 100, but it is a flag
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,18 @@ class XlaBackend:
     def beats_xla(self, problem: Problem) -> bool:
         return False
 
-    def dot_dtype(self, dtype: np.dtype, acc_dtype: np.dtype, out_dtype: np.dtype, bare: bool) -> np.dtype:
+    def dot_dtype(
+        self, dtype: np.dtype, out_dtype: np.dtype, *, bare: bool, m: int, n: int, k: int
+    ) -> np.dtype:
         """The result type to ask XLA's product for.
 
-        Accelerators sum 16-bit types in f32 and round once by themselves, which saves a pass over the result.
+        Matrix units sum 16-bit types in f32 and round once by themselves, which saves a pass over the result.
+        But XLA turns a product that is tiny, or has a vector in it, into arithmetic in the result's type.
         """
-        return dtype if bare and dtype == out_dtype and self.target.platform != "cpu" else acc_dtype
+        on_matrix_units = self.target.platform != "cpu" and min(m, n) > 1 and (m + n) * k > _TINY_ELEMENTS
+        return (
+            dtype if bare and dtype == out_dtype and on_matrix_units else accumulator_type(dtype, out_dtype)
+        )
 
     def gemm(self, problem: Product, config: Config, operands: Operands) -> Sequence[jax.Array]:
         a, b, c, alpha, beta = operands
@@ -53,7 +61,9 @@ class XlaBackend:
             a.mT if problem.transpose_a else a,
             b.mT if problem.transpose_b else b,
             precision=problem.precision,
-            preferred_element_type=self.dot_dtype(problem.dtype, problem.acc_dtype, problem.out_dtype, bare),
+            preferred_element_type=self.dot_dtype(
+                problem.dtype, problem.out_dtype, bare=bare, m=problem.m, n=problem.n, k=problem.k
+            ),
         )
         alpha, beta = (None if x is None else x[..., None, None] for x in (alpha, beta))
         total = _epilogue.combine(product, c, alpha, beta)

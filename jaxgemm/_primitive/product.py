@@ -153,8 +153,10 @@ class Gemm(Operation):
             (product,) = detour.product.run(plan, target, *arrays[:2])
             return self.finish(detour.complete(product), operands)
         if plan.backend == "xla":
+            a, b = self.axes.a, self.axes.b
+            m, n, k = (math.prod(shape_of(x, sizes)) for x in (without(a, b), without(b, a), self.summed))
             dtype = XlaBackend(target).dot_dtype(
-                operands.a.dtype, acc_dtype, self.out_dtype, not self.epilogue
+                operands.a.dtype, self.out_dtype, bare=not self.epilogue, m=m, n=n, k=k
             )
             return self.finish(self._contract(operands, dtype), operands)
         return kernel_call.run(self, sizes, operands, plan, target)

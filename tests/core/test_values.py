@@ -31,6 +31,13 @@ def test_float16_sums_in_float32(backend):
     assert jaxgemm.gemm(np.float16([[300, 300]]), np.float16([[300], [-300]]), backend=backend) == 0
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(2, 2, 2), (2, 2, 1026), (1, 700, 64), (700, 1, 64), (72, 64, 64)])
+def test_float16_products_are_not_rounded(backend, m, n, k):
+    a, b = np.full((m, k), 300, "float16"), np.full((k, n), 300, "float16")
+    b[1::2] = -300
+    np.testing.assert_array_equal(jaxgemm.gemm(a, b, backend=backend), np.zeros((m, n)))
+
+
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu", "softplus"])
 def test_fused_activations_at_float16_extremes(backend, name):
     x = np.float16([[12, -12, 60000, -60000]])
