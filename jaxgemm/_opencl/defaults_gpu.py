@@ -66,7 +66,7 @@ _THROUGH_LOCAL_MEMORY = (
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     """As in Arm's library, a b that is used once is not worth packing."""
     row = _DOUBLES if problem.acc_dtype.itemsize == 8 else TABLE[device.architecture][problem.dtype.itemsize]
-    if problem.half_sums:  # Mesa's compiler crashes on read_imageh, so its figures are unknown
+    if problem.half_sums:  # with an image, this kernel crashed Mesa's compiler
         row = row._replace(packed=replace(row.packed, rhs_image=False))
     if problem.b_layout and row.reshaped_from and problem.m >= row.reshaped_from:
         yield replace(row.packed, kernel="reshaped", m0=row.reshaped_m0, lhs_transpose=True)
