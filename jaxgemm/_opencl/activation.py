@@ -16,6 +16,8 @@ _EXPRESSIONS = {
     "min": "({0} < {1} || {0} != {0}) ? {0} : {1}",
     "pow": "pow({0}, {1})",
     "logistic": "1 / (1 + exp(-{0}))",
+    # Drivers' tanh can stop a step short of 1, which GELU multiplies by x. From 20 on it is 1 even in f64.
+    "tanh": "fabs({0}) > 20 ? sign({0}) : tanh({0})",
     "round": "rint({0})",
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
@@ -29,7 +31,7 @@ _EXPRESSIONS = {
     "select": "{0} ? {1} : {2}",
 } | {
     name: name + "({0})"
-    for name in "exp exp2 expm1 log log1p tanh erf erfc sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
+    for name in "exp exp2 expm1 log log1p erf erfc sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
 }
 
 

@@ -34,10 +34,13 @@ def list_devices() -> list[ListedDevice]:
         chosen = select_device()
     except UnsupportedError:
         chosen = None
+    selectors: dict[cl.Device, str] = {}  # a driver that is registered twice lists the same device twice
+    for i, platform in enumerate(platforms()):
+        for j, device in enumerate(devices_of(platform)):
+            selectors.setdefault(device, f"{i}:{j}")
     return [
-        ListedDevice(f"{i}:{j}", describe(device), device == chosen, obstacle(device))
-        for i, platform in enumerate(platforms())
-        for j, device in enumerate(devices_of(platform))
+        ListedDevice(selector, describe(device), device == chosen, obstacle(device))
+        for device, selector in selectors.items()
     ]
 
 

@@ -37,6 +37,7 @@ def assert_refused_and_xla_computes(message):
 
 def test_no_driver(tmp_path):
     code = """
+        os.environ.pop("OCL_ICD_FILENAMES", None)
         import pyopencl
         os.environ["PYOPENCL_HOME"] = os.environ["OCL_ICD_VENDORS"]  # hides the PoCL inside pyopencl's folder
         print(refusal())
