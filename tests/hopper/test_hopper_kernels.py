@@ -51,6 +51,10 @@ CASES = {
         {"m": 200, "n": 67, "k": 5, "transposes": "nt", "c": (1, 1), "out_dtype": F32},
         config(192, 96),
     ),
+    "narrow tiles read in place": (
+        {"m": 104, "n": 136, "k": 77, "transposes": "tn"},
+        config(64, 64, cluster_m=2),
+    ),
     "ragged bands": ({"m": 170, "n": 70, "k": 8}, config(64, 64, group=2, ping_pong=True)),
     "split k in TF32": (
         {"m": 70, "n": 33, "k": 301, "kind": "tf32", "activation": "silu", "c": (1, 33), "alpha_batch": ()},

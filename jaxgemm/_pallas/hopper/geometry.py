@@ -85,16 +85,18 @@ class Geometry:
     def factors(self) -> tuple[Factor, Factor]:
         problem, itemsize = self.problem, self.dtype.itemsize
 
-        def factor(lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
+        def factor(lines: int, tile: int, k_minor: bool, given_k_minor: bool) -> Factor:
             if k_minor:
                 return Factor((lines, aligned_row(problem.k, itemsize)), turned=not given_k_minor)
+            if tile == self.block_k:  # one swizzle wide, so the copy need not be tiled
+                return Factor((problem.k, aligned_row(lines, itemsize)), turned=False)
             padded_lines = _whole_tiles(aligned_row(lines, itemsize), self.block_k)
             return Factor((_whole_tiles(problem.k, 8), padded_lines), turned=False)
 
-        a = factor(problem.m, self.a_k_minor, not problem.transpose_a)
+        a = factor(problem.m, self.config.tile_m, self.a_k_minor, not problem.transpose_a)
         if self.flips_b:
             return a, Factor((problem.k, aligned_row(problem.n, itemsize)), turned=False)
-        return a, factor(problem.n, self.b_k_minor, problem.transpose_b)
+        return a, factor(problem.n, self.config.tile_n, self.b_k_minor, problem.transpose_b)
 
     # Work.
 

@@ -25,6 +25,7 @@ _STORE_BYTE = 1.35 / (128 * 256 * 2)
 _PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
 _PROMOTION = 0.5 / (128 * 192)  # exact f32 empties its accumulators in each segment
 _FLIP, _FLIP_CONTENTION = 0.58, 0.11  # a block: the flip alone, and what it takes from wgmma
+_SHORTEST_BLOCK = 0.15  # of k, however small the tile, until splitting k pays
 _CACHED_BYTES = 12 << 20  # an operand this small stays in L2 whatever the order of the tiles
 
 _TILES = (
@@ -185,6 +186,7 @@ def _xla_time(problem: Product, cores: int) -> float:
     time = _LAUNCH + _slower(problem.flops / (flops_per_core * cores), 0.9 * _memory_time(problem))
     if (problem.program is not None or problem.c_shape is not None) and problem.m > 32:
         # The sums go through memory, in f32, on their way to the epilogue. With few rows XLA fuses it.
+        time = max(time, _LAUNCH + min(problem.k / 64 * _SHORTEST_BLOCK, _LAUNCH))
         time += _SMALL_KERNEL + 8 * math.prod(problem.out_shape) / _MEMORY_RATE
     return time
 

@@ -22,7 +22,7 @@ def _ring(geometry: Geometry, lines: int, k_minor: bool, interpret: bool) -> Any
     block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines)
     shape = (geometry.stages * geometry.config.depth, *block)
     tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))
-    if interpret or not k_minor:  # The interpreter gives each member of a union its own memory.
+    if interpret or block[1] > geometry.block_k:  # The interpreter gives each view its own memory.
         return [tiled]
     # One swizzle wide, a block has the same bytes tiled or not, and an untiled copy takes any array size.
     return RefUnion(plgpu.SMEM(shape, geometry.dtype, transforms=(swizzle,)), tiled)
