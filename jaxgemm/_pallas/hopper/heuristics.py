@@ -194,8 +194,10 @@ def _xla_time(problem: Product, cores: int) -> float:
 def beats_xla(problem: Problem, cores: int) -> bool:
     """Only by a margin that is wider than the model's errors. Plain aligned products are a draw."""
     if isinstance(problem, Product):
-        ours = estimated_time(Geometry(problem, default_config(problem, cores)), cores)
-        return ours < 0.97 * _xla_time(problem, cores)
+        geometry = Geometry(problem, default_config(problem, cores))
+        # The model is roughest where an f32 a is transposed first, or b inside the kernel.
+        margin = 0.85 if geometry.factors[0].turned or geometry.flips_b else 0.97
+        return estimated_time(geometry, cores) < margin * _xla_time(problem, cores)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):
         width = TMA_ALIGNMENT // problem.dtype.itemsize
