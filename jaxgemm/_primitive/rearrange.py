@@ -88,6 +88,9 @@ class Rearrange(operation.Operation):
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         (x,) = operands
         bits, problem = _reinterpret(x, _bits_type(x.dtype) or x.dtype), plan._problem
+        if target.platform == "cpu" and x.dtype == jnp.bfloat16:
+            # Or XLA cancels the two bitcasts and moves the values as f32, which changes NaNs' payloads.
+            bits = lax.optimization_barrier(bits)
         if plan.backend != "xla" and isinstance(problem, Rearrangement):
             matrices = bits.reshape(problem.batch, problem.rows, problem.cols)
             moved = _launch(_plan.open_backend(plan.backend, target), problem, matrices)
