@@ -24,6 +24,7 @@ class Row(NamedTuple):
     packed: OpenCLConfig  # for prepacked weights
     reshaped_from: int | None = None  # with this many rows or more, a is packed too
     reshaped_m0: int = 4
+    dot_products: OpenCLConfig | None = None  # instead of `transposed`, where both operands run along k
 
 
 def _native(m0: int, n0: int, k0: int) -> OpenCLConfig:
@@ -40,11 +41,11 @@ _MIDGARD = {
     2: Row(_native(2, 8, 4), _native(4, 4, 4), _packed(4, 8, 4, 2), reshaped_from=2),
 }
 _BIFROST = {
-    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 8, image=True), 256, reshaped_m0=8),
+    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 8, image=True), 256, 8, _native(3, 4, 4)),
     2: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 8), 256),
 }
 _VALHALL = {
-    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(5, 4, 4, 16, image=True), 256, reshaped_m0=8),
+    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(5, 4, 4, 16, image=True), 256, 8, _native(3, 4, 4)),
     2: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 16, image=True), 256),
 }
 _NVIDIA = dict.fromkeys((4, 2), Row(_native(4, 4, 4), _native(4, 4, 4), _packed(8, 8, 4, 8)))
@@ -75,6 +76,8 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
         blocks = ceil_div(problem.m, 128) * ceil_div(problem.n, 128) * problem.batch_size
         yield large if blocks >= device.compute_units and row is not _DOUBLES else small
     in_place = row.transposed if problem.transpose_a or problem.transpose_b else row.native
+    if problem.transpose_b and not problem.transpose_a and row.dot_products:
+        in_place = row.dot_products
     config = row.packed if problem.b_layout else in_place
     # Heights come in few steps, so that a new m seldom needs a new program.
     m0 = next(rows for rows in (config.m0, 4, 2, 1) if rows <= min(problem.m, config.m0))
