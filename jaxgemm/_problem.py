@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._layout import Layout
+from jaxgemm._origin import Origin
 from jaxgemm._program import Program
 
 Shape = tuple[int, ...]
@@ -48,6 +49,7 @@ class Product:
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
     half_sums: bool = False  # f16 operands may be summed in f16
     in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
+    b_origin: Origin | None = None  # b has the bytes of this array, which the device may hold already
 
     @property
     def acc_dtype(self) -> np.dtype:

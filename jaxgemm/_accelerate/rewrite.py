@@ -122,7 +122,8 @@ class Rewriter:
             op = replace(op, request=self.request)
         if isinstance(args[1], Packed) and not op.b_packing:
             b = Labelled.of(args[1], op.axes.b)
-            op, args[1] = replace(op, axes=op.axes._replace(b=b.labels), b_packing=b.packing), b.data
+            op = replace(op, axes=op.axes._replace(b=b.labels), b_packing=b.packing, b_origin=b.origin)
+            args[1] = b.data
         with node.eqn.ctx.manager:
             return gemm.bind(op, *map(unpacked, args))
 

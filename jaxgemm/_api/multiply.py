@@ -12,6 +12,7 @@ from jax import lax
 from jaxgemm import _activation, _checks
 from jaxgemm._api.coverage import kernel_precision
 from jaxgemm._api.packed import Packed
+from jaxgemm._origin import Origin
 from jaxgemm._plan import Request
 from jaxgemm._primitive import operation
 from jaxgemm._primitive.gemm import gemm_p
@@ -35,6 +36,11 @@ class Labelled:
         if x._packing and not x._transposed:
             labels = (*labels[:-2], labels[-1], labels[-2])
         return cls(x._data, tuple(labels), x._packing)
+
+    @property
+    def origin(self) -> Origin | None:
+        """Of packed weights that are known while tracing."""
+        return Origin.of(self.data) if self.packing else None
 
     def drop(self, labels: Sequence[int]) -> "Labelled":
         """Without these axes of size 1: an operand is shared along an axis by not having it."""
@@ -86,6 +92,7 @@ def multiply(
         request=request,
         a_packing=a.packing,
         b_packing=b.packing,
+        b_origin=b.origin if b.data.dtype == types.operands else None,
         precision=kernel_precision(precision),
         half_sums=types.half_sums,
         weak_type=weak_type,

@@ -78,8 +78,7 @@ class OpenCLBackend:
 
     def retain(self, array: jax.Array) -> None:
         """Lets calls share one device copy of a prepacked array, until the array is dropped."""
-        if self.platform == "cpu":  # from anywhere else, each call is handed a fresh host copy
-            self.runtime.retained.add(array)
+        self.runtime.retained.add(array)
 
     def gemm(self, problem: Product, config: OpenCLConfig, operands: Operands) -> Sequence[jax.Array]:
         job = schedule_product(problem, config, self.runtime.description)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxgemm._layout import ceil_div, round_up
 from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.kernels import Source
+from jaxgemm._origin import Origin
 
 Grid = tuple[int, ...]  # x, y and z
 
@@ -48,6 +49,7 @@ class Job:
     launches: tuple[Launch, ...]
     scratch: Mapping[str, int] = field(default_factory=dict)  # sizes in bytes
     image: ImageView | None = None
+    origins: Mapping[str, Origin] = field(default_factory=dict)  # of those inputs that have one
 
 
 class Piece(NamedTuple):

@@ -2,11 +2,9 @@
 
 import contextlib
 import enum
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import pyopencl as cl
 
@@ -89,43 +87,3 @@ class Staging:
         array, _event = mapping
         with array.base:
             yield array
-
-
-class Retained:
-    """Device copies of prepacked arrays, each kept for as long as its array lives.
-
-    A callback sees only an address, and `scan` and donation reuse addresses. But while an array is alive and
-    not donated it owns its memory and never changes, so whatever lies at its address is that array.
-    """
-
-    def __init__(self) -> None:
-        # Only single dict operations touch this, since a finalizer may run at any point in any thread.
-        self._arrays: dict[tuple[int, int], tuple[weakref.ref[jax.Array], dict[object, cl.Buffer]]] = {}
-
-    def add(self, array: jax.Array) -> None:
-        if len(array.devices()) > 1:
-            return  # its shards are uploaded at every call, like any other operand
-        key = array.unsafe_buffer_pointer(), array.nbytes
-
-        def forget(owner: "weakref.ref[jax.Array]") -> None:
-            if self._arrays.get(key, (None,))[0] is owner:
-                self._arrays.pop(key, None)
-
-        self._arrays[key] = weakref.ref(array, forget), {}
-
-    def copy_of(self, host: np.ndarray, variant: object, upload: Callable[[], cl.Buffer]) -> cl.Buffer | None:
-        """The device copy of `host`, uploaded if need be; None unless `host` is a live retained array."""
-        key = host.ctypes.data, host.nbytes
-        if (entry := self._arrays.get(key)) is None:
-            return None
-        owner, copies = entry[0](), entry[1]
-        if owner is None or owner.is_deleted():
-            self._arrays.pop(key, None)
-            return None
-        if variant not in copies:
-            copies[variant] = upload()
-        return copies[variant]
-
-    def drop_copies(self) -> None:
-        for _, copies in list(self._arrays.values()):
-            copies.clear()

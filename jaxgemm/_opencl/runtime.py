@@ -12,7 +12,8 @@ from jaxgemm._errors import UnsupportedError
 from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.discovery import describe, select_device
 from jaxgemm._opencl.job import Job
-from jaxgemm._opencl.memory import Retained, Transfer
+from jaxgemm._opencl.memory import Transfer
+from jaxgemm._opencl.retained import Retained
 from jaxgemm._opencl.session import EventError, Session
 
 _runtimes: dict[str | None, "Runtime"] = {}  # by PYOPENCL_CTX

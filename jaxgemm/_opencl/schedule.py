@@ -105,7 +105,8 @@ def schedule_product(problem: Product, config: OpenCLConfig, device: Description
 
     c, alpha, beta, out, preactivation = _epilogue_buffers(problem)
     inputs, outputs = ("a", "b", *filter(None, (c, alpha, beta))), tuple(filter(None, (out, preactivation)))
-    return Job(inputs, outputs, tuple(launches), scratch, image)
+    origins = {"b": problem.b_origin} if problem.b_origin else {}
+    return Job(inputs, outputs, tuple(launches), scratch, image, origins)
 
 
 def schedule_addition(problem: Addition, device: Description) -> Job:

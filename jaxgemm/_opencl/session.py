@@ -11,8 +11,10 @@ import pyopencl as cl
 
 from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.job import Grid, ImageView, Job, Launch, Piece, fit_group, split_launch
-from jaxgemm._opencl.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
+from jaxgemm._opencl.memory import Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._opencl.programs import Programs
+from jaxgemm._opencl.retained import Retained
+from jaxgemm._origin import Origin
 
 _READ_IN_PLACE = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE_IN_PLACE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
@@ -107,7 +109,7 @@ class Session:
             if shared and not view:
                 buffers[name] = cl.Buffer(self.context, _READ_IN_PLACE, 0, host)
             else:
-                buffers[name] = self._stage(as_bytes(host), view, borrow)
+                buffers[name] = self._stage(as_bytes(host), job.origins.get(name), view, borrow)
         for name, host in zip(job.outputs, outputs, strict=True):
             buffers[name] = (
                 cl.Buffer(self.context, _WRITE_IN_PLACE, 0, host) if shared else borrow(host.nbytes)
@@ -168,7 +170,11 @@ class Session:
         return events
 
     def _stage(
-        self, host: np.ndarray, view: ImageView | None, borrow: Callable[[int], cl.Buffer]
+        self,
+        host: np.ndarray,
+        origin: Origin | None,
+        view: ImageView | None,
+        borrow: Callable[[int], cl.Buffer],
     ) -> cl.Buffer:
         """A device copy of the bytes `host`, with the row pitch that `view` needs."""
         rows = host.reshape(view.rows if view else 1, -1)
@@ -180,7 +186,7 @@ class Session:
             return buffer
 
         padding = None if size == host.nbytes else (len(rows), pitch)
-        buffer = self._retained.copy_of(host, padding, lambda: upload(self.staging.allocate(size)))
+        buffer = self._retained.copy_of(host, origin, padding, lambda: upload(self.staging.allocate(size)))
         return upload(borrow(size)) if buffer is None else buffer
 
     def _image_over(self, buffer: cl.Buffer, view: ImageView) -> cl.Image:

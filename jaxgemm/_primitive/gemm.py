@@ -32,6 +32,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Gemm) -> tuple[
     """With z = alpha * a @ b + beta * c, dz = alpha * (da @ b + a @ db) + dalpha * a @ b + d(beta * c)."""
     x, dx = op.named(primals), op.named([None if is_zero(t) else t for t in tangents])
     acc_dtype = op.acc_dtype(x.a)
+    if dx.b is not None:
+        op = replace(op, b_origin=None)
     if dx.alpha is not None:
         return _jvp_outside_kernel(op, x, dx, acc_dtype)
 
@@ -169,6 +171,7 @@ def _batch(
         ),
         out=(label, *op.out),
         activation=op.activation and op.activation.batched(),
+        b_origin=op.b_origin if mapped.b is None else None,
     )
     return bind(batched, *x), in_front
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from jaxgemm import _plan
 from jaxgemm._backend import Backend, Config
-from jaxgemm._primitive.arrange import Factor
+from jaxgemm._primitive.arrange import Arrangement, Factor
 from jaxgemm._primitive.labels import Labels, Sizes
 from jaxgemm._problem import Operands, Product
 from jaxgemm._target import Target
@@ -74,7 +75,16 @@ def run(op: "Gemm", sizes: Sizes, operands: Operands, plan: _plan.Plan, target: 
         merged(operands.alpha, op.axes.alpha, arrangement.batch),
         merged(operands.beta, op.axes.beta, arrangement.batch),
     )
+    if backend.reads_layouts and op.b_origin and _leaves_b_as_it_is(op, arrangement, product):
+        product = replace(product, b_origin=op.b_origin)
     return [arrangement.unmerge(x, op.out) for x in _launch(backend, product, plan.config, arranged)]
+
+
+def _leaves_b_as_it_is(op: "Gemm", arrangement: Arrangement, product: Product) -> bool:
+    if arrangement.swapped or (op.b_packing and not product.b_layout):
+        return False
+    matrix = (arrangement.n, arrangement.k)[:: 1 if product.b_layout or product.transpose_b else -1]
+    return arrangement.is_in_order(op.axes.b, (*arrangement.batch, *matrix))
 
 
 # Under `jit`, so that the equal layers of a model trace and lower one kernel.

@@ -55,7 +55,7 @@ class Operation(ABC):
         return self
 
     def values_only(self) -> "Operation":
-        """This operation without what only derivatives need, so that equal work shares a compilation."""
+        """This operation without what an eager call ignores, so that equal work shares a compilation."""
         return self
 
     @property

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxgemm import _epilogue, _plan
 from jaxgemm._activation import Activation
+from jaxgemm._origin import Origin
 from jaxgemm._plan import Plan, Request
 from jaxgemm._primitive import detours, kernel_call, sharding
 from jaxgemm._primitive.arrange import Arrangement, Factor, arrange
@@ -46,6 +47,7 @@ class Gemm(Operation):
     request: Request
     a_packing: Packing | None = None
     b_packing: Packing | None = None
+    b_origin: Origin | None = None  # a rule that puts anything else in b's place must clear this
     activation: Activation | None = None
     preactivation_dtype: np.dtype | None = None  # if set, the activation's input is a second result
     precision: lax.Precision = lax.Precision.DEFAULT
@@ -99,7 +101,8 @@ class Gemm(Operation):
         )
 
     def values_only(self) -> "Gemm":
-        return replace(self, activation=self.activation and self.activation.values_only(), unfused="")
+        activation = self.activation and self.activation.values_only()
+        return replace(self, activation=activation, unfused="", b_origin=None)
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         sizes = dict(super().sizes(avals))

@@ -56,9 +56,102 @@ def test_prepacked_weights_are_uploaded_once_and_freed_when_dropped(board, uploa
     for call in (multiply, jax.jit(multiply)) * 2:
         np.testing.assert_array_equal(call(A, packed), A @ W)
     assert sorted(uploads) == [A.nbytes] * 4 + [W.nbytes]
-    assert len(board.retained._arrays) == 1
+    assert len(board.retained._copies) == 1
     del packed
-    assert not board.retained._arrays
+    assert not board.retained._copies
+    assert not board.retained._owners
+
+
+def in_a_loop(a, weights):
+    return jax.lax.fori_loop(0, 3, lambda i, y: y + multiply(a * i, weights), jnp.zeros((4, 16))) / 3
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        multiply,
+        in_a_loop,
+        lambda a, weights: jax.vmap(lambda row: jaxgemm.matmul(row, weights, backend="opencl"))(a),
+        lambda a, weights: jax.jvp(lambda a: multiply(a, weights), (a,), (a,))[1],
+        jaxgemm.accelerate(jnp.matmul, backend="opencl"),
+        jaxgemm.accelerate(multiply),
+    ],
+    ids=["gemm", "loop", "vmap", "jvp", "accelerate", "accelerated gemm"],
+)
+def test_weights_that_a_function_closes_over_are_uploaded_once(board, uploads, model):
+    def close_over(weights):
+        return jax.jit(lambda a: model(a, weights))
+
+    weights = {scale: jaxgemm.prepack(scale * W, backend="opencl") for scale in (1, -2)}
+    layers = {scale: close_over(packed) for scale, packed in weights.items()}
+    uploads.clear()
+    for _ in range(3):
+        for scale in layers:
+            np.testing.assert_array_equal(layers[scale](A), scale * A @ W)
+            np.testing.assert_array_equal(multiply(A, weights[scale]), scale * A @ W)
+    assert uploads.count(W.nbytes) == 2
+    del layers, weights
+    gc.collect()
+    assert not board.retained._copies
+
+
+def test_a_closure_outlives_the_deletion_of_its_weights(board):
+    packed = jaxgemm.prepack(W, backend="opencl")
+    layer = jax.jit(lambda a: multiply(a, packed))
+    layer(A).block_until_ready()
+    jax.tree.leaves(packed)[0].delete()
+    np.testing.assert_array_equal(layer(A), A @ W)
+    assert not any(board.retained._copies.values())
+
+
+def test_only_the_weights_themselves_stand_for_their_copy(board):
+    """Their tangents, conversions and reorderings are just as large."""
+    stack = np.stack([scale * W for scale in range(1, 7)]).reshape(2, 3, *W.shape)
+    packed, other = (jaxgemm.prepack(x, backend="opencl") for x in (stack, -2 * stack))
+    rows = np.broadcast_to(A, (3, 2, *A.shape))
+
+    @jax.jit
+    def products(a, rows, tangent):
+        by_stack = ((3,), (2,)), ((0, 1), (1, 0))
+        return (
+            multiply(a, packed),
+            jax.jvp(lambda weights: multiply(a, weights), (packed,), (tangent,))[1],
+            jaxgemm.dot_general(rows, packed, by_stack, backend="opencl").swapaxes(0, 1),
+            jaxgemm.gemm(packed.unpack(), packed, transpose_b=True, backend="opencl"),
+            jax.grad(lambda a: multiply(a, packed).sum())(a),
+        )
+
+    row_sums = np.broadcast_to(stack.sum((0, 1, 3)), A.shape)
+    expected = A @ stack, -2 * A @ stack, A @ stack, stack @ stack.swapaxes(2, 3), row_sums
+    for _ in range(2):
+        for result, right in zip(products(A, rows, other), expected, strict=True):
+            np.testing.assert_array_equal(result, right)
+
+
+def test_a_traced_constant_can_still_be_differentiated_and_mapped(board):
+    packed = jaxgemm.prepack(W, backend="opencl")
+    traced = jax.make_jaxpr(lambda a: multiply(a, packed))(A)
+    (data,) = traced.consts
+
+    def layer(data):
+        return jax.core.eval_jaxpr(traced.jaxpr, [data], A)[0]
+
+    np.testing.assert_array_equal(multiply(A, packed), A @ W)
+    np.testing.assert_array_equal(jax.jit(lambda: jax.jvp(layer, (data,), (-data,))[1])(), -A @ W)
+    np.testing.assert_array_equal(jax.jit(jax.vmap(layer))(-data[None]), [-A @ W])
+
+
+def test_shards_of_closed_over_weights_are_not_taken_for_the_whole(board):
+    """Half of the weights, widened to f32, has as many bytes as all of them in f16."""
+    stack = np.stack([W, -W]).astype(np.float16)
+    packed = jaxgemm.prepack(stack, backend="opencl")
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    layer = jax.jit(lambda a: jaxgemm.gemm(a, packed, out_dtype=F32, backend="opencl"))
+    for dtype in np.float16, np.float32:
+        a = np.stack([A, A]).astype(dtype)
+        np.testing.assert_array_equal(layer(a), [A @ W, -A @ W])
+        with jax.set_mesh(mesh):
+            np.testing.assert_array_equal(layer(jax.device_put(a, jax.P("x"))), [A @ W, -A @ W])
 
 
 def test_reused_addresses_never_give_stale_weights(board):
