@@ -10,10 +10,11 @@ import jax
 Call = Callable[[], Any]  # does the work, and returns once it is finished
 Timer = Callable[[Call], list[float]]  # one turn: the seconds that each of a few calls took
 Key = TypeVar("Key")
+_GLANCE_S = 0.0125  # longer than a tick of the kernel's accounting
 
 
 def wall_time(call: Call, turn_s: float = 0.06) -> list[float]:
-    """The first half of the turn is not counted: caches refill and the last rival's threads stop spinning."""
+    """The first half of the turn is not counted: caches refill, and sleeping threads wake."""
     samples = []
     start = now = time.perf_counter()
     while now - start < turn_s:
@@ -25,6 +26,15 @@ def wall_time(call: Call, turn_s: float = 0.06) -> list[float]:
         call()
         return [time.perf_counter() - now]
     return samples[len(samples) // 2 :]
+
+
+def wait_for_quiet(patience_s: float = 0.5) -> None:
+    """Until the process is idle. OpenBLAS's threads spin for 0.1 s after a call, into a rival's turn."""
+    for _ in range(round(patience_s / _GLANCE_S)):
+        before = time.process_time()
+        time.sleep(_GLANCE_S)
+        if time.process_time() - before < _GLANCE_S / 4:
+            return
 
 
 def cuda_kernel_time(call: Call) -> list[float]:

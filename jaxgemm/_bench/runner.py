@@ -154,6 +154,8 @@ class _Trial:
         self.result.timer = timer.__name__.replace("_", " ")
 
         def guarded(call: _timing.Call) -> list[float]:
+            if timer is _timing.wall_time:
+                _timing.wait_for_quiet()
             with self._attempt(names[call]):
                 return timer(call)
             return [math.nan]

@@ -92,6 +92,15 @@ def test_rivals_take_turns_in_rotating_order():
     assert "".join(order) == "abbaab"
 
 
+@pytest.mark.parametrize(("busy_glances", "glances"), [(0, 1), (7, 8), (1000, 40)])
+def test_a_turn_waits_for_spinning_threads_but_not_for_ever(monkeypatch, busy_glances, glances):
+    slept = []
+    clock = types.SimpleNamespace(sleep=slept.append, process_time=lambda: sum(slept[:busy_glances]))
+    monkeypatch.setattr(_timing, "time", clock)
+    _timing.wait_for_quiet()
+    assert len(slept) == glances
+
+
 def test_the_profiler_sums_the_kernels_of_each_untraced_call(monkeypatch):
     from jax.experimental.mosaic.gpu import profiler
 
