@@ -61,12 +61,13 @@ INLINE void copy_rhs(__local Sums chunk[H0][K0 + 1][ROW_VECTORS], __global const
         }
     }
 #else
-    for (int j = 0; j < depth; j++) {
-        NO_UNROLL for (int h = 0; h * N0 < cols; h++) {
-            UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-                const int col = h * N0 + v * LANES;
-                chunk[h][j][v] = read_up_to(p + j * pitch + col, cols - col);
-            }
+    const int whole = cols / N0, rest = cols % N0;
+    for (int j = 0; j < depth; j++, p += pitch) {
+        NO_UNROLL for (int h = 0; h < whole; h++)
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++) chunk[h][j][v] = read_up_to(p + h * N0 + v * LANES, LANES);
+        if (rest) {
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+                chunk[whole][j][v] = read_up_to(p + whole * N0 + v * LANES, rest - v * LANES);
         }
     }
 #endif
