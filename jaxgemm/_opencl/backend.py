@@ -101,7 +101,8 @@ class OpenCLBackend:
         _wait_for_calls_at_exit(self.platform)
         results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
         if self.platform == "cpu":
-            return buffer_callback(functools.partial(_run_in_place, self.runtime, job), results)(*inputs)
+            likes = [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs), *results]
+            return buffer_callback(self.runtime.callback(job, likes), results)(*inputs)
         # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
         return jax.pure_callback(
             functools.partial(_run_on_copies, self.runtime, job, results), results, *inputs
@@ -131,10 +132,6 @@ def _wait_for_calls_at_exit(platform: str) -> None:
             jax.lax.neg(jax.device_put(np.zeros(1 << 16, np.float32), device)).block_until_ready()
 
     atexit.register(wait)
-
-
-def _run_in_place(runtime: Runtime, job: Job, _context: object, outputs: list[Any], *inputs: Any) -> None:
-    runtime.run(job, [x.__array__() for x in (*inputs, *outputs)])
 
 
 def _run_on_copies(

@@ -3,28 +3,33 @@
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 import pyopencl as cl
 
 from jaxgemm._errors import UnsupportedError
 from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.discovery import describe, select_device
+from jaxgemm._opencl.events import EventError
 from jaxgemm._opencl.job import Job
 from jaxgemm._opencl.memory import Transfer
 from jaxgemm._opencl.retained import Retained
-from jaxgemm._opencl.session import EventError, Session
+from jaxgemm._opencl.session import Session
+from jaxgemm._opencl.tray import Tray
+
+Result = TypeVar("Result")
 
 _runtimes: dict[str | None, "Runtime"] = {}  # by PYOPENCL_CTX
 _opening = threading.Lock()  # not every driver survives being started by two threads at once
-_first_user: int | None = None  # the process in which the drivers were started
+_forked_after_use = False
 
 
 def open_runtime() -> "Runtime":
     """The runtime of the chosen device. Its context is made only when a kernel is needed."""
-    global _first_user
-    _first_user = _first_user or os.getpid()
+    _watch_for_forks()
     refuse_forked_child()
     wanted = os.environ.get("PYOPENCL_CTX")
     with _opening:
@@ -37,8 +42,18 @@ def open_runtime() -> "Runtime":
         return _runtimes[wanted]
 
 
+@functools.cache
+def _watch_for_forks() -> None:
+    def note_fork() -> None:
+        global _forked_after_use
+        _forked_after_use = True
+
+    if hasattr(os, "register_at_fork"):  # Windows does not fork
+        os.register_at_fork(after_in_child=note_fork)
+
+
 def refuse_forked_child() -> None:
-    if _first_user not in (None, os.getpid()):
+    if _forked_after_use:
         raise UnsupportedError(
             "OpenCL cannot be used in a process forked after its first use: the driver's threads are gone. "
             "Start workers with multiprocessing's 'spawn' method"
@@ -72,18 +87,41 @@ class Runtime:
 
     def build(self, job: Job) -> None:
         """Builds the job's kernels now, so that a failure is raised while tracing."""
-        refuse_forked_child()
-        with self._lock:
-            try:
-                self.session.bind(job)
-            except cl.Error as error:
-                raise RuntimeError(self._recover(error)) from None
+        self._in_turn(Session.bind, job)
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
+        return self._in_turn(Session.run, job, arrays)
+
+    def callback(self, job: Job, likes: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., None]:
+        """`run` as `buffer_callback` calls it. `likes` describe the job's inputs, then its outputs."""
+        idle: list[tuple[Session, Tray]] = []
+
+        def in_place(_context: object, outputs: list[Any], *inputs: Any) -> None:
+            self.run(job, [x.__array__() for x in (*inputs, *outputs)])
+
+        def on_a_tray(_context: object, outputs: list[Any], *inputs: Any) -> None:
+            """Written flat and without the lock: here every call of a function costs a microsecond or two."""
+            try:
+                session, tray = taken = idle.pop()
+            except IndexError:
+                taken = None
+            if not taken or session is not self._session or _forked_after_use:
+                session, tray = taken = self._in_turn(lambda new: (new, new.lay_tray(job, likes)))
+            try:
+                tray.run(inputs, outputs)
+            except (cl.Error, EventError) as error:
+                with self._lock:
+                    raise RuntimeError(self._recover(error)) from None
+            idle.append(taken)
+
+        nbytes = sum(like.size * like.dtype.itemsize for like in likes)
+        return on_a_tray if self._in_turn(Session.fits_a_tray, job, nbytes) else in_place
+
+    def _in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
         refuse_forked_child()
         with self._lock:
             try:
-                return self.session.run(job, arrays)
+                return work(self.session, *arguments)
             except (cl.Error, EventError) as error:
                 raise RuntimeError(self._recover(error)) from None
 

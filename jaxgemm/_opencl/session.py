@@ -1,7 +1,6 @@
 """One OpenCL context, and how a job runs in it. Not thread-safe."""
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,23 +9,18 @@ import numpy as np
 import pyopencl as cl
 
 from jaxgemm._opencl.description import Description
+from jaxgemm._opencl.events import completes_at_once, wait_for
 from jaxgemm._opencl.job import Grid, ImageView, Job, Launch, Piece, fit_group, split_launch
 from jaxgemm._opencl.memory import Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._opencl.programs import Programs
 from jaxgemm._opencl.retained import Retained
+from jaxgemm._opencl.tray import TRAY_BYTES, Tray
 from jaxgemm._origin import Origin
 
 _READ_IN_PLACE = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE_IN_PLACE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _BRIEF_WORK = 2_000_000  # some tens of microseconds on a CPU
-_POLLS = 200
-_TRAY_BYTES = 8192  # copying this much takes less time than making buffers does
 _CHANNEL_TYPES = {2: cl.channel_type.HALF_FLOAT, 4: cl.channel_type.FLOAT}
-
-
-class EventError(Exception):
-    """A command that the driver accepted did not complete."""
 
 
 class BoundLaunch(NamedTuple):
@@ -40,9 +34,8 @@ class BoundJob(NamedTuple):
     """A job with all but its buffers settled, since a small product spends most of its time in Python."""
 
     launches: list[BoundLaunch]
-    host_flags: list[int] | None  # if the kernels work in the caller's arrays and need nothing else
+    host_flags: list[int]  # empty unless the kernels work in the caller's arrays and need nothing else
     is_brief: bool
-    tray: list[Any]  # of a tiny job, once it has run: arrays of its own, and the buffers over them
 
 
 class Session:
@@ -67,33 +60,21 @@ class Session:
     def bind(self, job: Job) -> BoundJob:
         """Builds the job's kernels, or fetches them from the cache."""
         if job not in self._bound:
-            names = [*job.inputs, *job.outputs, *job.scratch, "image"]
             in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.image
             flags = [_READ_IN_PLACE] * len(job.inputs) + [_WRITE_IN_PLACE] * len(job.outputs)
             work = sum(math.prod(launch.grid) * launch.item_work for launch in job.launches)
             self._bound[job] = BoundJob(
-                [self._bind(launch, names) for launch in job.launches],
-                flags if in_place else None,
+                [self._bind(launch, job) for launch in job.launches],
+                flags if in_place else [],
                 is_brief=self._description.is_cpu and work < _BRIEF_WORK,
-                tray=[],
             )
         return self._bound[job]
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         """`arrays` are the job's inputs, then its outputs, all C-contiguous. Returns the kernels' events."""
         bound = self._bound.get(job) or self.bind(job)
-        if bound.tray:
-            return self._run_on_tray(bound, arrays, len(job.inputs))
         if bound.host_flags:
-            tiny = sum(x.nbytes for x in arrays) <= _TRAY_BYTES
-            hosts = [np.empty_like(x) for x in arrays] if tiny else arrays
-            over = [
-                cl.Buffer(self.context, flags, 0, x) for flags, x in zip(bound.host_flags, hosts, strict=True)
-            ]
-            if not tiny:
-                return self._launch(bound, over)
-            bound.tray.extend((hosts, over))
-            return self._run_on_tray(bound, arrays, len(job.inputs))
+            return self._launch(bound, self._buffers_over(bound, arrays))
 
         shared = self.transfer is Transfer.SHARED
         inputs, outputs = arrays[: len(job.inputs)], arrays[len(job.inputs) :]
@@ -126,16 +107,28 @@ class Session:
             self.staging.give_back(buffer)
         return events
 
-    def _run_on_tray(self, bound: BoundJob, arrays: Sequence[np.ndarray], inputs: int) -> list[cl.Event]:
-        hosts, buffers = bound.tray
-        for index in range(inputs):
-            hosts[index][...] = arrays[index]
-        events = self._launch(bound, buffers)
-        for index in range(inputs, len(arrays)):
-            arrays[index][...] = hosts[index]
-        return events
+    def fits_a_tray(self, job: Job, nbytes: int) -> bool:
+        """`nbytes` is the size of the job's inputs and outputs together."""
+        bound = self.bind(job)
+        pieces = sum(len(launch.pieces) for launch in bound.launches)
+        return bool(bound.host_flags) and nbytes <= TRAY_BYTES and pieces == 1
 
-    def _bind(self, launch: Launch, names: list[str]) -> BoundLaunch:
+    def lay_tray(self, job: Job, likes: Sequence[Any]) -> Tray:
+        """`likes` have the shapes and types of the job's inputs, then of its outputs."""
+        kernel, arguments, group, (piece,) = self._bind(job.launches[0], job)
+        hosts = [np.empty(like.shape, like.dtype) for like in likes]
+        buffers = self._buffers_over(self.bind(job), hosts)
+        for index, position in arguments:
+            kernel.set_arg(index, buffers[position])
+        return Tray(self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs))
+
+    def _buffers_over(self, bound: BoundJob, hosts: Sequence[np.ndarray]) -> list[cl.Buffer]:
+        return [
+            cl.Buffer(self.context, flags, 0, x) for flags, x in zip(bound.host_flags, hosts, strict=True)
+        ]
+
+    def _bind(self, launch: Launch, job: Job) -> BoundLaunch:
+        names = [*job.inputs, *job.outputs, *job.scratch, "image"]
         kernel = cl.Kernel(self.programs.get(launch.source), launch.source.kernel)
         for index, name in enumerate(launch.buffers):
             if name is None:
@@ -157,16 +150,11 @@ class Session:
                     if events and not self._description.is_cpu:
                         queue.finish()  # or the driver may merge the pieces into one long job again
                     events.append(cl.enqueue_nd_range_kernel(queue, kernel, size, group, offset))
-            if bound.is_brief and _completes_at_once(events):
-                return events
-            queue.finish()
+            if not (bound.is_brief and all(map(completes_at_once, events))):
+                wait_for(queue, events)
         except BaseException:
             queue.finish()  # even on Ctrl-C: no kernel may outlive the arrays that it writes
             raise
-        for event in events:
-            status: Any = event.get_info(_STATUS)
-            if status < 0:
-                raise EventError(f"a kernel ended with status {cl.status_code.to_string(status, '%d')}")  # type: ignore[operator]
         return events
 
     def _stage(
@@ -198,15 +186,3 @@ class Session:
         descriptor.buffer = buffer
         pixel = cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[view.dtype.itemsize])
         return cl.Image(self.context, cl.mem_flags.READ_ONLY, pixel, desc=descriptor)
-
-
-def _completes_at_once(events: list[cl.Event]) -> bool:
-    """Polls for a moment: going to sleep and being woken takes longer than a brief job does."""
-    for event in events:
-        for _ in range(_POLLS):
-            if event.get_info(_STATUS) == 0:
-                break
-            os.sched_yield()
-        else:
-            return False
-    return True

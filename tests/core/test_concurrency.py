@@ -33,6 +33,20 @@ def test_eight_threads_on_a_cold_cache(backend):
         list(pool.map(work, range(8)))
 
 
+def test_threads_share_compiled_functions_large_and_tiny(opencl):
+    multiply = jax.jit(functools.partial(jaxgemm.matmul, backend="opencl"))
+
+    def work(seed):
+        side = 96 if seed % 4 == 0 else 12
+        shift = np.roll(np.eye(side, dtype="float32"), 1, axis=1)
+        for step in range(200):
+            x = normal((side, side), seed=1000 * seed + step)
+            np.testing.assert_array_equal(multiply(x, shift), np.roll(x, 1, axis=1))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
 def test_a_thousand_chained_calls(backend):
     x, shift = normal((13, 21)), np.roll(np.eye(21, dtype="float32"), 1, axis=1)
 

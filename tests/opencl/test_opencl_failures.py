@@ -104,6 +104,19 @@ def test_a_failed_launch(runtime, use, monkeypatch, enqueue, on_mali):
     assert_computes("opencl")
 
 
+def test_a_failure_retires_the_context_for_compiled_functions_too(runtime, use, monkeypatch):
+    faulted = use(runtimes.Runtime(runtime.device, runtime.description)).session.queue
+    assert_computes("opencl")
+
+    def enqueue(queue, *arguments, original=cl.enqueue_nd_range_kernel):
+        return (out_of_resources if queue is faulted else original)(queue, *arguments)
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="OUT_OF_RESOURCES"):
+        assert_computes("opencl", LARGE)
+    assert_computes("opencl")
+
+
 def test_a_mali_that_cannot_launch_is_never_chosen(runtime, use, monkeypatch):
     use(disguised(runtime, "Mali-G610"))
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", out_of_resources)
