@@ -7,12 +7,11 @@ import numpy as np
 
 from jaxgemm._layout import ceil_div, round_up
 from jaxgemm._opencl.config import OpenCLConfig
-from jaxgemm._opencl.description import Description
+from jaxgemm._opencl.description import CACHED_BYTES, Description
 from jaxgemm._problem import Product, accumulator_type
 
 # Rows and vectors of a tile, by the number of registers. Each leaves room for a row of b and a value of a.
 _TILES = {16: ((4, 3), (6, 2)), 32: ((6, 4), (8, 3), (8, 2))}
-_CACHED_BYTES = 256 << 10  # a b this small stays in any core's own cache
 _FEW_ROWS = 128  # up to here, packing all of b costs more than it saves
 
 
@@ -34,7 +33,7 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
         tile = replace(tile, n0=lanes)
 
     in_place = replace(tile, kernel="native", m0=m0)
-    is_small = k * n * problem.dtype.itemsize <= _CACHED_BYTES
+    is_small = k * n * problem.dtype.itemsize <= CACHED_BYTES
     if is_small and m <= _FEW_ROWS and not problem.transpose_b and (not widened or m * n * k < 64**3):
         yield in_place
     if m <= 4 and not problem.transpose_b:  # b is streamed, 8 rows at a time

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+CACHED_BYTES = 256 << 10  # this much stays in any CPU core's own cache
 _MALI_MODELS = {
     "bifrost": "G31 G51 G52 G71 G72 G76",
     "valhall": "G57 G68 G77 G78 G310 G510 G610 G710 G615 G715",

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgemm._layout import Layout, ceil_div, round_up
 from jaxgemm._opencl.activation import activation_body
 from jaxgemm._opencl.config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
-from jaxgemm._opencl.description import Description
+from jaxgemm._opencl.description import CACHED_BYTES, Description
 from jaxgemm._opencl.job import WORK_PER_ELEMENT, ImageView, Job, Launch, pack_sizes, work_per_core
 from jaxgemm._opencl.kernels import Defines, assemble, format_of, lanes_dividing
 from jaxgemm._opencl.schedule_moves import move_launch
@@ -232,7 +232,10 @@ def _default_group(problem: Product, config: OpenCLConfig, device: Description) 
     if problem.flops < _FLOPS_WORTH_A_THREAD and across * down <= min(device.max_group_shape[:2]):
         return across, down
     groups_down = ceil_div(8 * device.compute_units, across * problem.batch_size)
-    return 1, ceil_div(down, max(groups_down, ceil_div(down, 64)))
+    # Two panels share each tile of a, if both stay in the cache and there are enough to go round.
+    panel_bytes = config.n0 * problem.k * problem.dtype.itemsize
+    in_pairs = down >= 64 and across >= 16 * device.compute_units and 2 * panel_bytes <= CACHED_BYTES
+    return 1 + in_pairs, ceil_div(down, max(groups_down, ceil_div(down, 64)))
 
 
 def _widest_vector(problem: Product, device: Description) -> int:

@@ -51,6 +51,6 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
         (source, out),
         pack_sizes(problem.rows, problem.cols, problem.batch, *padded, problem.out_shape[1], pitch),
         grid=(ceil_div(padded[1], cols), ceil_div(padded[0], rows), problem.batch),
-        group=(8, 8, 1),
+        group=(32, 2, 1) if device.is_cpu and not turn else (8, 8, 1),  # long runs suit a CPU's prefetcher
         item_work=2 * WORK_PER_ELEMENT * (rows * cols + 8),
     )
