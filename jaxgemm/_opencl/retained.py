@@ -10,6 +10,7 @@ import pyopencl as cl
 from jaxgemm._origin import Origin
 
 Owner = weakref.ref[jax.Array]
+_SAMPLED_BYTES = 512
 
 
 class Retained:
@@ -21,7 +22,7 @@ class Retained:
 
     def __init__(self) -> None:
         # Only single dict operations touch these, since a finalizer may run at any point in any thread.
-        self._copies: dict[int, dict[object, cl.Buffer]] = {}  # by the array's id
+        self._copies: dict[int, dict[object, tuple[bytes, cl.Buffer]]] = {}  # by the array's id
         self._owners: dict[tuple[int, int], Owner] = {}  # by address and size
 
     def add(self, array: jax.Array) -> None:
@@ -36,7 +37,7 @@ class Retained:
     def copy_of(
         self, host: np.ndarray, origin: Origin | None, variant: object, upload: Callable[[], cl.Buffer]
     ) -> cl.Buffer | None:
-        """The device copy of `host`, uploaded if need be; None unless `host` is a live retained array."""
+        """The device copy of the bytes `host`, uploaded if need be; None unless they are a live array's."""
         owner = origin.reference if origin else self._owners.get((host.ctypes.data, host.nbytes))
         array = owner() if owner else None
         if array is None or (copies := self._copies.get(id(array))) is None:
@@ -46,9 +47,13 @@ class Retained:
             return None
         if array.nbytes != host.nbytes:  # a shard of it
             return None
-        if variant not in copies:
-            copies[variant] = upload()
-        return copies[variant]
+        # An origin outlasts the swap of a jaxpr's constants. The step is odd, to meet every byte of a float.
+        sample = host[:: host.size // _SAMPLED_BYTES | 1].tobytes()
+        known, copy = copies.get(variant, (None, None))
+        if sample != known:
+            copy = upload()
+            copies[variant] = sample, copy
+        return copy
 
     def drop_copies(self) -> None:
         for copies in list(self._copies.values()):

@@ -141,6 +141,18 @@ def test_a_traced_constant_can_still_be_differentiated_and_mapped(board):
     np.testing.assert_array_equal(jax.jit(jax.vmap(layer))(-data[None]), [-A @ W])
 
 
+@pytest.mark.parametrize("scales", [(1, 2, 1), (2, 1, 2)])
+def test_a_traced_constant_can_be_replaced(board, scales):
+    """As `equinox.filter_closure_convert` allows, by making constants leaves of a tree."""
+    packed = jaxgemm.prepack(W, backend="opencl")
+    traced = jax.make_jaxpr(lambda a: multiply(a, packed))(A)
+    (data,) = traced.consts
+    layer = jax.jit(lambda data: jax.core.eval_jaxpr(traced.jaxpr, [data], A)[0])
+    for scale in scales:
+        np.testing.assert_array_equal(layer(scale * data), scale * A @ W)
+        np.testing.assert_array_equal(multiply(A, packed), A @ W)
+
+
 def test_shards_of_closed_over_weights_are_not_taken_for_the_whole(board):
     """Half of the weights, widened to f32, has as many bytes as all of them in f16."""
     stack = np.stack([W, -W]).astype(np.float16)
