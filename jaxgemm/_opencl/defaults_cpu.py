@@ -13,6 +13,7 @@ from jaxgemm._problem import Product, accumulator_type
 # Rows and vectors of a tile, by the number of registers. Each leaves room for a row of b and a value of a.
 _TILES = {16: ((4, 3), (6, 2)), 32: ((6, 4), (8, 3), (8, 2))}
 _FEW_ROWS = 128  # up to here, packing all of b costs more than it saves
+_BRIEF = 1 << 25  # multiply-adds below which a launch for packing a narrow b costs more than it saves
 
 
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
@@ -34,7 +35,8 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
 
     in_place = replace(tile, kernel="native", m0=m0)
     is_small = k * n * problem.dtype.itemsize <= CACHED_BYTES
-    if is_small and m <= _FEW_ROWS and not problem.transpose_b and (not widened or m * n * k < 64**3):
+    is_brief = m <= _FEW_ROWS or (m * n * k < _BRIEF and n <= 256 and not problem.transpose_a)
+    if is_small and is_brief and not problem.transpose_b and (not widened or m * n * k < 64**3):
         yield in_place
     if m <= 4 and not problem.transpose_b:  # b is streamed, 8 rows at a time
         yield from _blocked(m, 1 if m == 1 else 4, (4 if m == 1 else 2) * lanes, 8, 4, 2048)
