@@ -13,6 +13,7 @@ import platformdirs
 import pyopencl as cl
 
 from jaxgemm._errors import UnsupportedError
+from jaxgemm._opencl import pocl
 from jaxgemm._opencl.description import Description
 
 _INSTALL_HINT = (
@@ -58,9 +59,12 @@ def _start_drivers() -> None:
 
 def devices_of(platform: cl.Platform) -> list[cl.Device]:
     try:
-        return list(platform.get_devices())
+        devices = list(platform.get_devices())
     except cl.Error:  # a driver that failed to start must not hide the others
         return []
+    for device in devices:
+        pocl.name_unknown_cpu(device)
+    return devices
 
 
 def select_device() -> cl.Device:
@@ -95,11 +99,7 @@ def obstacle(device: cl.Device) -> str | None:
         return (
             f"{device.name} is not available, or its driver has no compiler. Choose another with PYOPENCL_CTX"
         )
-    # PoCL links each kernel with the system's linker, and aborts the process if there is none.
-    is_pocl = device.platform.name == "Portable Computing Language" and device.type & cl.device_type.CPU
-    if is_pocl and not shutil.which("ld", path=os.environ.get("PATH", "") + os.pathsep + "/usr/bin"):
-        return "PoCL needs the linker `ld` to build kernels, and there is none. Run `apt install binutils`"
-    return None
+    return pocl.obstacle(device)
 
 
 def describe(device: cl.Device) -> Description:

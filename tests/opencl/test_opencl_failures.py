@@ -1,6 +1,7 @@
 """Whatever the driver does, the caller gets a clear error, the next call works, and backend=None computes."""
 
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from opencl_harness import F32, check_product, config, disguised, output_of, product, start_python
 
 import jaxgemm
-from jaxgemm._opencl import diagnose, discovery, kernels, programs
+from jaxgemm._opencl import diagnose, discovery, kernels, pocl, programs
 from jaxgemm._opencl import runtime as runtimes
 
 X = np.arange(64, dtype=F32).reshape(8, 8)
@@ -70,6 +71,41 @@ def test_pocl_without_a_linker_is_refused_before_it_aborts(runtime, monkeypatch)
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     assert_refused_and_xla_computes("apt install binutils")
     assert any("`ld`" in finding for finding in diagnose.diagnose())
+
+
+def test_the_pocl_wheel_builds_for_a_cpu_that_its_llvm_does_not_know(runtime, tmp_path):
+    if runtime.device.platform.version != pocl._WHEEL:
+        pytest.skip("the device is not that of PoCL's wheel, which needs an x86-64 CPU")
+    code = """
+        import ctypes
+        from jaxgemm._opencl import discovery, pocl
+        field = discovery.select_device().int_ptr + pocl._LLVM_CPU_OFFSET
+        print(ctypes.c_char_p.from_address(field - 8).value)  # the member before it in PoCL's struct
+        unknown = ctypes.create_string_buffer(b"generic")
+        ctypes.c_void_p.from_address(field).value = ctypes.addressof(unknown)
+        pocl._has_unknown_cpu = lambda device: True
+        x = np.full((8, 8), 3, np.float32)
+        print(jaxgemm.gemm(x, x, backend="opencl").sum(), unknown.value != b"generic")
+    """
+    folders = {"JAXGEMM_CACHE_DIR": tmp_path / "ours", "POCL_CACHE_DIR": tmp_path / "pocl"}
+    assert output_of(start_python(code, **folders)).split() == [
+        "b'x86_64-unknown-linux-gnu'",
+        "4608.0",
+        "True",
+    ]
+
+
+def test_another_pocl_that_does_not_know_the_cpu_is_refused():
+    device = SimpleNamespace(
+        platform=SimpleNamespace(name="Portable Computing Language", version="OpenCL 2.0 pocl 1.8"),
+        type=cl.device_type.CPU,
+        driver_version="1.8",
+        version="OpenCL 1.2 pocl HSTR: pthread-x86_64-pc-linux-gnu-generic",
+    )
+    pocl.name_unknown_cpu(device)  # it has no int_ptr: no other build's memory is touched
+    assert "older than this CPU" in pocl.obstacle(device)
+    device.version = "OpenCL 1.2 pocl HSTR: pthread-aarch64-unknown-linux-gnu-generic"
+    assert pocl.obstacle(device) is None
 
 
 def test_a_build_failure_shows_the_log(runtime, use, monkeypatch):
