@@ -14,6 +14,7 @@ from jaxgemm._problem import Product, accumulator_type
 _TILES = {16: ((4, 3), (6, 2)), 32: ((6, 4), (8, 3), (8, 2))}
 _FEW_ROWS = 128  # up to here, packing all of b costs more than it saves
 _BRIEF = 1 << 25  # multiply-adds below which a launch for packing a narrow b costs more than it saves
+_LONG_PANEL_BYTES = 1 << 20  # a longer panel of packed b leaves the core's cache between two tiles
 
 
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
@@ -45,6 +46,9 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
         yield from _blocked(m, tile.m0, tile.n0, depth, 64 if m <= 64 else _FEW_ROWS, width)
     if widened or problem.in_place:
         yield from _blocked(m, tile.m0, tile.n0, 128, 192, 256)
+    is_plain = not (problem.transpose_a or problem.transpose_b)
+    if k * tile.n0 * problem.dtype.itemsize > _LONG_PANEL_BYTES and n >= 256 and is_plain:
+        yield next(_blocked(m, tile.m0, tile.n0, 128, 512, 256))  # smaller blocks are no faster than packing
     if problem.transpose_a:
         yield replace(tile, kernel="reshaped", lhs_transpose=True)
     yield replace(tile, m0=m0)
