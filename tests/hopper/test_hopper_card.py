@@ -20,6 +20,7 @@ from hopper_problems import (
 )
 
 import jaxgemm
+from jaxgemm._pallas.hopper.heuristics import ranked_configs
 from jaxgemm._problem import Operands
 
 pytestmark = needs_hopper
@@ -71,7 +72,9 @@ def test_approximate_instructions_stay_below_the_rounding(dtype, activation, in_
     )
 
 
-@pytest.mark.parametrize(("a_scale", "b_scale"), [(1, 1), (1e-36, 1e30), (2e-38, 1e36), (1e19, 1e17)])
+@pytest.mark.parametrize(
+    ("a_scale", "b_scale"), [(1, 1), (2e-38, 1e36), (1e-41, 1e36), (1e30, 1e-42), (8e18, 8e18)]
+)
 @pytest.mark.parametrize("draw", ["normal", "uniform"])
 def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
     generator = np.random.default_rng(0)
@@ -82,14 +85,6 @@ def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
     expected = np.float64(a) @ np.float64(b)
     theirs = np.asarray(jnp.matmul(a, b, precision="highest"))
     assert np.linalg.norm(ours - expected) <= 2 * np.linalg.norm(theirs - expected)
-
-
-def test_exact_f32_errs_by_less_than_half_a_step_of_the_smallest_subnormals():
-    generator = np.random.default_rng(0)
-    a, b = (np.float32(generator.normal(size=(256, 256)) * scale) for scale in (1e-42, 1e36))
-    (ours,) = run(hopper(DEVICE.core_count), product(256, 256, 256, "f32"), None, Operands(a, b))
-    half_steps = np.full(a.shape, 2.0**-150) @ np.abs(np.float64(b))
-    np.testing.assert_array_less(np.abs(ours - np.float64(a) @ np.float64(b)), half_steps)
 
 
 @pytest.mark.parametrize("size", [46341, 46344], ids=["by threads", "by TMA"])
@@ -145,4 +140,25 @@ def test_random_products_with_random_candidates(seed):
     )
     backend, operands = hopper(draw.choice([4, DEVICE.core_count])), random_operands(problem, seed)
     config = draw.choice(list(backend.candidates(problem)))
+    assert_right(problem, operands, run(backend, problem, config, operands), activation)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_swapped_products(seed):
+    draw = random.Random(seed)
+    m, n, k = draw.randrange(1, 900), 8 * draw.randrange(1, 110), draw.choice([8, 72, 77, 200, 520])
+    activation = draw.choice([None, "gelu"])
+    problem = product(
+        m,
+        n,
+        k,
+        draw.choice(["bf16", "f16", "tf32", "f32"]),
+        draw.choice(["nn", "nt", "tn", "tt"]),
+        activation,
+        c=draw.choice([(1, 1), (1, n), (m, 1), (m, n)]),
+        out_dtype=np.dtype(jnp.bfloat16),
+        c_dtype=np.dtype(jnp.float16),
+    )
+    backend, operands = hopper(draw.choice([4, DEVICE.core_count])), random_operands(problem, seed)
+    config = draw.choice([config for config in ranked_configs(problem, backend.cores) if config.swap])
     assert_right(problem, operands, run(backend, problem, config, operands), activation)

@@ -13,6 +13,7 @@ from jaxgemm._pallas.elementary import EMULATED
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.backend import HopperBackend
 from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._pallas.hopper.exact import balancing_scales
 from jaxgemm._pallas.hopper.geometry import Geometry
 from jaxgemm._problem import Addition
 
@@ -48,6 +49,37 @@ def test_backend_none_comes_here_only_for_clear_wins():
 
 
 @pytest.mark.parametrize(
+    "shape", [(2560, 2560, 2560), (1280, 5120, 1280), (1536, 1536, 1536), (640, 8192, 4096)]
+)
+def test_tiles_fill_the_last_wave(shape):
+    problem = product(*shape)
+    config = H100.choose(problem).config
+    turns = -(-Geometry(problem, config).tiles // H100.cores)
+    assert problem.m * problem.n > 0.9 * turns * H100.cores * config.tile_m * config.tile_n
+
+
+def test_blocks_share_the_loads_of_rows_that_straddle_cache_lines():
+    straddling, aligned = (product(size, size, size) for size in (5000, 5120))
+    assert Geometry(straddling, H100.choose(straddling).config).cluster_size == 2
+    assert Geometry(aligned, H100.choose(aligned).config).cluster_size == 1
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "shift"),
+    [
+        ([1, 0, np.inf, np.nan], [1e-30, 1e30], 0),
+        ([1e-41, 1], [1e36], 25),
+        ([1], [2.0**-126], -2),
+        ([1e-41, 2.0**120], [1], 7),  # more would overflow a
+        ([1e-41], [2.0**-120], 4),  # more would cost b its last bits
+        ([1e-41], [1e-41], 0),
+    ],
+)
+def test_exact_f32_lifts_tiny_values_as_far_as_nothing_is_lost(a, b, shift):
+    assert balancing_scales(np.float32(a), np.float32(b)) == (2.0**shift, 2.0**-shift)
+
+
+@pytest.mark.parametrize(
     "fields",
     [{"tile_m": 10**6}, {"tile_n": -64}, {"splits": 0}, {"depth": 1.0}, {"cluster_m": 2, "cluster_n": 2}],
 )
@@ -62,6 +94,7 @@ def test_senseless_configs_are_refused(fields):
         ({"tile_m": 256, "tile_n": 256}, "registers"),
         ({"tile_m": 128, "tile_n": 96}, "multiple of 64"),
         ({"tile_m": 128, "tile_n": 256, "depth": 4}, "shared memory"),
+        ({"tile_m": 128, "tile_n": 128, "swap": True, "splits": 2}, "swap needs"),
     ],
 )
 def test_configs_that_do_not_fit_name_the_rule(fields, rule):

@@ -55,6 +55,18 @@ CASES = {
         {"m": 104, "n": 136, "k": 77, "transposes": "tn"},
         config(64, 64, cluster_m=2),
     ),
+    "swapped, whole c, a narrow last chunk": (
+        {"m": 150, "n": 136, "k": 72, "activation": "relu", "c": (150, 136), "preactivation_dtype": BF16},
+        config(128, 104, swap=True, ping_pong=True),
+    ),
+    "swapped, shared operands, bias": (
+        {"m": 50, "n": 264, "k": 70, "kind": "f16", "c": (2, 1, 1, 264), **SHARED},
+        config(256, 40, swap=True),
+    ),
+    "swapped, both transposed, column c": (
+        {"m": 70, "n": 72, "k": 64, "transposes": "tt", "c": (70, 1)},
+        config(64, 128, swap=True),
+    ),
     "ragged bands": ({"m": 170, "n": 70, "k": 8}, config(64, 64, group=2, ping_pong=True)),
     "split k in TF32": (
         {"m": 70, "n": 33, "k": 301, "kind": "tf32", "activation": "silu", "c": (1, 33), "alpha_batch": ()},

@@ -20,9 +20,9 @@ from jaxgemm._pallas.hopper.unaligned import store_chunk
 
 def scratch_types(geometry: Geometry) -> dict[str, Any]:
     def chunks(dtype: np.dtype) -> Any:
-        shape = (geometry.consumers * geometry.slots, WGMMA_ROWS, geometry.chunk_cols)
-        swizzle = Swizzle(geometry.chunk_cols * dtype.itemsize)
-        return plgpu.SMEM(shape, dtype, transforms=(swizzle,))
+        rows, cols = (WGMMA_ROWS, geometry.chunk_cols)[:: -1 if geometry.config.swap else 1]
+        shape = (geometry.consumers * geometry.slots, rows, cols)
+        return plgpu.SMEM(shape, dtype, transforms=(Swizzle(cols * dtype.itemsize),))
 
     types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in geometry.result_dtypes]}
     if geometry.c_kind == "matrix":
@@ -71,8 +71,19 @@ class Epilogue:
         return self.consumer * self.geometry.slots + chunk % self.geometry.slots
 
     def _window(self, tile: Tile, chunk: int) -> tuple[Any, Any]:
-        row, col = self.geometry.chunks[chunk]
-        return pl.ds(tile.row + row, WGMMA_ROWS), pl.ds(tile.col + col, self.geometry.chunk_cols)
+        """The chunk's place in the stored matrix."""
+        row, col, width = self.geometry.chunks[chunk]
+        rows, cols = pl.ds(tile.row + row, WGMMA_ROWS), pl.ds(tile.col + col, width)
+        return (cols, rows) if self.geometry.config.swap else (rows, cols)
+
+    def _staged(self, smem: Ref, chunk: int) -> Ref:
+        """The chunk's place in shared memory, where it lies as it is stored."""
+        slot = smem.at[self._slot(chunk)]
+        return slot.at[: self.geometry.chunks[chunk].cols] if self.geometry.config.swap else slot
+
+    def _like_sums(self, smem: Ref, chunk: int) -> Ref:
+        staged = self._staged(smem, chunk)
+        return staged.transpose((1, 0)) if self.geometry.config.swap else staged
 
     def prefetch(self, tile: Tile) -> dict[str, jax.Array]:
         """Starts the loads that can hide behind the main loop, and returns the scalars among them."""
@@ -99,9 +110,7 @@ class Epilogue:
 
     def _load_c_chunk(self, tile: Tile, chunk: int) -> None:
         source = self.c_gmem.at[self._index(tile, self.geometry.problem.c_shape), *self._window(tile, chunk)]
-        plgpu.copy_gmem_to_smem(
-            source, self.c_smem.at[self._slot(chunk)], self.c_loaded.at[self._slot(chunk)]
-        )
+        plgpu.copy_gmem_to_smem(source, self._staged(self.c_smem, chunk), self.c_loaded.at[self._slot(chunk)])
 
     def _scaled_c(self, chunk: int, scalars: dict[str, jax.Array]) -> jax.Array:
         geometry, wgmma = self.geometry, plgpu.Layout.WGMMA
@@ -113,19 +122,19 @@ class Epilogue:
             return scaled(scalars["c"])
         if geometry.c_kind == "matrix":
             plgpu.barrier_wait(self.c_loaded.at[self._slot(chunk)])
-            return scaled(plgpu.load(self.c_smem.at[self._slot(chunk)], layout=wgmma, optimized=False))
+            return scaled(plgpu.load(self._like_sums(self.c_smem, chunk), layout=wgmma, optimized=False))
         if chunk == 0:
             plgpu.barrier_wait(self.c_loaded.at[self.consumer])
         axis = 1 if geometry.c_kind == "row" else 0
-        shape = (WGMMA_ROWS, geometry.chunk_cols)
+        shape = (WGMMA_ROWS, geometry.chunks[chunk].cols)
         part = self.c_smem.at[self.consumer, pl.ds(geometry.chunks[chunk][axis], shape[axis])]
         vector = scaled(plgpu.load(part, layout=wgmma.reduce(1 - axis), optimized=False))
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), wgmma)
 
     def finish(self, tile: Tile, sums: jax.Array, scalars: dict[str, jax.Array]) -> None:
         geometry = self.geometry
-        for chunk, (row, col) in enumerate(geometry.chunks):
-            z = sums[row : row + WGMMA_ROWS, col : col + geometry.chunk_cols]
+        for chunk, (row, col, cols) in enumerate(geometry.chunks):
+            z = sums[row : row + WGMMA_ROWS, col : col + cols]
             if "alpha" in scalars:
                 z = z * scalars["alpha"]
             if geometry.c_kind is not None:
@@ -136,7 +145,7 @@ class Epilogue:
             ]
             plgpu.wait_smem_to_gmem(geometry.slots - 1, wait_read_only=True)
             for smem, result in zip(self.results_smem, results, strict=True):
-                smem[self._slot(chunk)] = result
+                self._like_sums(smem, chunk)[...] = result
             plgpu.commit_smem()
             self._store(tile, chunk)
             if geometry.c_kind == "matrix" and chunk + geometry.slots < len(geometry.chunks):
@@ -146,7 +155,7 @@ class Epilogue:
         matrix = tile.batch * self.geometry.config.splits + tile.split
         rows, cols = self._window(tile, chunk)
         for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
-            staged = smem.at[self._slot(chunk)]
+            staged = self._staged(smem, chunk)
             # The interpreter's copies have no alignment rule, and it cannot run the stores that replace them.
             if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT == 0 or self.interpret:
                 plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)

@@ -18,7 +18,7 @@ from jaxgemm._problem import Operands, Product
 
 
 def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool = False) -> list[jax.Array]:
-    problem, config = geometry.problem, geometry.config
+    problem, config = geometry.posed, geometry.config
     clusters = geometry.clusters(cores)
     arithmetic = Arithmetic.of(problem.program if config.splits == 1 else None, problem.out_dtype)
     share_registers = geometry.consumers > 1 and not interpret

@@ -1,6 +1,6 @@
 """What a config implies for a product: tile counts, and how registers and shared memory are spent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -43,18 +43,46 @@ class Factor(NamedTuple):
     turned: bool  # it is the transpose of what the user gave
 
 
+class Chunk(NamedTuple):
+    """64 rows of a consumer's part of the tile, which leave together."""
+
+    row: int
+    col: int
+    cols: int
+
+
+def _swapped(problem: Product) -> Product:
+    """The product whose result is the transpose, on the same arrays: (a @ b).T is b.T @ a.T."""
+    c_shape = problem.c_shape
+    return replace(
+        problem,
+        m=problem.n,
+        n=problem.m,
+        a_batch=problem.b_batch,
+        b_batch=problem.a_batch,
+        transpose_a=not problem.transpose_b,
+        transpose_b=not problem.transpose_a,
+        c_shape=c_shape and (*c_shape[:-2], c_shape[-1], c_shape[-2]),
+    )
+
+
 def is_exact_f32(problem: Product) -> bool:
     return problem.dtype == np.float32 and problem.precision == jax.lax.Precision.HIGHEST
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """`problem` is the one that the user posed; with `config.splits` the kernel writes bare partial sums."""
+    """With `config.splits` the kernel writes bare partial sums, whatever the problem's epilogue."""
 
-    problem: Product
+    posed: Product
     config: HopperConfig
 
     # Operands, as the tensor cores see them.
+
+    @cached_property
+    def problem(self) -> Product:
+        """Every m, n, a and b here is this product's. The results and a whole c stay stored as posed."""
+        return _swapped(self.posed) if self.config.swap else self.posed
 
     @property
     def exact(self) -> bool:
@@ -74,6 +102,11 @@ class Geometry:
         return self.problem.transpose_b or self.dtype.itemsize == 4
 
     @property
+    def a_strips(self) -> int:
+        """An a with m contiguous is loaded in strips one swizzle wide, each the rows of one wgmma."""
+        return 1 if self.a_k_minor else self.config.tile_m // WGMMA_ROWS
+
+    @property
     def flips_b(self) -> bool:
         return self.config.flip_b and self.dtype.itemsize == 4 and not self.problem.transpose_b
 
@@ -85,20 +118,27 @@ class Geometry:
     def factors(self) -> tuple[Factor, Factor]:
         problem, itemsize = self.problem, self.dtype.itemsize
 
-        def factor(lines: int, tile: int, k_minor: bool, given_k_minor: bool) -> Factor:
+        def factor(lines: int, copied_lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
             if k_minor:
                 return Factor((lines, aligned_row(problem.k, itemsize)), turned=not given_k_minor)
-            if tile == self.block_k:  # one swizzle wide, so the copy need not be tiled
+            if copied_lines == self.block_k:  # one swizzle wide, so the copy need not be tiled
                 return Factor((problem.k, aligned_row(lines, itemsize)), turned=False)
             padded_lines = _whole_tiles(aligned_row(lines, itemsize), self.block_k)
             return Factor((_whole_tiles(problem.k, 8), padded_lines), turned=False)
 
-        a = factor(problem.m, self.config.tile_m, self.a_k_minor, not problem.transpose_a)
+        a = factor(problem.m, WGMMA_ROWS, self.a_k_minor, not problem.transpose_a)
         if self.flips_b:
             return a, Factor((problem.k, aligned_row(problem.n, itemsize)), turned=False)
         return a, factor(problem.n, self.config.tile_n, self.b_k_minor, problem.transpose_b)
 
     # Work.
+
+    @property
+    def tile_n_step(self) -> int:
+        """A b with n contiguous comes in whole swizzles. Halves of a shared load and chunks need 8 and 16."""
+        if not self.b_k_minor:
+            return self.block_k
+        return 8 if self.config.swap and self.config.cluster_m == 1 else 16
 
     @property
     def consumers(self) -> int:
@@ -196,15 +236,17 @@ class Geometry:
 
     @property
     def chunk_cols(self) -> int:
-        """Results leave in chunks of 64 rows by one swizzle width."""
+        """A chunk is stored one swizzle wide. Swapped, those are its rows, and the last may be narrower."""
+        if self.config.swap:
+            return min(WGMMA_ROWS, self.config.tile_n)
         widest = 128 // max(dtype.itemsize for dtype in self._staged_dtypes)
         return next(cols for cols in (64, 32, 16) if cols <= widest and self.config.tile_n % cols == 0)
 
     @property
-    def chunks(self) -> list[tuple[int, int]]:
-        """The first row and column of each chunk, within a consumer's part of the tile."""
+    def chunks(self) -> list[Chunk]:
+        tile_n, cols = self.config.tile_n, self.chunk_cols
         rows = range(0, self.consumer_rows, WGMMA_ROWS)
-        return [(row, col) for row in rows for col in range(0, self.config.tile_n, self.chunk_cols)]
+        return [Chunk(row, col, min(cols, tile_n - col)) for row in rows for col in range(0, tile_n, cols)]
 
     # Shared memory.
 
@@ -237,10 +279,10 @@ class Geometry:
             return "with four warpgroups, one wgmma must fit in the 128 registers that a thread starts with"
         if self.flips_b and (config.tile_n != FLIPPED_COLS or self.consumers != 2):
             return f"flip_b needs two consumers and tile_n={FLIPPED_COLS}"
-        if not self.b_k_minor and config.tile_n % self.block_k:
-            return (
-                f"tile_n={config.tile_n} must be a multiple of {self.block_k} unless b is transposed or f32"
-            )
+        if config.tile_n % self.tile_n_step:
+            return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
+        if config.swap and (self.posed.n % 8 or any(dtype.itemsize != 2 for dtype in self._staged_dtypes)):
+            return "swap needs n to be a multiple of 8, no splits, and 16 bits in the results and a whole c"
         if self._stages_beside(1) < 2:
             return "two pipeline stages do not fit in shared memory"
         return None

@@ -20,28 +20,35 @@ def pad_last(x: jax.Array, *sizes: int) -> jax.Array:
     return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
 
 
-def _factor(geometry: Geometry, x: jax.Array, factor: Factor, interpret: bool) -> jax.Array:
+def _shaped(x: jax.Array, factor: Factor) -> jax.Array:
     x = x.reshape(-1, *x.shape[-2:])
     if factor.turned:
         # The tensor cores truncate f32 to TF32. A copy can round it at no cost.
         x = lax.reduce_precision(x.mT, exponent_bits=8, mantissa_bits=10)
-    x = pad_last(x, *factor.shape)
-    if not geometry.exact:
-        return x
+    return pad_last(x, *factor.shape)
+
+
+def _planes(x: jax.Array, scale: jax.Array, interpret: bool) -> jax.Array:
+    matrices, *shape = x.shape
     planes = map_elements(
         "jaxgemm_split",
-        lambda matrix, load, x_gmem: exact.split(load(x_gmem.at[matrix])),
-        x.reshape(len(x), -1),
-        out_type=jax.ShapeDtypeStruct((len(x), exact.PLANES, math.prod(factor.shape)), geometry.dtype),
+        lambda matrix, load, x_gmem, scale_gmem: exact.split(load(x_gmem.at[matrix]) * scale_gmem[0]),
+        x.reshape(matrices, -1),
+        scale.reshape(1),
+        out_type=jax.ShapeDtypeStruct((matrices, exact.PLANES, math.prod(shape)), jnp.bfloat16),
         interpret=interpret,
     )
-    return planes.reshape(-1, *factor.shape)
+    return planes.reshape(-1, *shape)
 
 
 def factors(geometry: Geometry, operands: Operands, *, interpret: bool) -> list[jax.Array]:
     """a and b with one batch axis, which for exact f32 also runs over the planes."""
-    pairs = zip((operands.a, operands.b), geometry.factors, strict=True)
-    return [_factor(geometry, x, factor, interpret) for x, factor in pairs]
+    given = (operands.b, operands.a) if geometry.config.swap else (operands.a, operands.b)
+    shaped = [_shaped(x, factor) for x, factor in zip(given, geometry.factors, strict=True)]
+    if not geometry.exact:
+        return shaped
+    scales = exact.balancing_scales(*given)
+    return [_planes(x, scale, interpret) for x, scale in zip(shaped, scales, strict=True)]
 
 
 def epilogue_operands(geometry: Geometry, operands: Operands) -> dict[str, jax.Array]:

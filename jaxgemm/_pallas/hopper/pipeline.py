@@ -10,17 +10,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._pallas.hopper import exact
 from jaxgemm._pallas.hopper.flip import flip_squares
-from jaxgemm._pallas.hopper.geometry import SQUARE, SWIZZLE, Geometry
+from jaxgemm._pallas.hopper.geometry import SQUARE, SWIZZLE, WGMMA_ROWS, Geometry
 from jaxgemm._pallas.hopper.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
 
 
-def _ring(geometry: Geometry, lines: int, k_minor: bool, interpret: bool) -> Any:
+def _ring(geometry: Geometry, lines: int, strips: int, k_minor: bool, interpret: bool) -> Any:
     """One operand's blocks, as a pair of views: for TMA to write and for wgmma to read."""
     swizzle = Swizzle(SWIZZLE)
     tiling = Tiles((8, geometry.block_k))
-    block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines)
-    shape = (geometry.stages * geometry.config.depth, *block)
+    block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines // strips)
+    shape = (geometry.stages * geometry.config.depth * strips, *block)
     tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))
     if interpret or block[1] > geometry.block_k:  # The interpreter gives each view its own memory.
         return [tiled]
@@ -32,10 +32,10 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     config = geometry.config
     # A waiter must see every phase of a barrier, so consumers that take turns need a set each.
     sets = 2 if config.ping_pong else 1
-    copies = (1 + (config.tile_n // SQUARE if geometry.flips_b else 1)) * config.depth
+    copies = (geometry.a_strips + (config.tile_n // SQUARE if geometry.flips_b else 1)) * config.depth
     types = {
-        "a_ring": _ring(geometry, config.tile_m, geometry.a_k_minor, interpret),
-        "b_ring": _ring(geometry, config.tile_n, geometry.b_k_minor, interpret),
+        "a_ring": _ring(geometry, config.tile_m, geometry.a_strips, geometry.a_k_minor, interpret),
+        "b_ring": _ring(geometry, config.tile_n, 1, geometry.b_k_minor, interpret),
         "filled": plgpu.Barrier(
             num_arrivals=1 if geometry.flips_b else copies, num_barriers=sets * geometry.stages
         ),
@@ -105,16 +105,21 @@ class Pipeline:
 
     def _load(self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, done: Ref) -> None:
         geometry, config = self.geometry, self.geometry.config
-        rows, cols = pl.ds(tile.row, geometry.loaded_rows), pl.ds(tile.col, config.tile_n)
+        rows, cols = geometry.loaded_rows // geometry.a_strips, pl.ds(tile.col, config.tile_n)
+        a_ring, b_ring = self.destinations
         for block in range(config.depth):
             ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
-            a_smem, b_smem = (ring.at[stage * config.depth + block] for ring in self.destinations)
-            plgpu.copy_gmem_to_smem(
-                a_gmem.at[rows, ks] if geometry.a_k_minor else a_gmem.at[ks, rows],
-                a_smem.at[: geometry.loaded_rows] if geometry.a_k_minor else a_smem,
-                done,
-                collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
-            )
+            place = stage * config.depth + block
+            for strip in range(geometry.a_strips):
+                lines = pl.ds(tile.row + strip * rows, rows)
+                a_smem = a_ring.at[place * geometry.a_strips + strip]
+                plgpu.copy_gmem_to_smem(
+                    a_gmem.at[lines, ks] if geometry.a_k_minor else a_gmem.at[ks, lines],
+                    a_smem.at[:rows] if geometry.a_k_minor else a_smem,
+                    done,
+                    collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
+                )
+            b_smem = b_ring.at[place]
             if geometry.flips_b:
                 copies = [
                     (b_gmem.at[ks, pl.ds(tile.col + j, SQUARE)], b_smem.at[j : j + SQUARE])
@@ -167,23 +172,34 @@ class Pipeline:
         zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
         return lax.fori_loop(0, geometry.segments, add_segment, (zeros, stage))[0]
 
+    def _start_block(self, acc_ref: Ref, first_row: jax.Array | int, place: jax.Array) -> int:
+        """Starts to multiply the blocks at one place in the rings. Returns how many wgmmas that takes."""
+        geometry, (a_ring, b_ring) = self.geometry, self.sources
+        b = b_ring.at[place].transpose((1, 0)) if geometry.b_k_minor else b_ring.at[place]
+        if geometry.a_k_minor:
+            plgpu.wgmma(acc_ref, a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)], b)
+            return 1
+        first_strip = place * geometry.a_strips + divide(jnp.int32(first_row), WGMMA_ROWS)[0]
+        strips = geometry.consumer_rows // WGMMA_ROWS
+        for strip in range(strips):
+            sums = acc_ref.at[pl.ds(strip * WGMMA_ROWS, WGMMA_ROWS), :]
+            plgpu.wgmma(sums, a_ring.at[first_strip + strip].transpose((1, 0)), b)
+        return strips
+
     def _sum_run(
         self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: int
     ) -> tuple[jax.Array, jax.Array]:
         """Multiplies `steps` stages from `first` on. Returns the sums and the stage that follows."""
         geometry, config = self.geometry, self.geometry.config
-        rows = pl.ds(first_row, geometry.consumer_rows)
 
         def run(acc_ref: Ref) -> tuple[jax.Array, jax.Array]:
             def step(i: jax.Array, stages: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
                 previous, stage = stages
                 plgpu.barrier_wait(self._filled(turn, stage))
-                for block in range(config.depth):
-                    a, b = (ring.at[stage * config.depth + block] for ring in self.sources)
-                    a = a.at[rows] if geometry.a_k_minor else a.at[:, rows].transpose((1, 0))
-                    plgpu.wgmma(acc_ref, a, b.transpose((1, 0)) if geometry.b_k_minor else b)
+                places = [stage * config.depth + block for block in range(config.depth)]
+                started = sum(self._start_block(acc_ref, first_row, place) for place in places)
                 # This step stays in flight, so the stage that is now free is the one before.
-                plgpu.wgmma_wait(config.depth)
+                plgpu.wgmma_wait(started)
                 plgpu.barrier_arrive(self.emptied.at[previous], predicate=i > 0)
                 return stage, self._next(stage)
 
