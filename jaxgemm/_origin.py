@@ -5,6 +5,13 @@ from typing import Any
 
 import jax
 
+_tracked: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+
+
+def track(array: jax.Array) -> None:
+    """Gives an origin to an array that a device keeps a copy of."""
+    _tracked[id(array)] = array
+
 
 class Origin:
     """Names a concrete array without keeping it alive, as JAX's caches would.
@@ -18,7 +25,7 @@ class Origin:
 
     @classmethod
     def of(cls, x: Any) -> "Origin | None":
-        return cls(x) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) else None
+        return cls(x) if id(x) in _tracked else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin) and self.reference is other.reference

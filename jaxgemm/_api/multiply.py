@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxgemm import _activation, _checks
 from jaxgemm._api.coverage import kernel_precision
-from jaxgemm._api.packed import Packed
+from jaxgemm._api.packed import Packed, sealed
 from jaxgemm._origin import Origin
 from jaxgemm._plan import Request
 from jaxgemm._primitive import operation
@@ -28,6 +28,7 @@ class Labelled:
     data: jax.Array
     labels: Labels
     packing: Packing | None = None
+    origin: Origin | None = None  # of packed weights that are known while tracing
 
     @classmethod
     def of(cls, x: jax.Array | Packed, labels: Sequence[int]) -> "Labelled":
@@ -35,12 +36,8 @@ class Labelled:
             return cls(x, tuple(labels))
         if x._packing and not x._transposed:
             labels = (*labels[:-2], labels[-1], labels[-2])
-        return cls(x._data, tuple(labels), x._packing)
-
-    @property
-    def origin(self) -> Origin | None:
-        """Of packed weights that are known while tracing."""
-        return Origin.of(self.data) if self.packing else None
+        origin = Origin.of(x._data)
+        return cls(sealed(x) if origin else x._data, tuple(labels), x._packing, origin)
 
     def drop(self, labels: Sequence[int]) -> "Labelled":
         """Without these axes of size 1: an operand is shared along an axis by not having it."""

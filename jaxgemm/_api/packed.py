@@ -1,5 +1,7 @@
 """Weights laid out once, for the kernel that will read them."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +68,18 @@ class Packed:
 
 def unpacked(x: Any) -> Any:
     return x.unpack() if isinstance(x, Packed) else x
+
+
+# One function for each `Packed`, so that a program holds its weights once however often it uses them.
+_seals: weakref.WeakKeyDictionary[Packed, Callable[[], jax.Array]] = weakref.WeakKeyDictionary()
+
+
+def sealed(packed: Packed) -> jax.Array:
+    """The leaf, kept out of the constants of a jaxpr being traced, since its caller may swap those."""
+    data = packed._data
+    if not isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
+        return data
+    return _seals.setdefault(packed, jax.jit(lambda: data))()
 
 
 def prepack(

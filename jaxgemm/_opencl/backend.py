@@ -78,7 +78,7 @@ class OpenCLBackend:
 
     def retain(self, array: jax.Array) -> None:
         """Lets calls share one device copy of a prepacked array, until the array is dropped."""
-        self.runtime.retained.add(array)
+        self.runtime.retain(array)
 
     def gemm(self, problem: Product, config: OpenCLConfig, operands: Operands) -> Sequence[jax.Array]:
         job = schedule_product(problem, config, self.runtime.description)

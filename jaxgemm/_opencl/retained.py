@@ -47,7 +47,7 @@ class Retained:
             return None
         if array.nbytes != host.nbytes:  # a shard of it
             return None
-        # An origin outlasts the swap of a jaxpr's constants. The step is odd, to meet every byte of a float.
+        # A second guard, against interpreters that alter operands. The odd step meets every byte of a float.
         sample = host[:: host.size // _SAMPLED_BYTES | 1].tobytes()
         known, copy = copies.get(variant, (None, None))
         if sample != known:

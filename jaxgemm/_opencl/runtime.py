@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pyopencl as cl
 
+from jaxgemm import _origin
 from jaxgemm._errors import UnsupportedError
 from jaxgemm._opencl.description import Description
 from jaxgemm._opencl.discovery import describe, select_device
@@ -88,6 +89,11 @@ class Runtime:
     def build(self, job: Job) -> None:
         """Builds the job's kernels now, so that a failure is raised while tracing."""
         self._in_turn(Session.bind, job)
+
+    def retain(self, array: jax.Array) -> None:
+        self.retained.add(array)
+        if self._in_turn(lambda session: session.transfer) is not Transfer.SHARED:
+            _origin.track(array)
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         return self._in_turn(Session.run, job, arrays)

@@ -128,26 +128,44 @@ def test_only_the_weights_themselves_stand_for_their_copy(board):
             np.testing.assert_array_equal(result, right)
 
 
-def test_a_traced_constant_can_still_be_differentiated_and_mapped(board):
+def test_weights_with_a_device_copy_are_held_once_and_cannot_be_swapped(runtime, use):
+    """`equinox.filter_closure_convert` offers a jaxpr's constants for editing, behind the copy's back."""
+    use(disguised(runtime, "Mali-G610"))
+    packed = jaxgemm.prepack(W, backend="opencl")
+    twice = jax.jit(lambda a: multiply(a, packed) + multiply(2 * a, packed))
+    np.testing.assert_array_equal(twice(A), 3 * A @ W)
+    assert not twice.trace(A).jaxpr.consts
+    weights = np.asarray(jax.tree.leaves(packed)[0]).tobytes().hex().upper()
+    assert twice.lower(A).as_text().count(weights) == 1
+
+
+def test_weights_stay_ordinary_constants_where_nothing_is_copied(runtime):
+    if runtime.session.transfer is not Transfer.SHARED:
+        pytest.skip("needs an OpenCL device that shares the host's memory")
     packed = jaxgemm.prepack(W, backend="opencl")
     traced = jax.make_jaxpr(lambda a: multiply(a, packed))(A)
     (data,) = traced.consts
+    np.testing.assert_array_equal(jax.core.eval_jaxpr(traced.jaxpr, [2 * data], A)[0], 2 * A @ W)
 
-    def layer(data):
-        return jax.core.eval_jaxpr(traced.jaxpr, [data], A)[0]
 
+def rebinding(packed):
+    """The product as an interpreter of jaxprs sees it: a primitive that takes any weights."""
+    eqn = jax.make_jaxpr(lambda a: multiply(a, packed))(A).eqns[-1]
+    return lambda data: eqn.primitive.bind(A, data, **eqn.params)[0]
+
+
+def test_an_interpreter_can_differentiate_and_map_closed_over_weights(board):
+    packed = jaxgemm.prepack(W, backend="opencl")
+    layer, (data,) = rebinding(packed), jax.tree.leaves(packed)
     np.testing.assert_array_equal(multiply(A, packed), A @ W)
     np.testing.assert_array_equal(jax.jit(lambda: jax.jvp(layer, (data,), (-data,))[1])(), -A @ W)
     np.testing.assert_array_equal(jax.jit(jax.vmap(layer))(-data[None]), [-A @ W])
 
 
 @pytest.mark.parametrize("scales", [(1, 2, 1), (2, 1, 2)])
-def test_a_traced_constant_can_be_replaced(board, scales):
-    """As `equinox.filter_closure_convert` allows, by making constants leaves of a tree."""
+def test_an_interpreter_can_replace_closed_over_weights(board, scales):
     packed = jaxgemm.prepack(W, backend="opencl")
-    traced = jax.make_jaxpr(lambda a: multiply(a, packed))(A)
-    (data,) = traced.consts
-    layer = jax.jit(lambda data: jax.core.eval_jaxpr(traced.jaxpr, [data], A)[0])
+    layer, (data,) = jax.jit(rebinding(packed)), jax.tree.leaves(packed)
     for scale in scales:
         np.testing.assert_array_equal(layer(scale * data), scale * A @ W)
         np.testing.assert_array_equal(multiply(A, packed), A @ W)
