@@ -1,0 +1,119 @@
+"""A model of the time that a product takes, on these kernels and on XLA.
+
+Times are in microseconds. The constants were fitted to measurements on an H100; an H200 has the same SMs.
+"""
+
+import math
+
+from jaxgemm._layout import ceil_div
+from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, Geometry, is_exact_f32
+from jaxgemm._problem import Product
+
+_LAUNCH = 2.0  # with filling the pipeline
+_SMALL_KERNEL = 1.3
+_MEMORY_RATE = 2.9e6  # bytes per microsecond
+_MULTIPLY = 0.645 / (128 * 256)  # a block of k, for each element of the tile
+_LOAD_ROW = 0.00105  # TMA, for 128 bytes
+_STRADDLING = {16: 2.6, 32: 1.55, 64: 1.25, 128: 1}  # times as long, by the alignment of the rows
+_DRIFT = 1.15  # over many turns blocks fall out of step, and L2 serves fewer of them with one read
+_UNMERGED = 1.78  # in clusters it serves none that way
+_LATENCY = 0.08  # of a block, however few its rows
+_SWAP = 1.02  # results leave in shorter runs
+_STORE_BYTE = 1.35 / (128 * 256 * 2)
+_PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
+_PROMOTION = 0.5 / (128 * 192)  # exact f32 empties its accumulators in each segment
+_FLIP, _FLIP_CONTENTION = 0.58, 0.11  # a block: the flip alone, and what it takes from wgmma
+_SHORTEST_BLOCK = 0.15  # of k, however small the tile, until splitting k pays
+
+
+def _slower(first: float, second: float) -> float:
+    """Two units that work side by side also hold each other up when their times are close."""
+    return (first**6 + second**6) ** (1 / 6)
+
+
+def _memory_time(problem: Product) -> float:
+    factors = (math.prod(problem.a_shape) + math.prod(problem.b_shape)) * problem.dtype.itemsize
+    results = math.prod(problem.out_shape) * sum(dtype.itemsize for dtype in problem.result_dtypes)
+    c = math.prod(problem.c_shape) * problem.c_dtype.itemsize if problem.c_shape and problem.c_dtype else 0
+    return (factors + results + c) / _MEMORY_RATE
+
+
+def is_memory_bound(problem: Product, cores: int) -> bool:
+    return _memory_time(problem) > 1.5 * problem.flops / 2 / 64 * _MULTIPLY / cores
+
+
+def _preparation_time(geometry: Geometry) -> float:
+    problem, time = geometry.problem, 0.0
+    for shape, factor in zip((problem.a_shape, problem.b_shape), geometry.factors, strict=True):
+        if geometry.exact or factor.turned or factor.shape != shape[-2:]:
+            # Exact f32 finds each operand's range, then splits it.
+            kernels, moved = (3.5, 14) if geometry.exact else (1, 2 * problem.dtype.itemsize)
+            time += kernels * _SMALL_KERNEL + math.prod(shape) * moved / _MEMORY_RATE
+    return time
+
+
+def _epilogue_time(geometry: Geometry) -> float:
+    problem, config = geometry.problem, geometry.config
+    time = _STORE_BYTE * sum(dtype.itemsize for dtype in geometry.result_dtypes)
+    if geometry.posed.n * geometry.result_dtypes[0].itemsize % TMA_ALIGNMENT:
+        time *= 4
+    elif geometry.chunk_cols == 16:
+        time *= 1.5
+    if geometry.c_kind == "matrix":
+        time += 2 * _STORE_BYTE * geometry.c_dtype.itemsize
+    if problem.program is not None and config.splits == 1:
+        time += _PROGRAM_STEP * len(problem.program.steps)
+    return time * config.tile_m * config.tile_n
+
+
+def row_costs(geometry: Geometry) -> list[float]:
+    strides = (factor.shape[-1] * geometry.dtype.itemsize for factor in geometry.factors)
+    return [_STRADDLING[math.gcd(stride, SWIZZLE)] for stride in strides]
+
+
+def estimated_time(geometry: Geometry, cores: int) -> float:
+    problem, config = geometry.problem, geometry.config
+    elements = config.tile_m * config.tile_n
+    turns = ceil_div(geometry.tiles, max(1, cores // geometry.cluster_size))
+    least = _UNMERGED if geometry.cluster_size > 1 else _DRIFT if turns > 2 else 1
+    a_cost, b_cost = (max(cost, least) for cost in row_costs(geometry))
+    rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * config.tile_n / config.cluster_m
+    block = max(_LATENCY, _slower(_MULTIPLY * elements, _LOAD_ROW * rows))
+    if geometry.flips_b:
+        block = max(_FLIP, block + _FLIP_CONTENTION)
+    main_loop = (
+        geometry.steps * config.depth * block + geometry.exact * geometry.segments * _PROMOTION * elements
+    )
+    epilogue = _epilogue_time(geometry)
+    if config.ping_pong and not config.turns:
+        alone = 1.4 * epilogue  # one warpgroup does all of it
+        time = main_loop + (turns - 1) * _slower(main_loop, (main_loop + alone) / 2) + alone
+    else:
+        time = turns * (main_loop + epilogue)
+    if config.swap:
+        time *= _SWAP
+    time = _LAUNCH + _slower(time, 0.9 * _memory_time(problem)) + _preparation_time(geometry)
+    if config.splits > 1:
+        time += _SMALL_KERNEL + 4 * config.splits * math.prod(problem.out_shape) / _MEMORY_RATE
+    return time
+
+
+def xla_time(problem: Product, cores: int) -> float:
+    """XLA at its best: every SM busy, and no time lost to partial tiles."""
+    contiguous = (
+        problem.m if problem.transpose_a else problem.k,
+        problem.k if problem.transpose_b else problem.n,
+        problem.n,
+    )
+    if is_exact_f32(problem):
+        flops_per_core = 0.39e6
+    else:
+        # cuBLAS has no TMA kernels for rows that are not aligned.
+        alignment = math.gcd(TMA_ALIGNMENT, *(size * problem.dtype.itemsize for size in contiguous))
+        flops_per_core = {16: 12.5e6, 8: 7e6, 4: 5e6, 2: 3e6}[alignment] / problem.dtype.itemsize
+    time = _LAUNCH + _slower(problem.flops / (flops_per_core * cores), 0.9 * _memory_time(problem))
+    if (problem.program is not None or problem.c_shape is not None) and problem.m > 32:
+        # The sums go through memory, in f32, on their way to the epilogue. With few rows XLA fuses it.
+        time = max(time, _LAUNCH + min(problem.k / 64 * _SHORTEST_BLOCK, _LAUNCH))
+        time += _SMALL_KERNEL + 8 * math.prod(problem.out_shape) / _MEMORY_RATE
+    return time
