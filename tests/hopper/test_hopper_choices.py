@@ -42,6 +42,8 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
 
 def test_backend_none_comes_here_only_for_clear_wins():
     assert H100.beats_xla(product(8000, 3008, 640, activation="gelu", c=(1, 3008)))
+    assert H100.beats_xla(product(8, 16000, 1024, activation="gelu", c=(1, 16000)))
+    assert not H100.beats_xla(product(2, 1024, 8192, activation="gelu", c=(1, 1024)))
     assert H100.beats_xla(product(3001, 2999, 3003))
     assert H100.beats_xla(product(3072, 3072, 3072, "f32"))
     assert not H100.beats_xla(product(3072, 3072, 3072, "tf32"))

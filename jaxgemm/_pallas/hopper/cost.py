@@ -112,8 +112,10 @@ def xla_time(problem: Product, cores: int) -> float:
         alignment = math.gcd(TMA_ALIGNMENT, *(size * problem.dtype.itemsize for size in contiguous))
         flops_per_core = {16: 12.5e6, 8: 7e6, 4: 5e6, 2: 3e6}[alignment] / problem.dtype.itemsize
     time = _LAUNCH + _slower(problem.flops / (flops_per_core * cores), 0.9 * _memory_time(problem))
-    if (problem.program is not None or problem.c_shape is not None) and problem.m > 32:
-        # The sums go through memory, in f32, on their way to the epilogue. With few rows XLA fuses it.
-        time = max(time, _LAUNCH + min(problem.k / 64 * _SHORTEST_BLOCK, _LAUNCH))
-        time += _SMALL_KERNEL + 8 * math.prod(problem.out_shape) / _MEMORY_RATE
-    return time
+    if problem.program is None and problem.c_shape is None:
+        return time
+    if problem.m <= 32:  # XLA may fuse the epilogue, but its kernels for f32 sums are slower
+        return 1.15 * time
+    # The sums go through memory, in f32, on their way to the epilogue.
+    time = max(time, _LAUNCH + min(problem.k / 64 * _SHORTEST_BLOCK, _LAUNCH))
+    return time + _SMALL_KERNEL + 8 * math.prod(problem.out_shape) / _MEMORY_RATE

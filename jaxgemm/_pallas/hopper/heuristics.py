@@ -53,7 +53,8 @@ def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[Hopp
         turns = ceil_div(across * ceil_div(geometry.problem.n, tile_n * config.cluster_n), clusters)
         return turns * (tile_n + _TURN_COLS)
 
-    widths = sorted(range(64, 257, geometry.tile_n_step), key=work)
+    narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
+    widths = sorted(range(max(narrowest, geometry.tile_n_step), 257, geometry.tile_n_step), key=work)
     configs = (replace(config, tile_n=tile_n) for tile_n in widths)
     return itertools.islice((c for c in configs if Geometry(problem, c).misfit() is None), 2)
 
@@ -70,7 +71,8 @@ def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
         geometry = Geometry(problem, config)
         # Sharing loads pays only where rows straddle cache lines. Exact f32 has its own rule, below.
         shares = max(row_costs(geometry)) > 1 and not geometry.exact
-        if geometry.misfit() is None and (shares or geometry.cluster_size == 1):
+        spills = geometry.exact and geometry.consumers > 2
+        if geometry.misfit() is None and not spills and (shares or geometry.cluster_size == 1):
             yield from _fitted(problem, config, cores)
 
 
