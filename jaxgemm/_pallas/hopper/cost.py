@@ -74,7 +74,7 @@ def row_costs(geometry: Geometry) -> list[float]:
 def estimated_time(geometry: Geometry, cores: int) -> float:
     problem, config = geometry.problem, geometry.config
     elements = config.tile_m * config.tile_n
-    turns = ceil_div(geometry.tiles, max(1, cores // geometry.cluster_size))
+    turns = ceil_div(geometry.tiles, geometry.wave(cores))
     least = _UNMERGED if geometry.cluster_size > 1 else _DRIFT if turns > 2 else 1
     a_cost, b_cost = (max(cost, least) for cost in row_costs(geometry))
     rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * config.tile_n / config.cluster_m

@@ -175,10 +175,14 @@ class Geometry:
     def tiles(self) -> int:
         return self.problem.batch_size * self.config.splits * self.tiles_m * self.tiles_n
 
+    def wave(self, cores: int) -> int:
+        """The clusters that run at once."""
+        return max(1, cores // self.cluster_size)
+
     def clusters(self, cores: int) -> int:
         if self.config.turns:
             return ceil_div(self.tiles, self.config.turns)
-        return min(self.tiles, max(1, cores // self.cluster_size))
+        return min(self.tiles, self.wave(cores))
 
     @property
     def step_k(self) -> int:

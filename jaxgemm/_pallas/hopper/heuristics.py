@@ -47,10 +47,10 @@ def _group(geometry: Geometry) -> int:
 def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[HopperConfig]:
     """The two widths whose last wave leaves the least of the card idle."""
     geometry = Geometry(problem, config)
-    across, clusters = geometry.tiles // geometry.tiles_n, max(1, cores // geometry.cluster_size)
+    across, wave = geometry.tiles // geometry.tiles_n, geometry.wave(cores)
 
     def work(tile_n: int) -> int:
-        turns = ceil_div(across * ceil_div(geometry.problem.n, tile_n * config.cluster_n), clusters)
+        turns = ceil_div(across * ceil_div(geometry.problem.n, tile_n * config.cluster_n), wave)
         return turns * (tile_n + _TURN_COLS)
 
     narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
