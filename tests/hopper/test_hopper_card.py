@@ -73,7 +73,8 @@ def test_approximate_instructions_stay_below_the_rounding(dtype, activation, in_
 
 
 @pytest.mark.parametrize(
-    ("a_scale", "b_scale"), [(1, 1), (2e-38, 1e36), (1e-41, 1e36), (1e30, 1e-42), (8e18, 8e18)]
+    ("a_scale", "b_scale"),
+    [(1, 1), (1e-36, 1e30), (2e-38, 1e36), (1e19, 1e17), (1e-41, 1e36), (1e30, 1e-42), (8e18, 8e18)],
 )
 @pytest.mark.parametrize("draw", ["normal", "uniform"])
 def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
@@ -85,6 +86,14 @@ def test_exact_f32_has_at_most_twice_the_error_of_xla(a_scale, b_scale, draw):
     expected = np.float64(a) @ np.float64(b)
     theirs = np.asarray(jnp.matmul(a, b, precision="highest"))
     assert np.linalg.norm(ours - expected) <= 2 * np.linalg.norm(theirs - expected)
+
+
+def test_exact_f32_errs_by_less_than_half_a_step_of_the_smallest_subnormals():
+    generator = np.random.default_rng(0)
+    a, b = (np.float32(generator.normal(size=(256, 256)) * scale) for scale in (1e-42, 1e36))
+    (ours,) = run(hopper(DEVICE.core_count), product(256, 256, 256, "f32"), None, Operands(a, b))
+    half_steps = np.full(a.shape, 2.0**-150) @ np.abs(np.float64(b))
+    np.testing.assert_array_less(np.abs(ours - np.float64(a) @ np.float64(b)), half_steps)
 
 
 @pytest.mark.parametrize("size", [46341, 46344], ids=["by threads", "by TMA"])
