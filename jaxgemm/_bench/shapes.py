@@ -1,5 +1,7 @@
 """Shapes as users write them, and the named sets that `jaxgemm bench` and `jaxgemm tune` share."""
 
+import math
+import random
 import re
 from typing import NamedTuple
 
@@ -60,3 +62,23 @@ _SETS = {
     """,
 }
 SHAPE_SETS = {name: tuple(map(Shape.parse, text.split())) for name, text in _SETS.items()}
+
+# For m, n, k and any batch: the least and the greatest size, and what it is a multiple of.
+SHAPE_KINDS = {
+    "large": ((1024, 12288, 128), (1024, 12288, 128), (1024, 8192, 64)),
+    "short k": ((4096, 32768, 64), (512, 8192, 64), (64, 1024, 64)),
+    "unaligned": ((500, 6000, 1), (500, 6000, 1), (200, 6000, 1)),
+    "few rows": ((1, 128, 1), (1024, 32768, 128), (512, 8192, 128)),
+    "small result": ((64, 1024, 8), (64, 1024, 8), (64, 16384, 8)),
+    "batched": ((128, 2048, 64), (64, 2048, 64), (64, 1024, 64), (4, 96, 1)),
+}
+
+
+def draw_shape(kind: str, draw: random.Random) -> Shape:
+    """Each size is uniform in its logarithm."""
+
+    def size(low: int, high: int, multiple: int) -> int:
+        value = math.exp(draw.uniform(math.log(low), math.log(high)))
+        return max(round(value / multiple), 1) * multiple
+
+    return Shape(*(size(*limits) for limits in SHAPE_KINDS[kind]))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import jax
 
 from jaxgemm._bench import cases, libraries, memory
 from jaxgemm._bench.cases import EPILOGUES, Case
-from jaxgemm._bench.shapes import SHAPE_SETS, Shape
+from jaxgemm._bench.shapes import SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape
 from jaxgemm._opencl.backend import open_runtime
 from jaxgemm._opencl.search import within_arm_limits
 from jaxgemm._plan import available_backends
@@ -93,33 +92,43 @@ def _movement(options: Options) -> Iterator[Case]:
             yield cases.transposition(group, side, side, dtype, options.backend, runs=group != "transpose")
 
 
-def _sweep(options: Options) -> Iterator[Case]:
-    """Six kinds of shape, eight of each, drawn from a fixed seed, with the backend left to jaxgemm."""
-    draw = random.Random(0)
-
-    def size(low: int, high: int, multiple: int = 1) -> int:
-        value = math.exp(draw.uniform(math.log(low), math.log(high)))
-        return max(round(value / multiple), 1) * multiple
-
-    kinds: list[Callable[[], Shape]] = [
-        lambda: Shape(size(1024, 12288, 128), size(1024, 12288, 128), size(1024, 8192, 64)),  # large
-        lambda: Shape(size(4096, 32768, 64), size(512, 8192, 64), size(64, 1024, 64)),  # short k
-        lambda: Shape(size(500, 6000), size(500, 6000), size(200, 6000)),  # unaligned
-        lambda: Shape(size(1, 128), size(1024, 32768, 128), size(512, 8192, 128)),  # few rows
-        lambda: Shape(size(64, 1024, 8), size(64, 1024, 8), size(64, 16384, 8)),  # small result
-        lambda: Shape(size(128, 2048, 64), size(64, 2048, 64), size(64, 1024, 64), size(4, 96)),  # batched
-    ]
-    for kind in kinds:
+def _sweep(options: Options, seed: int = 0) -> Iterator[Case]:
+    """Eight shapes of each kind, with the backend left to jaxgemm."""
+    draw = random.Random(seed)
+    for kind in SHAPE_KINDS:
         for epilogue in [None] * 5 + [*EPILOGUES]:
             dtype = draw.choice(["bfloat16"] * 4 + ["float16", "float32"])
             transposes = draw.choice(["NN", "NN", "NT", *TRANSPOSES])
             yield cases.product(
                 "sweep",
-                kind(),
+                draw_shape(kind, draw),
                 options.dtype or dtype,
                 transposes=options.transposes or transposes,
                 epilogue=options.epilogue or epilogue,
                 backend=None,
+            )
+
+
+def _varied(options: Options, seed: int = 0) -> Iterator[Case]:
+    """The work of the Hopper sets, on random shapes of the same kinds."""
+    draw = random.Random(seed)
+
+    def shapes(*kinds: str) -> list[Shape]:
+        return [draw_shape(kind, draw) for kind in kinds]
+
+    dense = ("large", "large", "large", "short k")
+    for transposes in [options.transposes] if options.transposes else TRANSPOSES:
+        yield from products(f"varied {transposes}", shapes(*dense), options._replace(transposes=transposes))
+    for epilogue in [options.epilogue] if options.epilogue else EPILOGUES:
+        yield from products("varied fused", shapes(*dense), options._replace(epilogue=epilogue))
+    odd = [Shape(m + 1, n - 1, k + 3) for m, n, k, _ in shapes(*dense)]
+    yield from products("varied odd", odd, options)
+    yield from products("varied skinny", shapes(*["few rows"] * 8, *["small result"] * 4), options)
+    yield from products("varied batched", shapes(*["batched"] * 4), options)
+    for precision in "default", "highest":
+        for shape in shapes(*["large"] * 4):
+            yield cases.product(
+                f"varied f32 {precision}", shape, "float32", precision=precision, backend=options.backend
             )
 
 
@@ -199,6 +208,7 @@ SUITES = {
     "mlp": Suite("forward and backward pass of a bias+gelu MLP", _mlp),
     "movement": Suite("matrix_add, transpose and transpose_1xw, beside a copy", _movement),
     "sweep": Suite("48 varied products with backend=None", _sweep),
+    "varied": Suite("the products above, on 56 random shapes of the same kinds", _varied),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),
