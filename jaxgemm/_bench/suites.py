@@ -208,7 +208,7 @@ SUITES = {
     "mlp": Suite("forward and backward pass of a bias+gelu MLP", _mlp),
     "movement": Suite("matrix_add, transpose and transpose_1xw, beside a copy", _movement),
     "sweep": Suite("48 varied products with backend=None", _sweep),
-    "varied": Suite("the products above, on 56 random shapes of the same kinds", _varied),
+    "varied": Suite("dense, fused, odd, skinny, batched and f32 on 56 random shapes", _varied),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),

@@ -156,12 +156,7 @@ class Gemm(Operation):
             (product,) = detour.product.run(plan, target, *arrays[:2])
             return self.finish(detour.complete(product), operands)
         if plan.backend == "xla":
-            a, b = self.axes.a, self.axes.b
-            m, n, k = (math.prod(shape_of(x, sizes)) for x in (without(a, b), without(b, a), self.summed))
-            dtype = XlaBackend(target).dot_dtype(
-                operands.a.dtype, self.out_dtype, bare=not self.epilogue, m=m, n=n, k=k
-            )
-            return self.finish(self._contract(operands, dtype), operands)
+            return self.finish(self._contract(operands, sizes, XlaBackend(target)), operands)
         return kernel_call.run(self, sizes, operands, plan, target)
 
     def aligned(self, operands: Operands) -> tuple[Any, ...]:
@@ -197,9 +192,16 @@ class Gemm(Operation):
     def acc_dtype(self, a: Any) -> np.dtype:
         return accumulator_type(a.dtype, self.out_dtype)
 
-    def _contract(self, operands: Operands, dtype: np.dtype) -> jax.Array:
+    def _contract(self, operands: Operands, sizes: Sizes, xla: XlaBackend) -> jax.Array:
         """XLA's product, on the axes as they are: merging them would hide their shardings from it."""
         a, b = (p.unpack(x) if p else x for x, (_, p) in zip(operands[:2], self.factors, strict=True))
+        free = without(self.axes.a, self.axes.b), without(self.axes.b, self.axes.a)
+        m, n, k = (math.prod(shape_of(labels, sizes)) for labels in (*free, self.summed))
+        dtype = xla.dot_dtype(a.dtype, self.out_dtype, bare=not self.epilogue, m=m, n=n, k=k)
+        if xla.prefers_reduction(a.dtype, m=m, n=n):
+            axes = self.out + self.summed
+            terms = align(a.astype(dtype), self.axes.a, axes) * align(b.astype(dtype), self.axes.b, axes)
+            return terms.sum(tuple(range(len(self.out), len(axes))))
         batch = among(among(self.out, self.axes.a), self.axes.b)
         numbers: Any = tuple(
             tuple(tuple(labels.index(label) for label in group) for labels, _ in self.factors)

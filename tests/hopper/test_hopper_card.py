@@ -20,6 +20,8 @@ from hopper_problems import (
 )
 
 import jaxgemm
+from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._pallas.hopper.geometry import Geometry
 from jaxgemm._pallas.hopper.heuristics import ranked_configs
 from jaxgemm._problem import Operands
 
@@ -171,3 +173,46 @@ def test_random_swapped_products(seed):
     backend, operands = hopper(draw.choice([4, DEVICE.core_count])), random_operands(problem, seed)
     config = draw.choice([config for config in ranked_configs(problem, backend.cores) if config.swap])
     assert_right(problem, operands, run(backend, problem, config, operands), activation)
+
+
+WAYS = {
+    "through registers": (["tf32"], ["nn", "tn", "tt"], lambda g: g.a_in_registers),
+    "flipped": (["bf16", "f16", "tf32"], ["nn", "tn"], lambda g: g.flips_b),
+    "stored directly": (["bf16", "f16", "tf32"], ["nn", "nt", "tt"], lambda g: g.stores_directly),
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("way", WAYS)
+def test_random_products_that_threads_load_or_store(way, seed):
+    kinds, transposes, takes_way = WAYS[way]
+    draw = random.Random(seed)
+    m, n, k = draw.choice([3, 40, 300, 1001]), 2 * draw.randrange(1, 900) + 1, draw.choice([5, 77, 512, 2100])
+    c = draw.choice([None, (1, n), (m, 1), (m, n)])
+    problem = product(
+        m, n, k, draw.choice(kinds), draw.choice(transposes), "relu", c, c_dtype=c and np.dtype(jnp.float16)
+    )
+    backend, operands = hopper(draw.choice([4, DEVICE.core_count])), random_operands(problem, seed)
+    config = draw.choice(
+        [c for c in ranked_configs(problem, backend.cores) if takes_way(Geometry(problem, c))]
+    )
+    assert_right(problem, operands, run(backend, problem, config, operands), "relu")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        HopperConfig(tile_m=128, tile_n=64, swap=True, a_in_registers=True),
+        HopperConfig(tile_m=128, tile_n=128, flip_b=True, cluster_m=2),
+    ],
+    ids=["through registers", "flipped"],
+)
+def test_b_is_rounded_to_tf32_and_keeps_its_infinities_and_nans(config):
+    above_half_a_step = 1 + 2.0**-11 + 2.0**-20
+    b = np.float32(
+        [[above_half_a_step, -above_half_a_step, np.inf, -np.inf, np.nan, 0, 0, 0]] + [[0] * 8] * 3
+    )
+    b.view(np.uint32)[0, 5:7] = 0x7F800001, 0xFFFFFFFF  # NaNs that truncating or adding would lose
+    (result,) = run(hopper(), product(2, 8, 4, "tf32"), config, Operands(np.ones((2, 4), np.float32), b))
+    expected = [1 + 2.0**-10, -1 - 2.0**-10, np.inf, -np.inf, np.nan, np.nan, np.nan, 0]
+    np.testing.assert_array_equal(result, [expected] * 2)

@@ -37,13 +37,15 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     geometry = Geometry(problem, config)
     assert geometry.stages >= 2
     assert geometry.segments * geometry.segment_steps * geometry.step_k * config.splits >= k
-    assert config.splits == 1 or geometry.tiles <= H100.cores  # so the partial sums stay small
+    assert config.splits == 1 or geometry.tiles <= geometry.wave(H100.cores)  # so the partial sums stay small
 
 
 def test_backend_none_comes_here_only_for_clear_wins():
     assert H100.beats_xla(product(8000, 3008, 640, activation="gelu", c=(1, 3008)))
     assert H100.beats_xla(product(8, 16000, 1024, activation="gelu", c=(1, 16000)))
-    assert not H100.beats_xla(product(2, 1024, 8192, activation="gelu", c=(1, 1024)))
+    assert H100.beats_xla(product(2, 1024, 8192, activation="gelu", c=(1, 1024)))
+    assert not H100.beats_xla(product(4, 1001, 2048, activation="gelu", c=(1, 1001)))
+    assert not H100.beats_xla(product(4096, 1, 4096, activation="gelu"))
     assert H100.beats_xla(product(3001, 2999, 3003))
     assert H100.beats_xla(product(3072, 3072, 3072, "f32"))
     assert not H100.beats_xla(product(3072, 3072, 3072, "tf32"))
@@ -96,12 +98,20 @@ def test_senseless_configs_are_refused(fields):
         ({"tile_m": 256, "tile_n": 256}, "registers"),
         ({"tile_m": 128, "tile_n": 96}, "multiple of 64"),
         ({"tile_m": 128, "tile_n": 256, "depth": 4}, "shared memory"),
-        ({"tile_m": 128, "tile_n": 128, "swap": True, "splits": 2}, "swap needs"),
+        ({"tile_m": 128, "tile_n": 320, "swap": True}, "above 256"),
+        ({"tile_m": 128, "tile_n": 64, "flip_b": True}, "flip_b needs"),
     ],
 )
 def test_configs_that_do_not_fit_name_the_rule(fields, rule):
     with pytest.raises(ValueError, match=rule):
         H100.choose(product(512, 512, 512), HopperConfig(**fields))
+
+
+def test_swap_refuses_a_whole_f32_c():
+    with pytest.raises(ValueError, match="swap needs"):
+        H100.choose(
+            product(512, 512, 512, "tf32", c=(512, 512)), HopperConfig(tile_m=128, tile_n=128, swap=True)
+        )
 
 
 def test_limits_are_named():

@@ -74,8 +74,27 @@ CASES = {
     ),
     "TF32, b flipped in the kernel": (
         {"m": 140, "n": 150, "k": 130, "kind": "tf32"},
-        config(128, 128, ping_pong=True, flip_b=True),
+        config(128, 128, ping_pong=True, flip_b=True, depth=2),
     ),
+    "odd n, b flipped in the kernel": (
+        {"m": 5, "n": 259, "k": 300, "kind": "f16", **SHARED},
+        config(64, 128, flip_b=True, turns=1, splits=2),
+    ),
+    "TF32, b through registers": (
+        {"m": 90, "n": 150, "k": 300, "kind": "tf32", "activation": "silu", "c": (1, 150)},
+        config(128, 72, swap=True, a_in_registers=True, depth=2),
+    ),
+    "TF32, a through registers": (
+        {"m": 300, "n": 100, "k": 70, "kind": "tf32", "transposes": "tt"},
+        config(128, 64, a_in_registers=True, ping_pong=True, cluster_n=2),
+    ),
+    "swapped, few rows, odd n, whole c": (
+        {"m": 3, "n": 133, "k": 70, "transposes": "nt", "c": (3, 133)},
+        config(64, 8, swap=True),
+    ),
+    "swapped and split": ({"m": 11, "n": 136, "k": 200}, config(64, 16, swap=True, splits=2)),
+    "two vectors, stored as columns": ({"m": 1, "n": 1, "k": 200, "transposes": "tn"}, config(64, 32)),
+    "wider than one wgmma": ({"m": 136, "n": 384, "k": 72, "transposes": "tn"}, config(128, 320)),
     "exact f32": ({"m": 72, "n": 40, "k": 128, "kind": "f32", "transposes": "nt"}, config(128, 64)),
 }
 

@@ -30,13 +30,31 @@ def gemm(**options):
         ([(512, 2048), (4096, 512), (2048, 4096)], {"transpose_a": True, "transpose_b": True, "beta": 0.5}),
         ([(99, 104), (99, 200)], {"transpose_a": True}),
         ([(3, 4096), (4096, 14336)], {}),
+        ([(3, 768), (768, 50257)], {}),
+        ([(40000, 1024), (1024, 1)], {}),
+        ([(5504, 1664), (5504, 2944), (2944,)], {"transpose_a": True}),
         ([(96, 1024, 64), (96, 64, 1024)], {}),
     ],
 )
-def test_aligned_products_are_one_kernel_with_no_copies(shapes, options):
+def test_products_are_one_kernel_with_no_copies(shapes, options):
     text = lowered(gemm(**options), *shapes)
     assert text.count("custom_call @mosaic_gpu") == 1
     assert not any(f"stablehlo.{op}" in text for op in ("dot_general", "pad", "transpose", "slice"))
+
+
+@needs_kernels
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_f32_operands_are_not_transposed_first(transposed):
+    function = gemm(transpose_a=transposed, transpose_b=transposed)
+    text = lowered(function, (4096, 4096), (4096, 4096), dtype="float32")
+    assert "mosaic_gpu" in text
+    assert "stablehlo.transpose" not in text
+
+
+@pytest.mark.parametrize(("rows", "operation"), [(1, "reduce"), (2, "dot_general")])
+def test_xla_takes_a_16_bit_vector_product_as_a_reduction(rows, operation):
+    text = lowered(lambda a, b: jaxgemm.gemm(a, b, backend="xla"), (rows, 512), (512, 300))
+    assert [op for op in ("reduce", "dot_general") if f"stablehlo.{op}" in text] == [operation]
 
 
 @needs_kernels

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 _ALLOWED = {
     "tile_m": (64, 128, 192, 256),
-    "tile_n": range(32, 257, 8),
+    "tile_n": range(8, 321, 8),
     "depth": (1, 2, 4),
     "stages": range(2, 17),
     "cluster_m": (1, 2),
@@ -15,6 +15,7 @@ _ALLOWED = {
     "ping_pong": (False, True),
     "flip_b": (False, True),
     "swap": (False, True),
+    "a_in_registers": (False, True),
 }
 
 
@@ -27,8 +28,9 @@ class HopperConfig:
     depth: int = 1  # swizzle-wide blocks of k in one pipeline stage
     stages: int = 4  # stages that get shared memory before the epilogue gets more than its minimum
     ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of a part of each tile
-    flip_b: bool = False  # an f32 b is transposed in shared memory, instead of by a pass of its own
+    flip_b: bool = False  # threads load and transpose a b with n contiguous, which then is never copied
     swap: bool = False  # multiplies b.T by a.T and stores the transpose; m and n below trade places too
+    a_in_registers: bool = False  # an f32 a with m contiguous is read in place, instead of being transposed
     cluster_m: int = 1  # blocks along m that share each load of b
     cluster_n: int = 1  # blocks along n that share each load of a
     group: int = 8  # tiles along m that are visited before moving along n, for reuse in L2

@@ -11,18 +11,22 @@ from jaxgemm._problem import Product
 
 _LAUNCH = 2.0  # with filling the pipeline
 _SMALL_KERNEL = 1.3
-_MEMORY_RATE = 2.9e6  # bytes per microsecond
+L2_BYTES = 50 << 20
+_MEMORY_RATE, _L2_RATE = 2.9e6, 5.5e6  # bytes per microsecond
 _MULTIPLY = 0.645 / (128 * 256)  # a block of k, for each element of the tile
 _LOAD_ROW = 0.00105  # TMA, for 128 bytes
 _STRADDLING = {16: 2.6, 32: 1.55, 64: 1.25, 128: 1}  # times as long, by the alignment of the rows
 _DRIFT = 1.15  # over many turns blocks fall out of step, and L2 serves fewer of them with one read
 _UNMERGED = 1.78  # in clusters it serves none that way
-_LATENCY = 0.08  # of a block, however few its rows
+_BLOCK_LATENCY, _STEP_LATENCY = 0.06, 0.04  # however few their rows
 _SWAP = 1.02  # results leave in shorter runs
 _STORE_BYTE = 1.35 / (128 * 256 * 2)
 _PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
 _PROMOTION = 0.5 / (128 * 192)  # exact f32 empties its accumulators in each segment
-_FLIP, _FLIP_CONTENTION = 0.58, 0.11  # a block: the flip alone, and what it takes from wgmma
+_FLIP_STEP, _FLIP_ROW = 0.45, 0.011  # a step's latency, and each row of b in it
+_FLIP_CONTENTION = 0.11  # what a block's flip takes from wgmma
+_REGISTER_ROW = 0.0028  # a block of one row of a, on its way through registers
+_WIDE_SUMS = 1.12  # XLA's kernels with f32 results for 16-bit operands, which `backend="xla"` asks for
 _SHORTEST_BLOCK = 0.15  # of k, however small the tile, until splitting k pays
 
 
@@ -35,7 +39,8 @@ def _memory_time(problem: Product) -> float:
     factors = (math.prod(problem.a_shape) + math.prod(problem.b_shape)) * problem.dtype.itemsize
     results = math.prod(problem.out_shape) * sum(dtype.itemsize for dtype in problem.result_dtypes)
     c = math.prod(problem.c_shape) * problem.c_dtype.itemsize if problem.c_shape and problem.c_dtype else 0
-    return (factors + results + c) / _MEMORY_RATE
+    total = factors + results + c
+    return total / (_L2_RATE if total < 0.7 * L2_BYTES else _MEMORY_RATE)
 
 
 def is_memory_bound(problem: Product, cores: int) -> bool:
@@ -57,8 +62,10 @@ def _epilogue_time(geometry: Geometry) -> float:
     time = _STORE_BYTE * sum(dtype.itemsize for dtype in geometry.result_dtypes)
     if geometry.posed.n * geometry.result_dtypes[0].itemsize % TMA_ALIGNMENT:
         time *= 4
-    elif geometry.chunk_cols == 16:
+    elif geometry.chunk_cols == 16 and not config.swap:
         time *= 1.5
+    if geometry.stores_directly:
+        time *= 1.8
     if geometry.c_kind == "matrix":
         time += 2 * _STORE_BYTE * geometry.c_dtype.itemsize
     if problem.program is not None and config.splits == 1:
@@ -68,7 +75,7 @@ def _epilogue_time(geometry: Geometry) -> float:
 
 def row_costs(geometry: Geometry) -> list[float]:
     strides = (factor.shape[-1] * geometry.dtype.itemsize for factor in geometry.factors)
-    return [_STRADDLING[math.gcd(stride, SWIZZLE)] for stride in strides]
+    return [_STRADDLING.get(math.gcd(stride, SWIZZLE), 1) for stride in strides]
 
 
 def estimated_time(geometry: Geometry, cores: int) -> float:
@@ -78,9 +85,17 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
     least = _UNMERGED if geometry.cluster_size > 1 else _DRIFT if turns > 2 else 1
     a_cost, b_cost = (max(cost, least) for cost in row_costs(geometry))
     rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * config.tile_n / config.cluster_m
-    block = max(_LATENCY, _slower(_MULTIPLY * elements, _LOAD_ROW * rows))
+    block = max(
+        _BLOCK_LATENCY + _STEP_LATENCY / config.depth, _slower(_MULTIPLY * elements, _LOAD_ROW * rows)
+    )
+    if geometry.a_in_registers:
+        # A lone consumer has nobody to keep the tensor cores busy while it loads.
+        block = _slower(
+            block, _REGISTER_ROW * config.tile_m * (1.35 if geometry.consumers_per_tile == 1 else 1)
+        )
     if geometry.flips_b:
-        block = max(_FLIP, block + _FLIP_CONTENTION)
+        block = _slower(block + _FLIP_CONTENTION, _FLIP_STEP / config.depth + _FLIP_ROW * geometry.block_k)
+        block *= math.sqrt(geometry.residents)
     main_loop = (
         geometry.steps * config.depth * block + geometry.exact * geometry.segments * _PROMOTION * elements
     )
@@ -98,24 +113,34 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
     return time
 
 
-def xla_time(problem: Product, cores: int) -> float:
-    """XLA at its best: every SM busy, and no time lost to partial tiles."""
+def _xla_arithmetic_time(problem: Product, cores: int) -> float:
+    if is_exact_f32(problem):
+        return problem.flops / (0.39e6 * cores)
     contiguous = (
         problem.m if problem.transpose_a else problem.k,
         problem.k if problem.transpose_b else problem.n,
         problem.n,
     )
-    if is_exact_f32(problem):
-        flops_per_core = 0.39e6
-    else:
-        # cuBLAS has no TMA kernels for rows that are not aligned.
-        alignment = math.gcd(TMA_ALIGNMENT, *(size * problem.dtype.itemsize for size in contiguous))
-        flops_per_core = {16: 12.5e6, 8: 7e6, 4: 5e6, 2: 3e6}[alignment] / problem.dtype.itemsize
-    time = _LAUNCH + _slower(problem.flops / (flops_per_core * cores), 0.9 * _memory_time(problem))
-    if problem.program is None and problem.c_shape is None:
+    alignment = math.gcd(TMA_ALIGNMENT, *(size * problem.dtype.itemsize for size in contiguous))
+    flops_per_core = {16: 12.5e6, 8: 7e6, 4: 5e6, 2: 3e6}[alignment] / problem.dtype.itemsize
+    flops = problem.flops / cores
+    if alignment < TMA_ALIGNMENT:
+        # cuBLAS has no TMA kernels for these rows, and its others leave about half a wave of tiles idle.
+        flops += min(flops, 128 * 128 * problem.k)
+    return flops / flops_per_core
+
+
+def xla_time(problem: Product, cores: int) -> float:
+    """XLA at its best: on aligned rows every SM is busy, and no time is lost to partial tiles."""
+    if problem.n == 1:  # a reduction, which takes the epilogue with it
+        return _LAUNCH + 0.9 * _memory_time(problem)
+    time = _LAUNCH + _slower(_xla_arithmetic_time(problem, cores), 0.9 * _memory_time(problem))
+    has_epilogue = problem.program is not None or problem.c_shape is not None
+    one_row = problem.m == 1 and not problem.transpose_b
+    if problem.dtype.itemsize == 2 and (has_epilogue or one_row or problem.alpha_batch is not None):
+        time *= _WIDE_SUMS
+    elif problem.m <= 32 or not has_epilogue:
         return time
-    if problem.m <= 32:  # XLA may fuse the epilogue, but its kernels for f32 sums are slower
-        return 1.15 * time
     # The sums go through memory, in f32, on their way to the epilogue.
     time = max(time, _LAUNCH + min(problem.k / 64 * _SHORTEST_BLOCK, _LAUNCH))
     return time + _SMALL_KERNEL + 8 * math.prod(problem.out_shape) / _MEMORY_RATE

@@ -15,16 +15,17 @@ from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry
 from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle
 from jaxgemm._pallas.hopper.schedule import Tile, matrix_index
-from jaxgemm._pallas.hopper.unaligned import store_chunk
+from jaxgemm._pallas.hopper.unaligned import store_chunk, store_transposed
 
 
-def scratch_types(geometry: Geometry) -> dict[str, Any]:
+def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     def chunks(dtype: np.dtype) -> Any:
         rows, cols = (WGMMA_ROWS, geometry.chunk_cols)[:: -1 if geometry.config.swap else 1]
         shape = (geometry.consumers * geometry.slots, rows, cols)
-        return plgpu.SMEM(shape, dtype, transforms=(Swizzle(cols * dtype.itemsize),))
+        return plgpu.SMEM(shape, dtype, transforms=() if interpret else (Swizzle(cols * dtype.itemsize),))
 
-    types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in geometry.result_dtypes]}
+    staged = () if geometry.stores_directly and not interpret else geometry.result_dtypes
+    types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in staged]}
     if geometry.c_kind == "matrix":
         types["c_smem"] = chunks(geometry.c_dtype)
         types["c_loaded"] = plgpu.Barrier(num_barriers=geometry.consumers * geometry.slots)
@@ -143,17 +144,24 @@ class Epilogue:
             results = [
                 x.astype(dtype) for x, dtype in zip((activated, z), geometry.result_dtypes, strict=False)
             ]
-            plgpu.wait_smem_to_gmem(geometry.slots - 1, wait_read_only=True)
-            for smem, result in zip(self.results_smem, results, strict=True):
-                self._like_sums(smem, chunk)[...] = result
-            plgpu.commit_smem()
-            self._store(tile, chunk)
+            self._store(tile, chunk, results)
             if geometry.c_kind == "matrix" and chunk + geometry.slots < len(geometry.chunks):
                 self._load_c_chunk(tile, chunk + geometry.slots)
 
-    def _store(self, tile: Tile, chunk: int) -> None:
+    def _store(self, tile: Tile, chunk: int, results: Sequence[jax.Array]) -> None:
+        """Also meets the other warps, which have then all read the chunk's c."""
         matrix = tile.batch * self.geometry.config.splits + tile.split
         rows, cols = self._window(tile, chunk)
+        if not self.results_smem:
+            for result, gmem in zip(results, self.results_gmem, strict=True):
+                store_transposed(result, gmem, matrix, rows.start, cols.start)
+            if self.c_smem is not None:
+                plgpu.commit_smem()
+            return
+        plgpu.wait_smem_to_gmem(self.geometry.slots - 1, wait_read_only=True)
+        for smem, result in zip(self.results_smem, results, strict=True):
+            self._like_sums(smem, chunk)[...] = result
+        plgpu.commit_smem()
         for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
             staged = self._staged(smem, chunk)
             # The interpreter's copies have no alignment rule, and it cannot run the stores that replace them.

@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._epilogue import combine
 from jaxgemm._pallas.hopper import epilogue, pipeline
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
-from jaxgemm._pallas.hopper.geometry import FLIPPER_REGISTERS, PRODUCER_REGISTERS, Geometry
+from jaxgemm._pallas.hopper.geometry import Geometry
 from jaxgemm._pallas.hopper.launch import launch
 from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.operands import epilogue_operands, factors
@@ -33,20 +33,12 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
     ) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
         schedule = Schedule(geometry, clusters)
-        main_loop = pipeline.Pipeline(geometry, **ring)
+        main_loop = pipeline.Pipeline(geometry, interpret, **ring)
 
         def produce() -> None:
             if share_registers:
-                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+                plgpu.set_max_registers(geometry.producer_registers, action="decrease")
             main_loop.produce(schedule, a_gmem, b_gmem)
-
-        def flip() -> None:
-            if share_registers:
-                plgpu.set_max_registers(FLIPPER_REGISTERS, action="decrease")
-            main_loop.flip(schedule, interpret=interpret)
-
-        def feed() -> None:
-            lax.cond(warpgroup == geometry.consumers, produce, flip)
 
         def consume() -> None:
             if share_registers:
@@ -73,7 +65,7 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
-        lax.cond(warpgroup >= geometry.consumers, feed if geometry.flips_b else produce, consume)
+        lax.cond(warpgroup >= geometry.consumers, produce, consume)
 
     shape = (problem.batch_size * config.splits, problem.m, problem.n)
     results = launch(
@@ -83,13 +75,13 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
         out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
         scratch_types={
             "ring": pipeline.scratch_types(geometry, interpret),
-            "staging": epilogue.scratch_types(geometry),
+            "staging": epilogue.scratch_types(geometry, interpret),
         },
         grid=(clusters,),
         grid_names=(GRID_AXIS,),
         cluster=(geometry.cluster_size,),
         cluster_names=(CLUSTER_AXIS,),
-        num_threads=geometry.consumers + 1 + geometry.flips_b,
+        num_threads=geometry.consumers + 1,
         thread_name=WARPGROUP_AXIS,
         approximate=arithmetic.approximate,
         interpret=interpret,

@@ -13,16 +13,15 @@ from jaxgemm._pallas.hopper.config import HopperConfig
 from jaxgemm._pallas.hopper.exact import PLANE_PAIRS
 from jaxgemm._problem import Product
 
-WGMMA_ROWS = 64
+WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
 SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
-SQUARE = SWIZZLE // 4  # the side of the f32 squares that `flip_b` transposes
-FLIPPED_COLS = 4 * SQUARE  # one for each warp
+FLIPPED_COLS = 128  # one for each thread of the producer
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
-_SHARED_BYTES = 227 * 1024 - 1024  # the last kilobyte holds the barriers
+_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 2048  # for each block: a kilobyte for CUDA, and one for the barriers
 _SHARED_ALIGNMENT = 1024
 _MAX_STAGES = 16
 _CONSUMERS_BY_TILE_M = {64: 1, 128: 2, 192: 3, 256: 2}
-PRODUCER_REGISTERS, FLIPPER_REGISTERS = 40, 56
 _SPARE_REGISTERS = 32  # what a consumer thread needs beside its sums
 
 
@@ -82,7 +81,14 @@ class Geometry:
     @cached_property
     def problem(self) -> Product:
         """Every m, n, a and b here is this product's. The results and a whole c stay stored as posed."""
-        return _swapped(self.posed) if self.config.swap else self.posed
+        posed = self.posed
+        # A vector is the same bytes transposed or not, and with k contiguous it needs no padding.
+        problem = replace(
+            posed,
+            transpose_a=posed.transpose_a and posed.m > 1,
+            transpose_b=posed.transpose_b or posed.n == 1,
+        )
+        return _swapped(problem) if self.config.swap else problem
 
     @property
     def exact(self) -> bool:
@@ -93,22 +99,26 @@ class Geometry:
         return np.dtype(jnp.bfloat16) if self.exact else self.problem.dtype
 
     @property
+    def a_in_registers(self) -> bool:
+        return self.config.a_in_registers and self.dtype.itemsize == 4 and self.problem.transpose_a
+
+    @property
     def a_k_minor(self) -> bool:
-        """wgmma transposes only 16-bit types, so f32 operands are laid out with k contiguous."""
-        return not self.problem.transpose_a or self.dtype.itemsize == 4
+        """wgmma transposes only 16-bit types, so it reads f32 from shared memory with k contiguous."""
+        return not self.problem.transpose_a or (self.dtype.itemsize == 4 and not self.a_in_registers)
 
     @property
     def b_k_minor(self) -> bool:
-        return self.problem.transpose_b or self.dtype.itemsize == 4
+        return self.problem.transpose_b or self.dtype.itemsize == 4 or self.flips_b
 
     @property
     def a_strips(self) -> int:
-        """An a with m contiguous is loaded in strips one swizzle wide, each the rows of one wgmma."""
-        return 1 if self.a_k_minor else self.config.tile_m // WGMMA_ROWS
+        """An a with m contiguous is loaded in strips one swizzle wide."""
+        return 1 if self.a_k_minor else self.config.tile_m // self.block_k
 
     @property
     def flips_b(self) -> bool:
-        return self.config.flip_b and self.dtype.itemsize == 4 and not self.problem.transpose_b
+        return self.config.flip_b and not self.exact and not self.problem.transpose_b
 
     @property
     def block_k(self) -> int:
@@ -119,16 +129,16 @@ class Geometry:
         problem, itemsize = self.problem, self.dtype.itemsize
 
         def factor(lines: int, copied_lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
+            row = aligned_row(problem.k if k_minor else lines, itemsize)
             if k_minor:
-                return Factor((lines, aligned_row(problem.k, itemsize)), turned=not given_k_minor)
+                return Factor((lines, row), turned=not given_k_minor)
             if copied_lines == self.block_k:  # one swizzle wide, so the copy need not be tiled
-                return Factor((problem.k, aligned_row(lines, itemsize)), turned=False)
-            padded_lines = _whole_tiles(aligned_row(lines, itemsize), self.block_k)
-            return Factor((_whole_tiles(problem.k, 8), padded_lines), turned=False)
+                return Factor((problem.k, row), turned=False)
+            return Factor((_whole_tiles(problem.k, 8), _whole_tiles(row, self.block_k)), turned=False)
 
-        a = factor(problem.m, WGMMA_ROWS, self.a_k_minor, not problem.transpose_a)
+        a = factor(problem.m, self.block_k, self.a_k_minor, not problem.transpose_a)
         if self.flips_b:
-            return a, Factor((problem.k, aligned_row(problem.n, itemsize)), turned=False)
+            return a, Factor((problem.k, problem.n), turned=False)
         return a, factor(problem.n, self.config.tile_n, self.b_k_minor, problem.transpose_b)
 
     # Work.
@@ -153,10 +163,13 @@ class Geometry:
         return self.config.tile_m // self.consumers_per_tile
 
     @property
+    def producer_registers(self) -> int:
+        return 40 + self.flips_b * self.step_k
+
+    @property
     def consumer_registers(self) -> int:
         """All warpgroups share 512 registers for each of their 128 threads, in units of 8."""
-        free = 512 - PRODUCER_REGISTERS - self.flips_b * FLIPPER_REGISTERS
-        return min(232, free // self.consumers // 8 * 8)
+        return min(232, (512 - self.producer_registers) // self.consumers // 8 * 8)
 
     @property
     def cluster_size(self) -> int:
@@ -175,9 +188,14 @@ class Geometry:
     def tiles(self) -> int:
         return self.problem.batch_size * self.config.splits * self.tiles_m * self.tiles_n
 
+    @property
+    def residents(self) -> int:
+        """Blocks on one SM. A flip waits for memory, so a second runs beside it where registers allow."""
+        return 2 if self.flips_b and self.consumers == 1 and self.config.depth == 1 else 1
+
     def wave(self, cores: int) -> int:
         """The clusters that run at once."""
-        return max(1, cores // self.cluster_size)
+        return max(1, cores * self.residents // self.cluster_size)
 
     def clusters(self, cores: int) -> int:
         if self.config.turns:
@@ -235,8 +253,15 @@ class Geometry:
         return round_up(self.config.tile_n if self.c_kind == "row" else self.consumer_rows, 64)
 
     @property
+    def stores_directly(self) -> bool:
+        """Swapped results leave from registers, unless TMA can take them in rows of one swizzle."""
+        wide = any(dtype.itemsize != 2 for dtype in self.result_dtypes)
+        return self.config.swap and (wide or self.posed.n % 8 != 0)
+
+    @property
     def _staged_dtypes(self) -> tuple[np.dtype, ...]:
-        return self.result_dtypes + ((self.c_dtype,) if self.c_kind == "matrix" else ())
+        results = () if self.stores_directly else self.result_dtypes
+        return results + ((self.c_dtype,) if self.c_kind == "matrix" else ())
 
     @property
     def chunk_cols(self) -> int:
@@ -256,7 +281,7 @@ class Geometry:
 
     def _stages_beside(self, slots: int) -> int:
         chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
-        free = _SHARED_BYTES - self.consumers * slots * chunk_bytes
+        free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
         if self.c_kind in ("row", "column"):
             free -= round_up(self.consumers * self.c_vector_size * self.c_dtype.itemsize, _SHARED_ALIGNMENT)
         stage_bytes = (self.config.tile_m + self.config.tile_n) * SWIZZLE * self.config.depth
@@ -277,16 +302,24 @@ class Geometry:
         """The rule that the config breaks for this problem, if any."""
         config = self.config
         registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
+        if self.a_in_registers:
+            registers += self.consumer_rows * self.block_k // 128
         if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
             return f"its sums need {registers} registers a thread, and at most {most} fit"
         if self.consumers == 3 and config.tile_n > 192:
             return "with four warpgroups, one wgmma must fit in the 128 registers that a thread starts with"
-        if self.flips_b and (config.tile_n != FLIPPED_COLS or self.consumers != 2):
-            return f"flip_b needs two consumers and tile_n={FLIPPED_COLS}"
+        if self.flips_b and (config.tile_n != FLIPPED_COLS or self.consumers > 2 or self.step_k > 128):
+            return (
+                f"flip_b needs tile_n={FLIPPED_COLS}, at most two consumers, and at most 128 of k in a stage"
+            )
         if config.tile_n % self.tile_n_step:
             return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
-        if config.swap and (self.posed.n % 8 or any(dtype.itemsize != 2 for dtype in self._staged_dtypes)):
-            return "swap needs n to be a multiple of 8, no splits, and 16 bits in the results and a whole c"
+        if config.tile_n > WGMMA_COLS and (self.b_k_minor or self.c_kind == "row"):
+            return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no bias along n"
+        if config.tile_n < 32 and not config.swap:
+            return "tile_n below 32 needs swap"
+        if config.swap and self.c_kind == "matrix" and self.c_dtype.itemsize != 2:
+            return "swap needs a whole c to have 16 bits"
         if self._stages_beside(1) < 2:
             return "two pipeline stages do not fit in shared memory"
         return None

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from jaxgemm._layout import Layout, ceil_div
+from jaxgemm._layout import Layout, ceil_div, round_up
 from jaxgemm._pallas.hopper.config import HopperConfig
-from jaxgemm._pallas.hopper.cost import estimated_time, is_memory_bound, row_costs, xla_time
-from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, Geometry
+from jaxgemm._pallas.hopper.cost import L2_BYTES, estimated_time, is_memory_bound, row_costs, xla_time
+from jaxgemm._pallas.hopper.geometry import FLIPPED_COLS, TMA_ALIGNMENT, Geometry
 from jaxgemm._problem import Problem, Product, Rearrangement
 
 _WIDE_TILE = 128 * 256  # from here on, loads keep up with the tensor cores in any order
 _TURN_COLS = 24  # starting a tile takes about as long as this much more width
-_L2_BYTES = 50 << 20
 
 _TILES = (
     *itertools.product((64, 128), (64, 128, 192, 256), (False, True)),
@@ -36,67 +35,104 @@ def _group(geometry: Geometry) -> int:
     if problem.batch_size > 1 or geometry.exact or config.tile_m * config.tile_n >= _WIDE_TILE:
         return 8
     k_bytes = problem.k * problem.dtype.itemsize
+    if k_bytes <= 512 and not config.swap and problem.n * k_bytes <= L2_BYTES / 8:
+        return 1  # writing is most of the work, and whole rows are written fastest
     # A swapped result is written in its own order only by tall bands.
     streamed = problem.n * max(k_bytes, config.swap * problem.m * problem.out_dtype.itemsize)
     short = 2 if config.tile_m > 128 else 4
-    if streamed > _L2_BYTES and 4 * short * config.tile_m * k_bytes <= _L2_BYTES / 4:
+    if streamed > L2_BYTES and 4 * short * config.tile_m * k_bytes <= L2_BYTES / 4:
         return 4 * short
-    return 2 * short if problem.n * k_bytes > 0.4 * _L2_BYTES else short
+    return 2 * short if problem.n * k_bytes > 0.4 * L2_BYTES else short
+
+
+def _most_splits(problem: Product, tiles: int, wave: int) -> int:
+    """Parts of k that still all run at once."""
+    return max(1, min(wave // tiles, problem.k // 256, 256))
 
 
 def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[HopperConfig]:
-    """The two widths whose last wave leaves the least of the card idle."""
+    """The two widths whose last wave leaves the least of the card idle, and the best one for a split k."""
     geometry = Geometry(problem, config)
     across, wave = geometry.tiles // geometry.tiles_n, geometry.wave(cores)
 
+    def tiles(tile_n: int) -> int:
+        return across * ceil_div(geometry.problem.n, tile_n * config.cluster_n)
+
     def work(tile_n: int) -> int:
-        turns = ceil_div(across * ceil_div(geometry.problem.n, tile_n * config.cluster_n), wave)
-        return turns * (tile_n + _TURN_COLS)
+        return ceil_div(tiles(tile_n), wave) * (tile_n + _TURN_COLS)
+
+    def split_work(tile_n: int) -> float:
+        return work(tile_n) / _most_splits(problem, tiles(tile_n), wave)
 
     narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
-    widths = sorted(range(max(narrowest, geometry.tile_n_step), 257, geometry.tile_n_step), key=work)
-    configs = (replace(config, tile_n=tile_n) for tile_n in widths)
-    return itertools.islice((c for c in configs if Geometry(problem, c).misfit() is None), 2)
+    widths = range(max(narrowest, geometry.tile_n_step), 321, geometry.tile_n_step)
+    for key, count in (work, 2), (split_work, 1):
+        configs = (replace(config, tile_n=tile_n) for tile_n in sorted(widths, key=key))
+        yield from itertools.islice((c for c in configs if Geometry(problem, c).misfit() is None), count)
+
+
+def _ways_to_read(problem: Product, config: HopperConfig) -> Iterator[HopperConfig]:
+    yield config
+    if Geometry(problem, in_registers := replace(config, a_in_registers=True)).a_in_registers:
+        yield in_registers
 
 
 def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
-    for tile_m, tile_n, ping_pong in _TILES:
-        yield HopperConfig(tile_m=tile_m, tile_n=tile_n, ping_pong=ping_pong)
+    fixed = [HopperConfig(tile_m=m, tile_n=n, ping_pong=ping_pong) for m, n, ping_pong in _TILES]
+    if problem.m <= 64:  # swapped, the tile can be as narrow as the product
+        fixed += [HopperConfig(tile_m=m, tile_n=round_up(problem.m, 8), swap=True) for m in (64, 128)]
+    if not problem.transpose_b and (problem.dtype.itemsize == 4 or problem.n % 8):
+        fixed += [HopperConfig(tile_m=m, tile_n=FLIPPED_COLS, flip_b=True) for m in (64, 128, 256)]
+    for config in fixed:
+        yield from _ways_to_read(problem, config)
     for swap, (tile_m, ping_pong), (cluster_m, cluster_n) in itertools.product(
         (False, True), _FITTED_TILES, _CLUSTERS
     ):
-        config = HopperConfig(
+        unfitted = HopperConfig(
             tile_m=tile_m, tile_n=64, ping_pong=ping_pong, swap=swap, cluster_m=cluster_m, cluster_n=cluster_n
         )
-        geometry = Geometry(problem, config)
-        # Sharing loads pays only where rows straddle cache lines. Exact f32 has its own rule, below.
-        shares = max(row_costs(geometry)) > 1 and not geometry.exact
-        spills = geometry.exact and geometry.consumers > 2
-        if geometry.misfit() is None and not spills and (shares or geometry.cluster_size == 1):
-            yield from _fitted(problem, config, cores)
+        for config in _ways_to_read(problem, unfitted):
+            geometry = Geometry(problem, config)
+            # Sharing loads pays only where rows straddle cache lines. Exact f32 has its own rule, below.
+            shares = max(row_costs(geometry)) > 1 and not geometry.exact
+            spills = geometry.exact and (geometry.consumers > 2 or geometry.stores_directly)
+            if geometry.misfit() is None and not spills and (shares or geometry.cluster_size == 1):
+                yield from _fitted(problem, config, cores)
+
+
+def _depth(geometry: Geometry) -> int:
+    """A step of a small tile is over sooner than its barriers are, and a flip waits for memory in each."""
+    config, k = geometry.config, geometry.problem.k
+    if k < 256 or geometry.residents > 1:
+        return 1
+    if config.tile_m + config.tile_n <= 88 and k >= 1024:
+        return 4
+    return 2 if min(config.tile_m, geometry.problem.m) + config.tile_n <= 144 or geometry.flips_b else 1
 
 
 def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
-    memory_bound = is_memory_bound(problem, cores)
-    bare = problem.program is None and problem.c_shape is None and problem.n % 8 == 0
-    for tiling in _tilings(problem, cores):
+    # SMs get unequal shares of a saturated memory. If blocks start quickly, the hardware deals out work.
+    dealt = is_memory_bound(problem, cores) and problem.k <= 64
+    # Otherwise shared memory is better spent on the epilogue's chunks than on a fifth stage.
+    light_epilogue = (
+        problem.program is None and problem.c_shape is None and problem.n % 8 == 0 and problem.k > 256
+    )
+    for tiling in dict.fromkeys(_tilings(problem, cores)):
         geometry = Geometry(problem, tiling)
         tiles, m = geometry.tiles * geometry.cluster_size, geometry.problem.m
-        # SMs get unequal shares of a saturated memory, so there the hardware should deal out the work.
-        turns = min(round(tiles / (6 * cores)), 16) if memory_bound and tiles >= 16 * cores else 0
-        # A step of a small tile is over sooner than its barriers are.
-        depth = 2 if (min(tiling.tile_m, m) + tiling.tile_n) <= 144 and problem.k >= 256 else 1
+        turns = min(round(tiles / (6 * cores)), 16) if dealt and tiles >= 16 * cores else 0
+        depth = _depth(geometry)
         steps = ceil_div(problem.k, 64 * depth)
-        most_splits = min(cores // tiles, problem.k // 256, 256)  # that still run at once
-        for splits in sorted({1, max(1, most_splits // 2), max(1, most_splits)}):
+        most_splits = _most_splits(problem, geometry.tiles, geometry.wave(cores))
+        for splits in sorted({1, max(1, most_splits // 2), most_splits}):
             # L2 merges loads only while blocks stay in step, which the pauses of exact f32 prevent.
             pauses = geometry.exact and tiles > cores // 2 and m > tiling.tile_m and splits == 1
             yield replace(
                 tiling,
                 splits=ceil_div(steps, ceil_div(steps, splits)),  # none of them empty
-                turns=turns,
+                turns=1 if geometry.residents > 1 else turns,
                 depth=depth,
-                stages=2 if problem.k <= 64 else 5 if tiling.ping_pong and bare else 4,
+                stages=2 if problem.k <= 64 else 5 if tiling.ping_pong and light_epilogue else 4,
                 group=_group(geometry),
                 cluster_m=2 if pauses else tiling.cluster_m,
             )
@@ -105,9 +141,7 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
 @functools.lru_cache(maxsize=1024)
 def ranked_configs(problem: Product, cores: int) -> tuple[HopperConfig, ...]:
     """The configs that fit, the fastest by the model first."""
-    configs = list(dict.fromkeys(_configs(problem, cores)))
-    flipping = (Geometry(problem, replace(config, flip_b=True)) for config in configs)
-    geometries = [Geometry(problem, config) for config in configs] + [g for g in flipping if g.flips_b]
+    geometries = (Geometry(problem, config) for config in dict.fromkeys(_configs(problem, cores)))
     fitting = (geometry for geometry in geometries if geometry.misfit() is None)
     return tuple(geometry.config for geometry in sorted(fitting, key=lambda g: estimated_time(g, cores)))
 
@@ -144,6 +178,6 @@ def beats_xla(problem: Problem, cores: int) -> bool:
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):
         width = TMA_ALIGNMENT // problem.dtype.itemsize
-        large = math.prod(problem.out_shape) * problem.dtype.itemsize > _L2_BYTES / 4
+        large = math.prod(problem.out_shape) * problem.dtype.itemsize > L2_BYTES / 4
         return large and problem.k_first and problem.layout == Layout(width, 1) and problem.cols % width == 0
     return False

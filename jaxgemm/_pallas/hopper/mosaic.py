@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +10,11 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
+from jaxlib.mlir.dialects import llvm
 
 Ref = Any  # Pallas has no public type for a reference with transforms
 THREADS = 128  # in a warpgroup
+SCALAR = plgpu.Layout.WG_SPLAT(())
 # JAX's annotations make these two look abstract.
 Swizzle: Any = plgpu.SwizzleTransform
 Tiles: Any = plgpu.TilingTransform
@@ -44,3 +47,35 @@ def thread_position(width: int) -> tuple[Any, Any]:
     """For inline code: the row and column of a thread, when its warpgroup stands in rows of `width`."""
     thread = arith.remui(index(mgpu.thread_idx()), index(THREADS))
     return arith.divui(thread, index(width)), arith.remui(thread, index(width))
+
+
+def address_of(ref: Any) -> Any:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
+
+
+def below(value: Any, limit: int) -> Any:
+    return arith.cmpi(arith.CmpIPredicate.ult, value, index(limit))
+
+
+def unchecked_if(in_bounds: Any) -> Callable[[Callable[[bool], None]], None]:
+    """Emits `body(checked)` twice, so that only the edges of an array pay for checking each access."""
+
+    def emit(body: Callable[[bool], None]) -> None:
+        with mgpu.when(in_bounds):
+            body(False)
+        with mgpu.when(arith.xori(in_bounds, mgpu.c(1, in_bounds.type))):
+            body(True)
+
+    return emit
+
+
+def ptx(text: str, constraints: str = "", operands: Sequence[Any] = (), result: Any = None) -> Any:
+    """Marked as having effects, so that the compiler keeps these instructions in order."""
+    result = result or ir.Type.parse("!llvm.void")
+    return llvm.inline_asm(result, operands, text, constraints, has_side_effects=True)
+
+
+def rounded_to_tf32(value: Any) -> Any:
+    """The tensor cores would truncate it."""
+    bits = ptx("cvt.rn.tf32.f32 $0, $1;", "=r,f", [value], ir.IntegerType.get_signless(32))
+    return arith.bitcast(value.type, bits)

@@ -21,7 +21,6 @@ def pad_last(x: jax.Array, *sizes: int) -> jax.Array:
 
 
 def _shaped(x: jax.Array, factor: Factor) -> jax.Array:
-    x = x.reshape(-1, *x.shape[-2:])
     if factor.turned:
         # The tensor cores truncate f32 to TF32. A copy can round it at no cost.
         x = lax.reduce_precision(x.mT, exponent_bits=8, mantissa_bits=10)
@@ -43,8 +42,10 @@ def _planes(x: jax.Array, scale: jax.Array, interpret: bool) -> jax.Array:
 
 def factors(geometry: Geometry, operands: Operands, *, interpret: bool) -> list[jax.Array]:
     """a and b with one batch axis, which for exact f32 also runs over the planes."""
+    problem = geometry.problem
     given = (operands.b, operands.a) if geometry.config.swap else (operands.a, operands.b)
-    shaped = [_shaped(x, factor) for x, factor in zip(given, geometry.factors, strict=True)]
+    stacks = given[0].reshape(-1, *problem.a_shape[-2:]), given[1].reshape(-1, *problem.b_shape[-2:])
+    shaped = [_shaped(x, factor) for x, factor in zip(stacks, geometry.factors, strict=True)]
     if not geometry.exact:
         return shaped
     scales = exact.balancing_scales(*given)

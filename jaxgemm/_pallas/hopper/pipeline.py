@@ -1,5 +1,6 @@
 """The main loop: a producer warpgroup fills a ring of stages by TMA, and consumers multiply them by wgmma."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._pallas.hopper import exact
-from jaxgemm._pallas.hopper.flip import flip_squares
-from jaxgemm._pallas.hopper.geometry import SQUARE, SWIZZLE, WGMMA_ROWS, Geometry
+from jaxgemm._pallas.hopper import exact, registers
+from jaxgemm._pallas.hopper.flip import load_flipped
+from jaxgemm._pallas.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry
 from jaxgemm._pallas.hopper.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
 
@@ -32,34 +33,26 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     config = geometry.config
     # A waiter must see every phase of a barrier, so consumers that take turns need a set each.
     sets = 2 if config.ping_pong else 1
-    copies = (geometry.a_strips + (config.tile_n // SQUARE if geometry.flips_b else 1)) * config.depth
-    types = {
+    arrivals = geometry.a_strips * config.depth + (1 if geometry.flips_b else config.depth)
+    return {
         "a_ring": _ring(geometry, config.tile_m, geometry.a_strips, geometry.a_k_minor, interpret),
         "b_ring": _ring(geometry, config.tile_n, 1, geometry.b_k_minor, interpret),
-        "filled": plgpu.Barrier(
-            num_arrivals=1 if geometry.flips_b else copies, num_barriers=sets * geometry.stages
-        ),
+        "filled": plgpu.Barrier(num_arrivals=arrivals, num_barriers=sets * geometry.stages),
         "emptied": plgpu.ClusterBarrier(
             collective_axes=(CLUSTER_AXIS,),
             num_arrivals=geometry.consumers_per_tile,
             num_barriers=geometry.stages,
         ),
     }
-    if geometry.flips_b:
-        types["landed"] = plgpu.Barrier(num_arrivals=copies, num_barriers=geometry.stages)
-    return types
 
 
 class Pipeline:
-    """Steps are numbered through all of a block's turns; step s uses stage `s % stages`.
-
-    A stage is `filled`, then `emptied`. If b must be flipped, it has only `landed` until that is done.
-    """
+    """Steps are numbered through all of a block's turns; step s uses stage `s % stages`."""
 
     def __init__(
-        self, geometry: Geometry, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref, landed: Ref = None
+        self, geometry: Geometry, interpret: bool, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref
     ) -> None:
-        self.geometry, self.filled, self.emptied, self.landed = geometry, filled, emptied, landed
+        self.geometry, self.interpret, self.filled, self.emptied = geometry, interpret, filled, emptied
         views = list(a_ring), list(b_ring)
         self.destinations, self.sources = [view[0] for view in views], [view[-1] for view in views]
         self.steps_per_tile = geometry.steps
@@ -90,8 +83,7 @@ class Pipeline:
                 in_use = turn * self.steps_per_tile + i >= geometry.stages
                 pl.when(in_use)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
                 k = (first_k_step + k_step) * geometry.step_k
-                done = self.landed.at[stage] if geometry.flips_b else self._filled(turn, stage)
-                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, done)
+                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, self._filled(turn, stage))
                 return self._next(stage)
 
             return lax.fori_loop(0, self.steps_per_tile, load_step, stage)
@@ -119,39 +111,25 @@ class Pipeline:
                     done,
                     collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
                 )
-            b_smem = b_ring.at[place]
-            if geometry.flips_b:
-                copies = [
-                    (b_gmem.at[ks, pl.ds(tile.col + j, SQUARE)], b_smem.at[j : j + SQUARE])
-                    for j in range(0, config.tile_n, SQUARE)
-                ]
-            else:
-                copies = [(b_gmem.at[cols, ks] if geometry.b_k_minor else b_gmem.at[ks, cols], b_smem)]
-            for source, destination in copies:
+            if not geometry.flips_b:
                 plgpu.copy_gmem_to_smem(
-                    source, destination, done, collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None
+                    b_gmem.at[cols, ks] if geometry.b_k_minor else b_gmem.at[ks, cols],
+                    b_ring.at[place],
+                    done,
+                    collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None,
                 )
-
-    def flip(self, schedule: Schedule, *, interpret: bool) -> None:
-        depth = self.geometry.config.depth
-
-        def flip_tile(turn: jax.Array, stage: jax.Array) -> jax.Array:
-            def flip_step(_: jax.Array, stage: jax.Array) -> jax.Array:
-                plgpu.barrier_wait(self.landed.at[stage])
-                for block in range(depth):
-                    flip_squares(self.destinations[1].at[stage * depth + block], interpret=interpret)
-                plgpu.commit_smem()
-                plgpu.barrier_arrive(self._filled(turn, stage))
-                return self._next(stage)
-
-            return lax.fori_loop(0, self.steps_per_tile, flip_step, stage)
-
-        lax.fori_loop(0, schedule.turns, flip_tile, jnp.int32(0))
+        if geometry.flips_b:
+            blocks = b_ring.at[pl.ds(stage * config.depth, config.depth)]
+            load_flipped(blocks, b_gmem, k, tile.col, interpret=self.interpret)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(done)
 
     def multiply(self, turn: jax.Array, first_row: jax.Array | int) -> jax.Array:
         """The f32 sums of a consumer's rows of the tile of this turn."""
         geometry = self.geometry
         _, stage = divide(turn * (self.steps_per_tile % geometry.stages), geometry.stages)
+        if geometry.a_in_registers:
+            return self._sum_from_registers(turn, first_row, stage)
         if not geometry.exact:
             return self._sum_run(turn, first_row, stage, self.steps_per_tile)[0]
 
@@ -177,14 +155,51 @@ class Pipeline:
         geometry, (a_ring, b_ring) = self.geometry, self.sources
         b = b_ring.at[place].transpose((1, 0)) if geometry.b_k_minor else b_ring.at[place]
         if geometry.a_k_minor:
-            plgpu.wgmma(acc_ref, a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)], b)
-            return 1
-        first_strip = place * geometry.a_strips + divide(jnp.int32(first_row), WGMMA_ROWS)[0]
-        strips = geometry.consumer_rows // WGMMA_ROWS
-        for strip in range(strips):
-            sums = acc_ref.at[pl.ds(strip * WGMMA_ROWS, WGMMA_ROWS), :]
-            plgpu.wgmma(sums, a_ring.at[first_strip + strip].transpose((1, 0)), b)
-        return strips
+            strips = [a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]]
+        else:
+            first = self._strip(first_row, place)
+            strips = [a_ring.at[first + i].transpose((1, 0)) for i in range(acc_ref.shape[0] // WGMMA_ROWS)]
+        tile_n = geometry.config.tile_n
+        cols = [slice(0, 192), slice(192, tile_n)] if tile_n > WGMMA_COLS else [slice(0, tile_n)]
+        for (i, a), part in itertools.product(enumerate(strips), cols):
+            plgpu.wgmma(acc_ref.at[pl.ds(i * a.shape[0], a.shape[0]), part], a, b.at[:, part])
+        return len(strips) * len(cols)
+
+    def _strip(self, row: jax.Array | int, place: jax.Array) -> jax.Array:
+        return place * self.geometry.a_strips + divide(jnp.int32(row), self.geometry.block_k)[0]
+
+    def _sum_from_registers(self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array) -> jax.Array:
+        """Goes by half blocks, so that one half of a is loaded while the other is being multiplied."""
+        geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.destinations
+        halves = range(geometry.block_k // 2), range(geometry.block_k // 2, geometry.block_k)
+
+        def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            sums, previous, stage = state
+            plgpu.barrier_wait(self._filled(turn, stage))
+            for block, ks in itertools.product(range(config.depth), halves):
+                place = stage * config.depth + block
+                sums = registers.start_products(
+                    sums,
+                    a_ring,
+                    self._strip(first_row, place),
+                    b_ring.at[place],
+                    ks,
+                    interpret=self.interpret,
+                )
+                plgpu.wgmma_wait(1)
+                if block == ks.start == 0:
+                    plgpu.commit_smem()  # orders the threads' reads before TMA's next write
+                    plgpu.barrier_arrive(self.emptied.at[previous], predicate=i > 0)
+            return sums, stage, self._next(stage)
+
+        zeros = jnp.zeros((geometry.consumer_rows, config.tile_n), jnp.float32)
+        # These barriers keep the compiler from touching the sums while a wgmma runs.
+        zeros = lax.optimization_barrier(plgpu.layout_cast(zeros, registers.SUMS_LAYOUT))
+        sums, last, _ = lax.fori_loop(0, self.steps_per_tile, step, (zeros, first, first))
+        plgpu.wgmma_wait(0)
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.emptied.at[last])
+        return plgpu.layout_cast(lax.optimization_barrier(sums), plgpu.Layout.WGMMA)
 
     def _sum_run(
         self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: int

@@ -4,6 +4,7 @@ Pallas has no masked loads or stores on this backend, so these are written in Mo
 interpreter cannot run that, and gets the same accesses in `jax.numpy`.
 """
 
+import contextlib
 import math
 from typing import Any
 
@@ -15,11 +16,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
-from jaxgemm._pallas.hopper.mosaic import READ_ONLY_REF, THREADS, Ref, Swizzle, index, thread_position
-
-
-def _below(value: Any, limit: int) -> Any:
-    return arith.cmpi(arith.CmpIPredicate.ult, value, index(limit))
+from jaxgemm._pallas.hopper.mosaic import (
+    READ_ONLY_REF,
+    SCALAR,
+    THREADS,
+    Ref,
+    Swizzle,
+    below,
+    index,
+    thread_position,
+    unchecked_if,
+)
 
 
 def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array) -> None:
@@ -27,10 +34,9 @@ def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: ja
     rows, cols = smem.shape
     itemsize = smem.dtype.itemsize
     swizzle = cols * itemsize
-    scalar = plgpu.Layout.WG_SPLAT(())
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), scalar, scalar, scalar)
+        arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), SCALAR, SCALAR, SCALAR)
     )
     def store(_: Any, source: Any, target: Any, *position: Any) -> None:
         matrix, row, col = (index(x.registers.item()) for x in position)
@@ -48,15 +54,41 @@ def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: ja
             for i, value in enumerate(values):
                 target_row = arith.addi(row, index(i))
                 if checked:
-                    with mgpu.when(_below(target_row, gmem.shape[1])):
+                    with mgpu.when(below(target_row, gmem.shape[1])):
                         memref.store(value, target, [matrix, target_row, col])
                 else:
                     memref.store(value, target, [matrix, target_row, col])
 
-        with mgpu.when(arith.andi(_below(col, gmem.shape[2]), _below(row, gmem.shape[1]))):
+        with mgpu.when(arith.andi(below(col, gmem.shape[2]), below(row, gmem.shape[1]))):
             store_rows(checked=gmem.shape[1] % share != 0)
 
     store(smem, gmem, matrix, row, col)
+
+
+def store_transposed(values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array) -> None:
+    """`gmem[matrix, row:, col:] = values.T` from wgmma's layout, where eight lanes fill a sector of f32."""
+    rows = values.shape[1]
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR, SCALAR))
+    def store(_: Any, values: Any, target: Any, *position: Any) -> None:
+        matrix, row, col = (index(x.registers.item()) for x in position)
+        quad, pair = thread_position(4)
+        # Each warp has 16 rows of the values, and a thread has two of them, 8 apart.
+        col = arith.addi(col, arith.addi(quad, arith.andi(quad, index(24))))
+        row = arith.addi(row, arith.muli(pair, index(2)))
+
+        last = arith.addi(row, index(rows - 7)), arith.addi(col, index(8))
+
+        @unchecked_if(arith.andi(*map(below, last, gmem.shape[1:])))
+        def store_all(checked: bool) -> None:
+            for (eighth, half), register in np.ndenumerate(values.registers.reshape(-1, 2)):
+                for i in range(2):
+                    where = arith.addi(row, index(8 * eighth + i)), arith.addi(col, index(8 * half))
+                    inside = arith.andi(*map(below, where, gmem.shape[1:]))
+                    with mgpu.when(inside) if checked else contextlib.nullcontext():
+                        memref.store(_element(register, i), target, [matrix, *where])
+
+    store(values, gmem, matrix, row, col)
 
 
 def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
@@ -72,7 +104,9 @@ def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> ja
         values = np.empty_like(offsets.registers)
         for i, offset in np.ndenumerate(offsets.registers):
             register = ir.VectorType.get(offset.type.shape, source.type.element_type)
-            values[i] = vector.load(register, source, [index(_first(offset))], alignment=_bytes(register))
+            values[i] = vector.load(
+                register, source, [index(_element(offset, 0))], alignment=_bytes(register)
+            )
         return mgpu.FragmentedArray(
             _registers=values, _layout=offsets.layout, _is_signed=mgpu.utils.is_signed(gmem.dtype)
         )
@@ -97,8 +131,8 @@ def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, in
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
     def store(_: Any, target: Any, offsets: Any, values: Any) -> None:
         for offset, value in zip(offsets.registers.flat, values.registers.flat, strict=True):
-            start = index(_first(offset))
-            with mgpu.when(_below(start, gmem.shape[0])):
+            start = index(_element(offset, 0))
+            with mgpu.when(below(start, gmem.shape[0])):
                 vector.store(value, target, [start], alignment=_bytes(value.type))
 
     store(gmem, offsets, values)
@@ -108,8 +142,8 @@ def _bytes(register: Any) -> int:
     return register.shape[0] * mgpu.bytewidth(register.element_type)
 
 
-def _first(register: Any) -> Any:
-    return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([0]))
+def _element(register: Any, i: int) -> Any:
+    return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([i]))
 
 
 def patch_layout(lanes: tuple[int, int], width: int) -> Any:
