@@ -36,6 +36,7 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     config = H100.choose(problem).config
     geometry = Geometry(problem, config)
     assert geometry.stages >= 2
+    assert next(iter(H100.candidates(problem))) == config
     assert geometry.segments * geometry.segment_steps * geometry.step_k * config.splits >= k
     assert config.splits == 1 or geometry.tiles <= geometry.wave(H100.cores)  # so the partial sums stay small
 
@@ -45,6 +46,7 @@ def test_backend_none_comes_here_only_for_clear_wins():
     assert H100.beats_xla(product(8, 16000, 1024, activation="gelu", c=(1, 16000)))
     assert H100.beats_xla(product(2, 1024, 8192, activation="gelu", c=(1, 1024)))
     assert not H100.beats_xla(product(4, 1001, 2048, activation="gelu", c=(1, 1001)))
+    assert not H100.beats_xla(product(2, 28416, 640, "f16", "tn", "silu"))
     assert not H100.beats_xla(product(4096, 1, 4096, activation="gelu"))
     assert H100.beats_xla(product(3001, 2999, 3003))
     assert H100.beats_xla(product(3072, 3072, 3072, "f32"))

@@ -20,6 +20,7 @@ _DRIFT = 1.15  # over many turns blocks fall out of step, and L2 serves fewer of
 _UNMERGED = 1.78  # in clusters it serves none that way
 _BLOCK_LATENCY, _STEP_LATENCY = 0.06, 0.04  # however few their rows
 _SWAP = 1.02  # results leave in shorter runs
+_NARROW_STREAMING = 0.97  # tiles fitted to a few rows read memory a little faster
 _STORE_BYTE = 1.35 / (128 * 256 * 2)
 _PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
 _PROMOTION = 0.5 / (128 * 192)  # exact f32 empties its accumulators in each segment
@@ -107,7 +108,8 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
         time = turns * (main_loop + epilogue)
     if config.swap:
         time *= _SWAP
-    time = _LAUNCH + _slower(time, 0.9 * _memory_time(problem)) + _preparation_time(geometry)
+    memory = (_NARROW_STREAMING if config.tile_n < 32 else 1) * 0.9 * _memory_time(problem)
+    time = _LAUNCH + _slower(time, memory) + _preparation_time(geometry)
     if config.splits > 1:
         time += _SMALL_KERNEL + 4 * config.splits * math.prod(problem.out_shape) / _MEMORY_RATE
     return time

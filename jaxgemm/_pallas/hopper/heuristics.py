@@ -155,7 +155,7 @@ def _changes(config: HopperConfig) -> list[dict[str, Any]]:
         {"cluster_m": 3 - config.cluster_m, "cluster_n": 1},
         {"group": 2 if config.group > 4 else 16},
         {"stages": 4 if config.stages > 4 else 6},
-        {"depth": 3 - config.depth},
+        {"depth": 1 if config.depth == 2 else 2},
     ]
 
 
@@ -172,8 +172,9 @@ def beats_xla(problem: Problem, cores: int) -> bool:
     """Only by a margin that is wider than the model's errors. Plain aligned products are a draw."""
     if isinstance(problem, Product):
         geometry = Geometry(problem, default_config(problem, cores))
-        # The model is roughest where an f32 a is transposed first, or b inside the kernel.
-        margin = 0.85 if geometry.factors[0].turned or geometry.flips_b else 0.97
+        # The model is roughest where an f32 a is transposed first, b is flipped, or a has few columns.
+        short_columns = problem.transpose_a and 1 < problem.m <= 32
+        margin = 0.85 if geometry.factors[0].turned or geometry.flips_b or short_columns else 0.97
         return estimated_time(geometry, cores) < margin * xla_time(problem, cores)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):
