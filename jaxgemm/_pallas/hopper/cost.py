@@ -6,7 +6,7 @@ Times are in microseconds. The constants were fitted to measurements on an H100;
 import math
 
 from jaxgemm._layout import ceil_div
-from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, Geometry, is_exact_f32
+from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, WGMMA_COLS, Geometry, is_exact_f32
 from jaxgemm._problem import Product
 
 _LAUNCH = 2.0  # with filling the pipeline
@@ -20,6 +20,7 @@ _DRIFT = 1.15  # over many turns blocks fall out of step, and L2 serves fewer of
 _UNMERGED = 1.78  # in clusters it serves none that way
 _BLOCK_LATENCY, _STEP_LATENCY = 0.06, 0.04  # however few their rows
 _SWAP = 1.02  # results leave in shorter runs
+_WIDEST = 1.02  # these tiles leave room for only three stages
 _NARROW_STREAMING = 0.97  # tiles fitted to a few rows read memory a little faster
 _STORE_BYTE = 1.35 / (128 * 256 * 2)
 _PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
@@ -76,6 +77,7 @@ def _epilogue_time(geometry: Geometry) -> float:
 
 def row_costs(geometry: Geometry) -> list[float]:
     strides = (factor.shape[-1] * geometry.dtype.itemsize for factor in geometry.factors)
+    # Only a flipped b can be less aligned, and TMA does not load that.
     return [_STRADDLING.get(math.gcd(stride, SWIZZLE), 1) for stride in strides]
 
 
@@ -86,14 +88,11 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
     least = _UNMERGED if geometry.cluster_size > 1 else _DRIFT if turns > 2 else 1
     a_cost, b_cost = (max(cost, least) for cost in row_costs(geometry))
     rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * config.tile_n / config.cluster_m
-    block = max(
-        _BLOCK_LATENCY + _STEP_LATENCY / config.depth, _slower(_MULTIPLY * elements, _LOAD_ROW * rows)
-    )
+    latency = _BLOCK_LATENCY + _STEP_LATENCY / config.depth
+    block = max(latency, _slower(_MULTIPLY * elements, _LOAD_ROW * rows))
     if geometry.a_in_registers:
-        # A lone consumer has nobody to keep the tensor cores busy while it loads.
-        block = _slower(
-            block, _REGISTER_ROW * config.tile_m * (1.35 if geometry.consumers_per_tile == 1 else 1)
-        )
+        alone = 1.35 if geometry.consumers_per_tile == 1 else 1  # nobody multiplies while it loads
+        block = _slower(block, _REGISTER_ROW * config.tile_m * alone)
     if geometry.flips_b:
         block = _slower(block + _FLIP_CONTENTION, _FLIP_STEP / config.depth + _FLIP_ROW * geometry.block_k)
         block *= math.sqrt(geometry.residents)
@@ -108,6 +107,8 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
         time = turns * (main_loop + epilogue)
     if config.swap:
         time *= _SWAP
+    if config.tile_n > WGMMA_COLS:
+        time *= _WIDEST
     memory = (_NARROW_STREAMING if config.tile_n < 32 else 1) * 0.9 * _memory_time(problem)
     time = _LAUNCH + _slower(time, memory) + _preparation_time(geometry)
     if config.splits > 1:

@@ -24,6 +24,7 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
         shape = (geometry.consumers * geometry.slots, rows, cols)
         return plgpu.SMEM(shape, dtype, transforms=() if interpret else (Swizzle(cols * dtype.itemsize),))
 
+    # The interpreter cannot run direct stores, and stages every result.
     staged = () if geometry.stores_directly and not interpret else geometry.result_dtypes
     types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in staged]}
     if geometry.c_kind == "matrix":

@@ -160,6 +160,7 @@ class Pipeline:
             first = self._strip(first_row, place)
             strips = [a_ring.at[first + i].transpose((1, 0)) for i in range(acc_ref.shape[0] // WGMMA_ROWS)]
         tile_n = geometry.config.tile_n
+        # Two wgmmas share a wide tile as evenly as whole swizzles allow.
         cols = [slice(0, 192), slice(192, tile_n)] if tile_n > WGMMA_COLS else [slice(0, tile_n)]
         for (i, a), part in itertools.product(enumerate(strips), cols):
             plgpu.wgmma(acc_ref.at[pl.ds(i * a.shape[0], a.shape[0]), part], a, b.at[:, part])
