@@ -51,7 +51,7 @@ class XlaBackend:
         )
 
     def prefers_reduction(self, dtype: np.dtype, *, m: int, n: int) -> bool:
-        """On CUDA, a 16-bit vector product with f32 sums is up to 3x faster as a multiply and a sum."""
+        """On CUDA, a 16-bit vector product with f32 sums is up to 2.7x faster as a multiply and a sum."""
         return self.target.platform == "cuda" and dtype.itemsize == 2 and min(m, n) == 1
 
     def gemm(self, problem: Product, config: Config, operands: Operands) -> Sequence[jax.Array]:

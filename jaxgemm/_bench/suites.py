@@ -92,9 +92,9 @@ def _movement(options: Options) -> Iterator[Case]:
             yield cases.transposition(group, side, side, dtype, options.backend, runs=group != "transpose")
 
 
-def _sweep(options: Options, seed: int = 0) -> Iterator[Case]:
+def _sweep(options: Options) -> Iterator[Case]:
     """Eight shapes of each kind, with the backend left to jaxgemm."""
-    draw = random.Random(seed)
+    draw = random.Random(0)
     for kind in SHAPE_KINDS:
         for epilogue in [None] * 5 + [*EPILOGUES]:
             dtype = draw.choice(["bfloat16"] * 4 + ["float16", "float32"])
@@ -109,9 +109,9 @@ def _sweep(options: Options, seed: int = 0) -> Iterator[Case]:
             )
 
 
-def _varied(options: Options, seed: int = 0) -> Iterator[Case]:
+def _varied(options: Options) -> Iterator[Case]:
     """The work of the Hopper sets, on random shapes of the same kinds."""
-    draw = random.Random(seed)
+    draw = random.Random(0)
 
     def shapes(*kinds: str) -> list[Shape]:
         return [draw_shape(kind, draw) for kind in kinds]

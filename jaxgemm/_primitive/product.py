@@ -16,7 +16,7 @@ from jaxgemm._origin import Origin
 from jaxgemm._plan import Plan, Request
 from jaxgemm._primitive import detours, kernel_call, sharding
 from jaxgemm._primitive.arrange import Arrangement, Factor, arrange
-from jaxgemm._primitive.labels import Labels, Packing, Sizes, align, among, reorder, shape_of, without
+from jaxgemm._primitive.labels import Labels, Packing, Sizes, align, among, reorder, shape_of, sum_to, without
 from jaxgemm._primitive.operation import Operation
 from jaxgemm._problem import Operands, Shape, accumulator_type
 from jaxgemm._target import Target
@@ -201,7 +201,7 @@ class Gemm(Operation):
         if xla.prefers_reduction(a.dtype, m=m, n=n):
             axes = self.out + self.summed
             terms = align(a.astype(dtype), self.axes.a, axes) * align(b.astype(dtype), self.axes.b, axes)
-            return terms.sum(tuple(range(len(self.out), len(axes))))
+            return sum_to(terms, axes, self.out)
         batch = among(among(self.out, self.axes.a), self.axes.b)
         numbers: Any = tuple(
             tuple(tuple(labels.index(label) for label in group) for labels, _ in self.factors)

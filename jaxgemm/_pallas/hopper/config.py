@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+MAX_TILE_N = 320
 _ALLOWED = {
     "tile_m": (64, 128, 192, 256),
-    "tile_n": range(8, 321, 8),
+    "tile_n": range(8, MAX_TILE_N + 1, 8),
     "depth": (1, 2, 4),
     "stages": range(2, 17),
     "cluster_m": (1, 2),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxgemm._layout import Layout, ceil_div, round_up
-from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._pallas.hopper.config import MAX_TILE_N, HopperConfig
 from jaxgemm._pallas.hopper.cost import L2_BYTES, estimated_time, is_memory_bound, row_costs, xla_time
 from jaxgemm._pallas.hopper.geometry import FLIPPED_COLS, TMA_ALIGNMENT, Geometry
 from jaxgemm._problem import Problem, Product, Rearrangement
@@ -65,7 +65,7 @@ def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[Hopp
         return work(tile_n) / _most_splits(problem, tiles(tile_n), wave)
 
     narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
-    widths = range(max(narrowest, geometry.tile_n_step), 321, geometry.tile_n_step)
+    widths = range(max(narrowest, geometry.tile_n_step), MAX_TILE_N + 1, geometry.tile_n_step)
     for key, count in (work, 2), (split_work, 1):
         configs = (replace(config, tile_n=tile_n) for tile_n in sorted(widths, key=key))
         yield from itertools.islice((c for c in configs if Geometry(problem, c).misfit() is None), count)

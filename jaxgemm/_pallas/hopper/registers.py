@@ -1,7 +1,7 @@
 """TF32 products whose a has m contiguous, which wgmma accepts only from registers.
 
-Mosaic GPU feeds no f32 from registers, so the instruction is written out here, after the PTX ISA's
-"Asynchronous Warpgroup Level Matrix Multiply-Accumulate Instructions". The interpreter gets a `jnp.dot`.
+Mosaic GPU feeds no f32 from registers, so the instruction is written out here in PTX.
+The interpreter gets a `jnp.dot`.
 """
 
 from collections.abc import Sequence
