@@ -11,6 +11,7 @@ import jax
 from jaxgemm._bench import cases, libraries, memory
 from jaxgemm._bench.cases import EPILOGUES, Case
 from jaxgemm._bench.shapes import SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape
+from jaxgemm._layout import round_up
 from jaxgemm._opencl.backend import open_runtime
 from jaxgemm._opencl.search import within_arm_limits
 from jaxgemm._plan import available_backends
@@ -83,13 +84,20 @@ def _mlp(options: Options) -> Iterator[Case]:
     yield cases.mlp("mlp", 8192, 768, 3072, options.dtypes()[0], options.backend)
 
 
+def _moves(prefix: str, shapes: Callable[[], Iterable[Shape]], options: Options) -> Iterator[Case]:
+    for dtype in options.dtypes("float32", "bfloat16"):
+        for rows, cols, _, _ in shapes():
+            yield cases.addition(f"{prefix}matrix_add", rows, cols, dtype, options.backend)
+    for name, runs in ("transpose", False), ("transpose_1xw", True):
+        for dtype in options.dtypes("float32", "bfloat16", "uint8"):
+            for rows, cols, _, _ in shapes():
+                length = round_up(cols, 16) if runs else cols  # XLA's expression needs whole runs
+                yield cases.transposition(prefix + name, rows, length, dtype, options.backend, runs=runs)
+
+
 def _movement(options: Options) -> Iterator[Case]:
     side = 4096 if jax.default_backend() == "cpu" else 16384
-    for dtype in options.dtypes("float32", "bfloat16"):
-        yield cases.addition("matrix_add", side, side, dtype, options.backend)
-    for group in "transpose", "transpose_1xw":
-        for dtype in options.dtypes("float32", "bfloat16", "uint8"):
-            yield cases.transposition(group, side, side, dtype, options.backend, runs=group != "transpose")
+    return _moves("", lambda: [Shape(side, side, 1)], options)
 
 
 def _sweep(options: Options) -> Iterator[Case]:
@@ -130,6 +138,13 @@ def _varied(options: Options) -> Iterator[Case]:
             yield cases.product(
                 f"varied f32 {precision}", shape, "float32", precision=precision, backend=options.backend
             )
+    for epilogue in [options.epilogue] if options.epilogue else EPILOGUES:
+        settings = options._replace(dtype=options.dtype or "float16", epilogue=epilogue)
+        yield from products("varied fused f16", shapes("large", "short k"), settings)
+    for _ in range(4):
+        tokens, width = 256 * draw.randint(16, 64), 128 * draw.randint(4, 12)
+        yield cases.mlp("varied mlp", tokens, width, 4 * width, options.dtypes()[0], options.backend)
+    yield from _moves("varied ", lambda: shapes("large", "unaligned"), options)
 
 
 _CUBES = Shape(1024, 1024, 1024), Shape(2048, 2048, 2048)
@@ -208,7 +223,7 @@ SUITES = {
     "mlp": Suite("forward and backward pass of a bias+gelu MLP", _mlp),
     "movement": Suite("matrix_add, transpose and transpose_1xw, beside a copy", _movement),
     "sweep": Suite("48 varied products with backend=None", _sweep),
-    "varied": Suite("dense, fused, odd, skinny, batched and f32 on 56 random shapes", _varied),
+    "varied": Suite("the work of the hopper suites on 82 random shapes", _varied),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),
