@@ -29,14 +29,6 @@ _read_only: dict[str, Any] = {
 READ_ONLY_REF = plgpu.RefType(**_read_only)
 
 
-def store_unaligned(gmem: Any, values: jax.Array) -> None:
-    """Later releases refuse a store to global memory that straddles sectors, unless told that it may."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(gmem, values, optimized=False)
-    else:
-        gmem[...] = values
-
-
 def index(value: Any) -> Any:
     """A Python or MLIR integer as an MLIR index, for inline code."""
     index_type = ir.IndexType.get()

@@ -1,6 +1,8 @@
 """A transpose on Hopper: each block turns one patch in shared memory."""
 
 import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._layout import ceil_div
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT
 from jaxgemm._pallas.hopper.launch import launch
-from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle, store_unaligned
+from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle
 from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
 from jaxgemm._pallas.hopper.unaligned import gather, patch_layout, scatter
 from jaxgemm._problem import Rearrangement
 
-_THREADS_SIDE = 64
+_SIDE = 64  # of a patch
+_SECTOR = 32  # bytes
 
 
 def transpose(problem: Rearrangement, x: jax.Array, *, interpret: bool = False) -> jax.Array:
@@ -37,7 +40,7 @@ def _own_patch(problem: Rearrangement, side: int) -> tuple[jax.Array, jax.Array,
 
 def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
     square = SWIZZLE // problem.dtype.itemsize  # one copy is at most a swizzle wide
-    side = square * min(2, problem.dtype.itemsize)
+    side = max(square, _SIDE)
     corners = list(itertools.product(range(0, side, square), repeat=2))
 
     def jaxgemm_transpose(x_gmem: Ref, out_gmem: Ref, smem: Ref, loaded: Ref) -> None:
@@ -70,47 +73,55 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
 
 
 def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
-    rows, cols, side, layout = problem.rows, problem.cols, _THREADS_SIDE, patch_layout((1, 32), 1)
-
-    def offsets(row: jax.Array, col: jax.Array, rows: int, cols: int, *, outside: int) -> jax.Array:
-        i, j = (plgpu.broadcasted_iota(jnp.int32, (side, side), axis, layout=layout) for axis in (0, 1))
-        return jnp.where((row + i < rows) & (col + j < cols), (row + i) * cols + col + j, outside)
-
-    def jaxgemm_transpose(x_gmem: Ref, out_gmem: Ref, padded_smem: Ref) -> None:
-        matrix, row, col = _own_patch(problem, side)
-        source, target, smem = x_gmem.at[matrix], out_gmem.at[matrix], padded_smem.at[:, :side]
-
-        def turn(patch: jax.Array) -> jax.Array:
-            smem[...] = patch
-            plgpu.commit_smem()
-            return plgpu.load(smem.transpose((1, 0)), layout=layout, optimized=False)
-
-        def inner_patch() -> None:
-            window = pl.ds(row, side), pl.ds(col, side)
-            patch = plgpu.load(source.reshape(rows, cols).at[window], layout=layout, optimized=False)
-            store_unaligned(target.reshape(cols, rows).at[window[::-1]], turn(patch))
-
-        def edge_patch() -> None:
-            patch = gather(source, offsets(row, col, rows, cols, outside=0), layout, interpret=interpret)
-            scatter(
-                target, offsets(col, row, cols, rows, outside=-1), turn(patch), layout, interpret=interpret
-            )
-
-        # The interpreter cannot reshape references.
-        if min(rows, cols) < side or interpret:
-            edge_patch()
-        else:
-            lax.cond((row + side <= rows) & (col + side <= cols), inner_patch, edge_patch)
-
+    """Writing part of a sector is slow, so each turned row is moved back to start on a whole one."""
+    rows, cols, side, layout = problem.rows, problem.cols, _SIDE, patch_layout((1, 32), 1)
+    sector = _SECTOR // problem.dtype.itemsize
+    # The earlier rows of x that this takes. For bytes they would cost more than they save.
+    lead = sector if rows % sector and rows > side and problem.dtype.itemsize > 1 else 0
     # One more bank in each row spreads a column over all banks. But Mosaic moves 32-bit values with matrix
     # instructions, whose rows must start on 16 bytes.
-    padding = {1: 4, 2: 2, 4: 4}[problem.dtype.itemsize]
+    pitch = side + {1: 4, 2: 2, 4: 4}[problem.dtype.itemsize]
+    patches = replace(problem, rows=rows + lead)
+
+    def positions(height: int) -> Iterator[jax.Array]:
+        return (plgpu.broadcasted_iota(jnp.int32, (height, side), axis, layout=layout) for axis in (0, 1))
+
+    def jaxgemm_transpose(x_gmem: Ref, out_gmem: Ref, smem: Ref) -> None:
+        matrix, row, col = _own_patch(patches, side)
+
+        def move(inner: bool) -> None:
+            if inner:
+                window = (
+                    x_gmem.at[matrix].reshape(rows, cols).at[pl.ds(row - lead, lead + side), pl.ds(col, side)]
+                )
+                smem[:, :side] = plgpu.load(window, layout=layout, optimized=False)
+            else:
+                i, j = positions(lead + side)
+                sources = jnp.clip(row - lead + i, 0, rows - 1) * cols + jnp.minimum(col + j, cols - 1)
+                smem[:, :side] = gather(x_gmem.at[matrix], sources, layout, interpret=interpret)
+            plgpu.commit_smem()
+            j, i = positions(side)
+            if lead:
+                i -= ((matrix * cols + col + j) * rows) & (sector - 1)
+            targets = (col + j) * rows + row + i
+            if not inner:
+                targets = jnp.where((row + i >= 0) & (row + i < rows) & (col + j < cols), targets, -1)
+            turned = gather(smem, (lead + i) * pitch + j, layout, interpret=interpret)
+            scatter(out_gmem.at[matrix], targets, turned, layout, interpret=interpret)
+
+        # The interpreter cannot reshape references.
+        if min(rows - lead, cols) < side or interpret:
+            move(inner=False)
+        else:
+            inner = (row >= lead) & (row + side <= rows) & (col + side <= cols)
+            lax.cond(inner, lambda: move(inner=True), lambda: move(inner=False))
+
     out = launch(
         jaxgemm_transpose,
         x.reshape(problem.batch, -1),
         out_type=jax.ShapeDtypeStruct((problem.batch, rows * cols), problem.dtype),
-        scratch_types=(plgpu.SMEM((side, side + padding), problem.dtype),),
-        grid=(_patches(problem, side),),
+        scratch_types=(plgpu.SMEM((lead + side, pitch), problem.dtype),),
+        grid=(_patches(patches, side),),
         grid_names=(GRID_AXIS,),
         interpret=interpret,
     )

@@ -94,13 +94,14 @@ def store_transposed(values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.A
 def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
     """`gmem[offsets]` for offsets in bounds. Those of one register are consecutive and aligned."""
     if interpret:
-        return gmem[...].at[offsets].get(mode="fill", wrap_negative_indices=False)
+        return gmem[...].ravel().at[offsets].get(mode="fill", wrap_negative_indices=False)
 
     @plgpu.inline_mgpu(
         arg_types=(READ_ONLY_REF, layout),
         return_type=plgpu.ShapeDtypeStruct(offsets.shape, gmem.dtype, layout),
     )
     def load(_: Any, source: Any, offsets: Any) -> Any:
+        source = mgpu.memref_reshape(source, (math.prod(gmem.shape),))
         values = np.empty_like(offsets.registers)
         for i, offset in np.ndenumerate(offsets.registers):
             register = ir.VectorType.get(offset.type.shape, source.type.element_type)
