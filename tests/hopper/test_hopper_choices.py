@@ -13,7 +13,7 @@ from jaxgemm._pallas.elementary import EMULATED
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.backend import HopperBackend
 from jaxgemm._pallas.hopper.config import HopperConfig
-from jaxgemm._pallas.hopper.exact import balancing_scales
+from jaxgemm._pallas.hopper.exact import PLANE_PAIRS, Order, Range, balancing_scales
 from jaxgemm._pallas.hopper.geometry import Geometry
 from jaxgemm._problem import Addition
 
@@ -37,7 +37,7 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     geometry = Geometry(problem, config)
     assert geometry.stages >= 2
     assert next(iter(H100.candidates(problem))) == config
-    assert geometry.segments * geometry.segment_steps * geometry.step_k * config.splits >= k
+    assert geometry.k_steps * geometry.step_k * config.splits >= k
     assert config.splits == 1 or geometry.tiles <= geometry.wave(H100.cores)  # so the partial sums stay small
 
 
@@ -82,7 +82,21 @@ def test_blocks_share_the_loads_of_rows_that_straddle_cache_lines():
     ],
 )
 def test_exact_f32_lifts_tiny_values_as_far_as_nothing_is_lost(a, b, shift):
-    assert balancing_scales(np.float32(a), np.float32(b)) == (2.0**shift, 2.0**-shift)
+    ranges = (Range.of(np.float32(x)).reduced() for x in (a, b))
+    assert balancing_scales(*ranges) == (2.0**shift, 2.0**-shift)
+
+
+@pytest.mark.parametrize("segment_steps", [1, 2])
+@pytest.mark.parametrize("k_steps", [1, 2, 3, 8, 9, 21])
+def test_exact_f32_multiplies_each_pair_of_planes_once_at_its_own_scale(k_steps, segment_steps):
+    order = Order(k_steps, segment_steps)
+    lengths, scales = order.run(jnp.arange(order.runs))
+    along, a_planes, b_planes = np.array(order.locate(jnp.arange(len(PLANE_PAIRS) * k_steps)))
+    assert min(lengths) > 0
+    assert sorted(zip(along, a_planes, b_planes, strict=True)) == sorted(
+        (step, *pair) for step in range(k_steps) for pair in PLANE_PAIRS
+    )
+    np.testing.assert_array_equal(np.repeat(scales, lengths), 128.0 ** -(a_planes + b_planes))
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,19 @@ CASES = {
     "two vectors, stored as columns": ({"m": 1, "n": 1, "k": 200, "transposes": "tn"}, config(64, 32)),
     "wider than one wgmma": ({"m": 136, "n": 384, "k": 72, "transposes": "tn"}, config(128, 320)),
     "exact f32": ({"m": 72, "n": 40, "k": 128, "kind": "f32", "transposes": "nt"}, config(128, 64)),
+    "exact f32, both turned, a short last span": (
+        {
+            "m": 70,
+            "n": 75,
+            "k": 650,
+            "kind": "f32",
+            "transposes": "tn",
+            "batch": (2,),
+            "a_batch": (1,),
+            "b_batch": (2,),
+        },
+        config(128, 80),
+    ),
 }
 
 
@@ -144,6 +157,7 @@ def test_add(dtype, size):
         ("uint16", (2, 8, 136), None, False),
         ("uint32", (1, 68, 12), None, False),
         ("uint32", (1, 67, 3), None, False),
+        ("uint16", (2, 121, 3), None, False),
         ("uint8", (2, 3, 32), Layout(16, 1, group=3), True),
         ("uint16", (1, 9, 12), Layout(3, 4, group=2, k_fastest=True, interleave=True), False),
     ],

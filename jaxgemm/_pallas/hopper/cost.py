@@ -6,11 +6,13 @@ Times are in microseconds. The constants were fitted to measurements on an H100;
 import math
 
 from jaxgemm._layout import ceil_div
+from jaxgemm._pallas.hopper.exact import PLANES
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, WGMMA_COLS, Geometry, is_exact_f32
 from jaxgemm._problem import Product
 
 _LAUNCH = 2.0  # with filling the pipeline
 _SMALL_KERNEL = 1.3
+_SPLITTING = 6.0  # the two kernels that make the planes of exact f32, however small
 L2_BYTES = 50 << 20
 _MEMORY_RATE, _L2_RATE = 2.9e6, 5.5e6  # bytes per microsecond
 _MULTIPLY = 0.645 / (128 * 256)  # a block of k, for each element of the tile
@@ -24,7 +26,7 @@ _WIDEST = 1.02  # these tiles leave room for only three stages
 _NARROW_STREAMING = 0.97  # tiles fitted to a few rows read memory a little faster
 _STORE_BYTE = 1.35 / (128 * 256 * 2)
 _PROGRAM_STEP = 0.14 / (128 * 256)  # for each element of the tile
-_PROMOTION = 0.5 / (128 * 192)  # exact f32 empties its accumulators in each segment
+_PROMOTION = 0.17 / (128 * 192)  # exact f32 empties its accumulators after each run
 _FLIP_STEP, _FLIP_ROW = 0.45, 0.011  # a step's latency, and each row of b in it
 _FLIP_CONTENTION = 0.11  # what a block's flip takes from wgmma
 _REGISTER_ROW = 0.0028  # a block of one row of a, on its way through registers
@@ -50,12 +52,16 @@ def is_memory_bound(problem: Product, cores: int) -> bool:
 
 
 def _preparation_time(geometry: Geometry) -> float:
-    problem, time = geometry.problem, 0.0
+    problem, time = geometry.problem, _SPLITTING * geometry.exact
     for shape, factor in zip((problem.a_shape, problem.b_shape), geometry.factors, strict=True):
-        if geometry.exact or factor.turned or factor.shape != shape[-2:]:
-            # Exact f32 finds each operand's range, then splits it.
-            kernels, moved = (3.5, 14) if geometry.exact else (1, 2 * problem.dtype.itemsize)
-            time += kernels * _SMALL_KERNEL + math.prod(shape) * moved / _MEMORY_RATE
+        one_pass = math.prod(shape) * problem.dtype.itemsize / _MEMORY_RATE
+        if geometry.exact:
+            time += one_pass * (1 + PLANES / 2)
+            copied = shape[-1] * problem.dtype.itemsize % TMA_ALIGNMENT != 0
+        else:
+            copied = factor.turned or factor.shape != shape[-2:]
+        if copied:
+            time += _SMALL_KERNEL + 2 * one_pass
     return time
 
 
@@ -81,6 +87,13 @@ def row_costs(geometry: Geometry) -> list[float]:
     return [_STRADDLING.get(math.gcd(stride, SWIZZLE), 1) for stride in strides]
 
 
+def _exact_slowdown(geometry: Geometry, turns: int) -> float:
+    """Its tiles last six times as long, so blocks that share no loads drift further apart."""
+    drifts = turns > 3 and geometry.cluster_size == 1
+    unusual = geometry.config.swap or geometry.config.tile_m > 128
+    return (1.07 if drifts else 1.03) * (1.06 if unusual else 1)
+
+
 def estimated_time(geometry: Geometry, cores: int) -> float:
     problem, config = geometry.problem, geometry.config
     elements = config.tile_m * config.tile_n
@@ -97,7 +110,8 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
         block = _slower(block + _FLIP_CONTENTION, _FLIP_STEP / config.depth + _FLIP_ROW * geometry.block_k)
         block *= math.sqrt(geometry.residents)
     main_loop = (
-        geometry.steps * config.depth * block + geometry.exact * geometry.segments * _PROMOTION * elements
+        geometry.steps * config.depth * block
+        + geometry.exact * geometry.exact_order.runs * _PROMOTION * elements
     )
     epilogue = _epilogue_time(geometry)
     if config.ping_pong and not config.turns:
@@ -109,6 +123,8 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
         time *= _SWAP
     if config.tile_n > WGMMA_COLS:
         time *= _WIDEST
+    if geometry.exact:
+        time *= _exact_slowdown(geometry, turns)
     memory = (_NARROW_STREAMING if config.tile_n < 32 else 1) * 0.9 * _memory_time(problem)
     time = _LAUNCH + _slower(time, memory) + _preparation_time(geometry)
     if config.splits > 1:

@@ -11,60 +11,94 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgemm._layout import ceil_div
+
 PLANES = 3
-_PLANE_SCALE = 2.0**7
+_PLANE_BITS = 7
+_PLANE_SCALE = 2.0**_PLANE_BITS
 _LOWEST, _HIGHEST = -124, 127  # the exponents of the values that the planes hold exactly
 _INFINITY, _BF16_UNIT = 0x7F80_0000, 0x1_0000  # in the bits of an f32
 
 
-class Term(NamedTuple):
-    """Products of (plane of a, plane of b) that share a scale, and so can share an accumulator."""
-
-    scale: float
-    pairs: tuple[tuple[int, int], ...]
-
-
-TERMS = (
-    Term(_PLANE_SCALE**-2, ((2, 0), (1, 1), (0, 2))),
-    Term(_PLANE_SCALE**-1, ((0, 1), (1, 0))),
-    Term(1.0, ((0, 0),)),
-)
-PLANE_PAIRS = tuple(pair for term in TERMS for pair in term.pairs)
+# The (plane of a, plane of b) that are multiplied. Those that share a scale can share an accumulator.
+_SMALL, _MIDDLE, _LEADING = ((2, 0), (1, 1), (0, 2)), ((0, 1), (1, 0)), ((0, 0),)
+PLANE_PAIRS = _SMALL + _MIDDLE + _LEADING
+_SEGMENTS_IN_SPAN = 4
 
 
-def locate(step: jax.Array, segment_steps: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For a step of the main loop: how many steps along k it reads, and from which planes of a and b."""
-    run, within = lax.div(step, segment_steps), lax.rem(step, segment_steps)
-    segment, pair = lax.div(run, len(PLANE_PAIRS)), lax.rem(run, len(PLANE_PAIRS))
-    # Kernels cannot index a constant array, so each table is the two-bit fields of an integer.
-    tables = (sum(planes[side] << 2 * i for i, planes in enumerate(PLANE_PAIRS)) for side in (0, 1))
-    a_plane, b_plane = ((table >> 2 * pair) & 3 for table in tables)
-    return segment * segment_steps + within, a_plane, b_plane
+class Order(NamedTuple):
+    """How a tile goes over k: span by span, and over each span once for every pair of planes.
+
+    The tensor cores truncate their sums, so those leave them after each run. A span's runs are its small
+    products, its middle ones, and its leading ones in short segments, as their error weighs most.
+    """
+
+    k_steps: int
+    segment_steps: int
+
+    @property
+    def span_steps(self) -> int:
+        return _SEGMENTS_IN_SPAN * self.segment_steps
+
+    @property
+    def runs(self) -> int:
+        return 2 * ceil_div(self.k_steps, self.span_steps) + ceil_div(self.k_steps, self.segment_steps)
+
+    def _length(self, span: jax.Array) -> jax.Array:
+        return jnp.minimum(self.span_steps, self.k_steps - span * self.span_steps)
+
+    def run(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Its number of steps, and the scale of its sums."""
+        span, run = lax.div(index, 2 + _SEGMENTS_IN_SPAN), lax.rem(index, 2 + _SEGMENTS_IN_SPAN)
+        length = self._length(span)
+        segment = jnp.minimum(self.segment_steps, length - (run - 2) * self.segment_steps)
+        steps = jnp.where(run == 0, len(_SMALL) * length, jnp.where(run == 1, len(_MIDDLE) * length, segment))
+        return steps, _power_of_two(_PLANE_BITS * jnp.minimum(run - 2, 0))
+
+    def locate(self, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For a step of the main loop: how many steps along k it reads, and from which planes of a and b."""
+        steps = len(PLANE_PAIRS) * self.span_steps
+        span, within = lax.div(step, steps), lax.rem(step, steps)
+        pair, along = lax.div(within, self._length(span)), lax.rem(within, self._length(span))
+        # Kernels cannot index a constant array, so each table is the two-bit fields of an integer.
+        tables = (sum(planes[side] << 2 * i for i, planes in enumerate(PLANE_PAIRS)) for side in (0, 1))
+        a_plane, b_plane = ((table >> 2 * pair) & 3 for table in tables)
+        return span * self.span_steps + along, a_plane, b_plane
 
 
-def balancing_scales(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+class Range(NamedTuple):
+    """The least and the greatest finite magnitude other than 0, as the bits of an f32."""
+
+    least: jax.Array
+    greatest: jax.Array
+
+    @classmethod
+    def of(cls, x: jax.Array) -> "Range":
+        """Of each element."""
+        bits = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFF_FFFF
+        return cls(jnp.where(bits > 0, bits, _INFINITY), jnp.where(bits < _INFINITY, bits, 0))
+
+    def reduced(self, axis: int | None = None) -> "Range":
+        return Range(self.least.min(axis), self.greatest.max(axis))
+
+    def joined(self, other: "Range") -> "Range":
+        return Range(jnp.minimum(self.least, other.least), jnp.maximum(self.greatest, other.greatest))
+
+
+def balancing_scales(a: Range, b: Range) -> tuple[jax.Array, jax.Array]:
     """Reciprocal powers of two that lift one factor's tiniest values, as far as no other value suffers."""
-    (a_low, a_high), (b_low, b_high) = _exponent_range(a), _exponent_range(b)
 
-    def lift(low: jax.Array, high: jax.Array, other_low: jax.Array) -> jax.Array:
-        room = jnp.minimum(_HIGHEST - high, other_low - _LOWEST)
-        return jnp.maximum(jnp.minimum(_LOWEST - low, room), 0)
+    def lift(own: Range, other: Range) -> jax.Array:
+        room = jnp.minimum(_HIGHEST - _exponent(own.greatest), _exponent(other.least) - _LOWEST)
+        return jnp.maximum(jnp.minimum(_LOWEST - _exponent(own.least), room), 0)
 
-    shift = lift(a_low, a_high, b_low) - lift(b_low, b_high, a_low)
+    shift = lift(a, b) - lift(b, a)
     return _power_of_two(shift), _power_of_two(-shift)
 
 
-def _exponent_range(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Over the finite values other than 0, in one pass. Every subnormal counts as the smallest."""
-    bits = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFF_FFFF
-    exponents = jnp.where(bits >> 23 == 0, -149, (bits >> 23) - 127)
-    counts = (bits > 0) & (bits < _INFINITY)
-    return lax.reduce(
-        (jnp.where(counts, exponents, _HIGHEST), jnp.where(counts, exponents, _LOWEST)),
-        (jnp.int32(_HIGHEST), jnp.int32(_LOWEST)),
-        lambda x, y: (jnp.minimum(x[0], y[0]), jnp.maximum(x[1], y[1])),
-        range(x.ndim),
-    )
+def _exponent(bits: jax.Array) -> jax.Array:
+    """Every subnormal counts as the smallest."""
+    return jnp.where(bits >> 23 == 0, -149, (bits >> 23) - 127)
 
 
 def _power_of_two(exponent: jax.Array) -> jax.Array:
@@ -73,21 +107,22 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
 
 def split(x: jax.Array) -> list[jax.Array]:
     """The planes of `x`. Infinities and NaNs stay in the first; the kernel ignores what they leave."""
-    planes = []
-    for plane in range(PLANES):
-        # Only the first plane must keep tiny values from becoming 0, or inf * tiny would be NaN.
-        rounded = _round_to_bf16(x, keep_nonzero=plane == 0)
-        planes.append(rounded.astype(jnp.bfloat16))
-        x = (x - rounded) * _PLANE_SCALE
-    return planes
+    high = _leading(x)
+    rest = (x - high) * _PLANE_SCALE
+    middle = lax.bitcast_convert_type(
+        _to_nearest_bf16(lax.bitcast_convert_type(rest, jnp.int32)), jnp.float32
+    )
+    return [plane.astype(jnp.bfloat16) for plane in (high, middle, (rest - middle) * _PLANE_SCALE)]
 
 
-def _round_to_bf16(x: jax.Array, *, keep_nonzero: bool) -> jax.Array:
-    """To nearest, except that finite values stay finite."""
+def _to_nearest_bf16(bits: jax.Array) -> jax.Array:
+    return (bits + _BF16_UNIT // 2) & -_BF16_UNIT
+
+
+def _leading(x: jax.Array) -> jax.Array:
+    """Rounded, but finite values stay finite, and tiny ones do not become 0, or inf * tiny would be NaN."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     magnitude = bits & 0x7FFF_FFFF
-    rounded = jnp.minimum((magnitude + _BF16_UNIT // 2) & -_BF16_UNIT, _INFINITY - _BF16_UNIT)
-    if keep_nonzero:
-        rounded = jnp.where(magnitude > 0, jnp.maximum(rounded, _BF16_UNIT), rounded)
-    signed = jnp.where(magnitude < _INFINITY, rounded | (bits ^ magnitude), bits)
-    return lax.bitcast_convert_type(signed, jnp.float32)
+    rounded = jnp.clip(_to_nearest_bf16(magnitude), _BF16_UNIT, _INFINITY - _BF16_UNIT)
+    kept = (magnitude == 0) | (magnitude >= _INFINITY)
+    return lax.bitcast_convert_type(jnp.where(kept, bits, rounded | (bits ^ magnitude)), jnp.float32)

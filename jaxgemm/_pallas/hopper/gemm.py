@@ -70,7 +70,7 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
     shape = (problem.batch_size * config.splits, problem.m, problem.n)
     results = launch(
         jaxgemm_gemm,
-        *factors(geometry, operands, interpret=interpret),
+        *factors(geometry, operands, cores=cores, interpret=interpret),
         epilogue_operands(geometry, operands),
         out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
         scratch_types={

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgemm._layout import ceil_div, round_up
 from jaxgemm._pallas.hopper.config import HopperConfig
-from jaxgemm._pallas.hopper.exact import PLANE_PAIRS
+from jaxgemm._pallas.hopper.exact import PLANE_PAIRS, Order
 from jaxgemm._problem import Product
 
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
@@ -105,11 +105,11 @@ class Geometry:
     @property
     def a_k_minor(self) -> bool:
         """wgmma transposes only 16-bit types, so it reads f32 from shared memory with k contiguous."""
-        return not self.problem.transpose_a or (self.dtype.itemsize == 4 and not self.a_in_registers)
+        return not self.problem.transpose_a or (self.problem.dtype.itemsize == 4 and not self.a_in_registers)
 
     @property
     def b_k_minor(self) -> bool:
-        return self.problem.transpose_b or self.dtype.itemsize == 4 or self.flips_b
+        return self.problem.transpose_b or self.problem.dtype.itemsize == 4 or self.flips_b
 
     @property
     def a_strips(self) -> int:
@@ -130,6 +130,8 @@ class Geometry:
 
         def factor(lines: int, copied_lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
             row = aligned_row(problem.k if k_minor else lines, itemsize)
+            if self.exact and row > self.block_k:  # always a copy
+                row = round_up(row, self.block_k)
             if k_minor:
                 return Factor((lines, row), turned=not given_k_minor)
             if copied_lines == self.block_k:  # one swizzle wide, so the copy need not be tiled
@@ -207,21 +209,18 @@ class Geometry:
         return self.block_k * self.config.depth
 
     @property
-    def segment_steps(self) -> int:
-        """Steps that are summed inside the tensor cores, which truncate: exact f32 keeps that short."""
-        if self.exact:
-            return max(1, (128 if self.problem.k >= 512 else 64) // self.step_k)
+    def k_steps(self) -> int:
+        """Per tile. Steps past the end of k read zeros."""
         return ceil_div(self.problem.k, self.step_k * self.config.splits)
 
     @property
-    def segments(self) -> int:
-        """Per tile. Steps past the end of k read zeros."""
-        return ceil_div(self.problem.k, self.step_k * self.segment_steps * self.config.splits)
+    def exact_order(self) -> Order:
+        return Order(self.k_steps, max(1, (128 if self.problem.k >= 512 else 64) // self.step_k))
 
     @property
     def steps(self) -> int:
-        """Per tile. Exact f32 goes over each segment once for every pair of planes."""
-        return self.segments * self.segment_steps * (len(PLANE_PAIRS) if self.exact else 1)
+        """Per tile. Exact f32 goes over k once for every pair of planes."""
+        return self.k_steps * (len(PLANE_PAIRS) if self.exact else 1)
 
     @property
     def loaded_rows(self) -> int:

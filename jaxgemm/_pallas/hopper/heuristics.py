@@ -32,8 +32,10 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 def _group(geometry: Geometry) -> int:
     """In short bands neighbouring blocks load the same rows, which L2 merges; tall ones read b less often."""
     problem, config = geometry.problem, geometry.config
-    if problem.batch_size > 1 or geometry.exact or config.tile_m * config.tile_n >= _WIDE_TILE:
+    if problem.batch_size > 1 or config.tile_m * config.tile_n >= _WIDE_TILE:
         return 8
+    if geometry.exact:
+        return 4  # no band's planes stay in L2, so only merging counts
     k_bytes = problem.k * problem.dtype.itemsize
     if k_bytes <= 512 and not config.swap and problem.n * k_bytes <= L2_BYTES / 8:
         return 1  # writing is most of the work, and whole rows are written fastest
@@ -93,10 +95,9 @@ def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
         )
         for config in _ways_to_read(problem, unfitted):
             geometry = Geometry(problem, config)
-            # Sharing loads pays only where rows straddle cache lines. Exact f32 has its own rule, below.
-            shares = max(row_costs(geometry)) > 1 and not geometry.exact
-            spills = geometry.exact and (geometry.consumers > 2 or geometry.stores_directly)
-            if geometry.misfit() is None and not spills and (shares or geometry.cluster_size == 1):
+            # Sharing loads pays only where rows straddle cache lines, or blocks drift far apart.
+            shares = max(row_costs(geometry)) > 1 or (geometry.exact and cluster_m > 1)
+            if geometry.misfit() is None and (shares or geometry.cluster_size == 1):
                 yield from _fitted(problem, config, cores)
 
 
@@ -119,14 +120,12 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
     )
     for tiling in dict.fromkeys(_tilings(problem, cores)):
         geometry = Geometry(problem, tiling)
-        tiles, m = geometry.tiles * geometry.cluster_size, geometry.problem.m
+        tiles = geometry.tiles * geometry.cluster_size
         turns = min(round(tiles / (6 * cores)), 16) if dealt and tiles >= 16 * cores else 0
         depth = _depth(geometry)
         steps = ceil_div(problem.k, 64 * depth)
         most_splits = _most_splits(problem, geometry.tiles, geometry.wave(cores))
         for splits in sorted({1, max(1, most_splits // 2), most_splits}):
-            # L2 merges loads only while blocks stay in step, which the pauses of exact f32 prevent.
-            pauses = geometry.exact and tiles > cores // 2 and m > tiling.tile_m and splits == 1
             yield replace(
                 tiling,
                 splits=ceil_div(steps, ceil_div(steps, splits)),  # none of them empty
@@ -134,7 +133,6 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
                 depth=depth,
                 stages=2 if problem.k <= 64 else 5 if tiling.ping_pong and light_epilogue else 4,
                 group=_group(geometry),
-                cluster_m=2 if pauses else tiling.cluster_m,
             )
 
 
@@ -174,7 +172,8 @@ def beats_xla(problem: Problem, cores: int) -> bool:
         geometry = Geometry(problem, default_config(problem, cores))
         # The model is roughest where an f32 a is transposed first, b is flipped, or a has few columns.
         short_columns = problem.transpose_a and 1 < problem.m <= 32
-        margin = 0.85 if geometry.factors[0].turned or geometry.flips_b or short_columns else 0.97
+        rough = geometry.factors[0].turned or geometry.flips_b or short_columns
+        margin = 0.85 if rough and not geometry.exact else 0.97
         return estimated_time(geometry, cores) < margin * xla_time(problem, cores)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):

@@ -1,14 +1,11 @@
 """Brings a product's operands into forms that TMA and wgmma can read, copying only those that need it."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._pallas.hopper import exact
-from jaxgemm._pallas.hopper.elementwise import map_elements
 from jaxgemm._pallas.hopper.geometry import Factor, Geometry, aligned_row
+from jaxgemm._pallas.hopper.planes import split_operands
 from jaxgemm._problem import Operands
 
 
@@ -27,29 +24,15 @@ def _shaped(x: jax.Array, factor: Factor) -> jax.Array:
     return pad_last(x, *factor.shape)
 
 
-def _planes(x: jax.Array, scale: jax.Array, interpret: bool) -> jax.Array:
-    matrices, *shape = x.shape
-    planes = map_elements(
-        "jaxgemm_split",
-        lambda matrix, load, x_gmem, scale_gmem: exact.split(load(x_gmem.at[matrix]) * scale_gmem[0]),
-        x.reshape(matrices, -1),
-        scale.reshape(1),
-        out_type=jax.ShapeDtypeStruct((matrices, exact.PLANES, math.prod(shape)), jnp.bfloat16),
-        interpret=interpret,
-    )
-    return planes.reshape(-1, *shape)
-
-
-def factors(geometry: Geometry, operands: Operands, *, interpret: bool) -> list[jax.Array]:
+def factors(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool) -> list[jax.Array]:
     """a and b with one batch axis, which for exact f32 also runs over the planes."""
     problem = geometry.problem
     given = (operands.b, operands.a) if geometry.config.swap else (operands.a, operands.b)
     stacks = given[0].reshape(-1, *problem.a_shape[-2:]), given[1].reshape(-1, *problem.b_shape[-2:])
-    shaped = [_shaped(x, factor) for x, factor in zip(stacks, geometry.factors, strict=True)]
-    if not geometry.exact:
-        return shaped
-    scales = exact.balancing_scales(*given)
-    return [_planes(x, scale, interpret) for x, scale in zip(shaped, scales, strict=True)]
+    if geometry.exact:
+        aligned = [pad_last(x, aligned_row(x.shape[-1], x.dtype.itemsize)) for x in stacks]
+        return split_operands(aligned, geometry.factors, cores=cores, interpret=interpret)
+    return [_shaped(x, factor) for x, factor in zip(stacks, geometry.factors, strict=True)]
 
 
 def epilogue_operands(geometry: Geometry, operands: Operands) -> dict[str, jax.Array]:

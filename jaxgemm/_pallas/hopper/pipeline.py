@@ -73,12 +73,12 @@ class Pipeline:
             tile = schedule.tile(turn)
             a_index = matrix_index(tile.batch, problem.batch, problem.a_batch)
             b_index = matrix_index(tile.batch, problem.batch, problem.b_batch)
-            first_k_step = tile.split * (geometry.segments * geometry.segment_steps)
+            first_k_step = tile.split * geometry.k_steps
 
             def load_step(i: jax.Array, stage: jax.Array) -> jax.Array:
                 k_step, a, b = i, a_index, b_index
                 if geometry.exact:
-                    k_step, a_plane, b_plane = exact.locate(i, geometry.segment_steps)
+                    k_step, a_plane, b_plane = geometry.exact_order.locate(i)
                     a, b = a * exact.PLANES + a_plane, b * exact.PLANES + b_plane
                 in_use = turn * self.steps_per_tile + i >= geometry.stages
                 pl.when(in_use)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
@@ -133,22 +133,17 @@ class Pipeline:
         if not geometry.exact:
             return self._sum_run(turn, first_row, stage, self.steps_per_tile)[0]
 
-        def add_segment(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # One loop serves all runs. Given a copy for each kind, the compiler overlaps them and spills.
+        def add_run(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             total, stage = state
-            for term in exact.TERMS:
-                steps = len(term.pairs) * geometry.segment_steps
-                sums, stage = self._sum_run(turn, first_row, stage, steps)
-                updated = total + sums * term.scale
-                if term.scale != 1:
-                    # An infinite operand makes these sums NaN, while the leading term has the right answer.
-                    updated = jnp.where(jnp.abs(sums) < jnp.inf, updated, total)
-                # Without the barrier the compiler delays the addition, and all three sums stay in registers.
-                total = lax.optimization_barrier(updated)
-            return total, stage
+            steps, scale = geometry.exact_order.run(index)
+            sums, stage = self._sum_run(turn, first_row, stage, steps)
+            # An infinite operand makes the lower sums NaN, while the leading ones have the right answer.
+            return jnp.where((jnp.abs(sums) < jnp.inf) | (scale == 1), total + sums * scale, total), stage
 
         zeros = jnp.zeros((geometry.consumer_rows, geometry.config.tile_n), jnp.float32)
         zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
-        return lax.fori_loop(0, geometry.segments, add_segment, (zeros, stage))[0]
+        return lax.fori_loop(0, geometry.exact_order.runs, add_run, (zeros, stage))[0]
 
     def _start_block(self, acc_ref: Ref, first_row: jax.Array | int, place: jax.Array) -> int:
         """Starts to multiply the blocks at one place in the rings. Returns how many wgmmas that takes."""
@@ -203,7 +198,7 @@ class Pipeline:
         return plgpu.layout_cast(lax.optimization_barrier(sums), plgpu.Layout.WGMMA)
 
     def _sum_run(
-        self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: int
+        self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: jax.Array | int
     ) -> tuple[jax.Array, jax.Array]:
         """Multiplies `steps` stages from `first` on. Returns the sums and the stage that follows."""
         geometry, config = self.geometry, self.geometry.config
