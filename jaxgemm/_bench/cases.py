@@ -13,7 +13,7 @@ import numpy as np
 import jaxgemm
 from jaxgemm._accuracy import Error, Operand, compare, sample, tolerance
 from jaxgemm._bench.shapes import Shape
-from jaxgemm._layout import Layout
+from jaxgemm._layout import Layout, round_up
 from jaxgemm._plan import Plan, Request, plan
 from jaxgemm._problem import Addition, Problem, Rearrangement
 from jaxgemm._target import find_target
@@ -287,7 +287,7 @@ def _copy(traffic: int) -> Library:
     """The memory's own speed: a kernel that reads and writes `traffic` bytes in all, in order."""
 
     def bind(*_: jax.Array) -> Bound:
-        words = Operand((max(traffic // 8, 1),), "uint32").make(0)
+        words = Operand((round_up(traffic, 128) // 8,), "uint32").make(0)  # XLA vectorises no odd size
         return Bound(lambda: _invert(words).block_until_ready(), None)
 
     return bind
