@@ -108,7 +108,9 @@ def test_more_than_2_to_the_31_results(size):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
-@pytest.mark.parametrize("shape", [(2, 333, 205), (2, 336, 208), (3, 255, 129), (2, 256, 131)])
+@pytest.mark.parametrize(
+    "shape", [(2, 333, 205), (2, 336, 208), (3, 255, 129), (2, 256, 131), (2, 1155, 1091)]
+)
 def test_moves_of_many_blocks(dtype, shape):
     x = np.random.default_rng(0).integers(0, 255, shape).astype(dtype)
     np.testing.assert_array_equal(jaxgemm.transpose(x, backend="pallas"), x.mT)

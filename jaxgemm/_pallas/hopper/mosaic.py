@@ -9,7 +9,7 @@ import jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith
+from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
 Ref = Any  # Pallas has no public type for a reference with transforms
@@ -39,6 +39,10 @@ def thread_position(width: int) -> tuple[Any, Any]:
     """For inline code: the row and column of a thread, when its warpgroup stands in rows of `width`."""
     thread = arith.remui(index(mgpu.thread_idx()), index(THREADS))
     return arith.divui(thread, index(width)), arith.remui(thread, index(width))
+
+
+def element(register: Any, i: int) -> Any:
+    return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([i]))
 
 
 def address_of(ref: Any) -> Any:

@@ -15,10 +15,12 @@ from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT
 from jaxgemm._pallas.hopper.launch import launch
 from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle
 from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
+from jaxgemm._pallas.hopper.square import turn_square
 from jaxgemm._pallas.hopper.unaligned import gather, patch_layout, scatter
 from jaxgemm._problem import Rearrangement
 
 _SIDE = 64  # of a patch
+_FEW_PATCHES = 128  # fewer leave SMs idle, so they are made smaller
 _SECTOR = 32  # bytes
 
 
@@ -50,12 +52,7 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
             plgpu.copy_gmem_to_smem(x_gmem.at[matrix, rows, cols], smem.at[slot], loaded)
         plgpu.barrier_wait(loaded)
         for slot, (rows, cols) in enumerate(windows):
-            # A warp moves 8 by 4 elements at a time, which the swizzle spreads over the banks both ways.
-            turned = plgpu.load(
-                smem.at[slot].transpose((1, 0)), layout=patch_layout((8, 4), 1), optimized=False
-            )
-            plgpu.commit_smem()  # All have read the square. Turning it in place leaves room for more blocks.
-            smem[slot] = turned
+            turn_square(smem.at[slot], interpret=interpret)  # in place, which leaves room for more blocks
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem.at[slot], out_gmem.at[matrix, cols, rows])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
@@ -74,7 +71,8 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
 
 def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
     """Writing part of a sector is slow, so each turned row is moved back to start on a whole one."""
-    rows, cols, side, layout = problem.rows, problem.cols, _SIDE, patch_layout((1, 32), 1)
+    rows, cols, layout = problem.rows, problem.cols, patch_layout((1, 32), 1)
+    side = _SIDE if _patches(problem, _SIDE) >= _FEW_PATCHES else _SIDE // 2
     sector = _SECTOR // problem.dtype.itemsize
     # The earlier rows of x that this takes. For bytes they would cost more than they save.
     lead = sector if rows % sector and rows > side and problem.dtype.itemsize > 1 else 0

@@ -23,6 +23,7 @@ from jaxgemm._pallas.hopper.mosaic import (
     Ref,
     Swizzle,
     below,
+    element,
     index,
     thread_position,
     unchecked_if,
@@ -86,7 +87,7 @@ def store_transposed(values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.A
                     where = arith.addi(row, index(8 * eighth + i)), arith.addi(col, index(8 * half))
                     inside = arith.andi(*map(below, where, gmem.shape[1:]))
                     with mgpu.when(inside) if checked else contextlib.nullcontext():
-                        memref.store(_element(register, i), target, [matrix, *where])
+                        memref.store(element(register, i), target, [matrix, *where])
 
     store(values, gmem, matrix, row, col)
 
@@ -105,9 +106,7 @@ def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> ja
         values = np.empty_like(offsets.registers)
         for i, offset in np.ndenumerate(offsets.registers):
             register = ir.VectorType.get(offset.type.shape, source.type.element_type)
-            values[i] = vector.load(
-                register, source, [index(_element(offset, 0))], alignment=_bytes(register)
-            )
+            values[i] = vector.load(register, source, [index(element(offset, 0))], alignment=_bytes(register))
         return mgpu.FragmentedArray(
             _registers=values, _layout=offsets.layout, _is_signed=mgpu.utils.is_signed(gmem.dtype)
         )
@@ -132,7 +131,7 @@ def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, in
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
     def store(_: Any, target: Any, offsets: Any, values: Any) -> None:
         for offset, value in zip(offsets.registers.flat, values.registers.flat, strict=True):
-            start = index(_element(offset, 0))
+            start = index(element(offset, 0))
             with mgpu.when(below(start, gmem.shape[0])):
                 vector.store(value, target, [start], alignment=_bytes(value.type))
 
@@ -141,10 +140,6 @@ def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, in
 
 def _bytes(register: Any) -> int:
     return register.shape[0] * mgpu.bytewidth(register.element_type)
-
-
-def _element(register: Any, i: int) -> Any:
-    return vector.extract(register, dynamic_position=[], static_position=ir.DenseI64ArrayAttr.get([i]))
 
 
 def patch_layout(lanes: tuple[int, int], width: int) -> Any:
