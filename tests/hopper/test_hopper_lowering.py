@@ -67,6 +67,18 @@ def test_odd_products_write_their_result_directly(dtype, precision, kernels):
     assert not any(f"stablehlo.{op}" in text for op in ("dot_general", "slice"))
 
 
+@needs_kernels
+@pytest.mark.parametrize("x64", [False, True])
+def test_exact_f32_lowers_under_transformations(x64):
+    def loss(a, b):
+        return jax.vmap(gemm(precision="highest", activation="gelu"), (0, None))(a, b).sum()
+
+    with jax.enable_x64(x64):
+        text = lowered(jax.grad(loss, (0, 1)), (3, 70, 130), (130, 90), dtype="float32")
+    assert "jaxgemm_split_scaled" in text
+    assert "stablehlo.dot_general" not in text
+
+
 def every_operation(x):
     unary = (
         jnp.exp,
