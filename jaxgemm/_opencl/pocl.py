@@ -1,4 +1,4 @@
-"""What stops PoCL from building kernels for a CPU, and the one case that can be mended."""
+"""What stops PoCL from building kernels for a CPU, and the cases that can be mended."""
 
 import ctypes
 import os
@@ -9,20 +9,22 @@ import pyopencl as cl
 # The one binary that the `pocl` extra installs, and where its device struct keeps the pointer `llvm_cpu`.
 _WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
 _LLVM_CPU_OFFSET = 640
-# By the floats in a vector register. None is longer than "generic", whose allocation it takes over.
+# By the floats in a vector register. None is longer than the name whose allocation it takes over.
 _LLVM_CPUS = {16: b"skx", 8: b"haswell", 4: b"x86-64"}
 
 
 def name_unknown_cpu(device: cl.Device) -> None:
     """Has the wheel compile for an older CPU with the same vectors, where it does not know this one.
 
-    Its LLVM calls AMD's Zen 5 and later "generic", a target that its Clang then rejects. PoCL 3.0 has no
-    setting or build option that overrides the name, so it is replaced in the device itself.
+    Its LLVM calls AMD's Zen 5 and later "generic", a target that its Clang then rejects. It takes Zen 4 for
+    Zen 3, which lacks the AVX-512 of the built-in functions that PoCL links in, and the mixture crashes.
+    PoCL 3.0 has no setting or build option that overrides the name, so it is replaced in the device itself.
     """
-    if device.platform.version == _WHEEL and _has_unknown_cpu(device):
-        field = device.int_ptr + _LLVM_CPU_OFFSET
-        if ctypes.c_char_p.from_address(field).value == b"generic":
-            name = _LLVM_CPUS.get(device.native_vector_width_float, _LLVM_CPUS[4]) + b"\0"
+    if device.platform.version == _WHEEL and (_has_unknown_cpu(device) or device.version.endswith("-znver3")):
+        field, lanes = device.int_ptr + _LLVM_CPU_OFFSET, device.native_vector_width_float
+        given = ctypes.c_char_p.from_address(field).value
+        if given == b"generic" or (given, lanes) == (b"znver3", 16):
+            name = _LLVM_CPUS.get(lanes, _LLVM_CPUS[4]) + b"\0"
             ctypes.memmove(ctypes.c_void_p.from_address(field), name, len(name))
 
 

@@ -13,7 +13,8 @@ import pyopencl as cl
 from jaxgemm._cache_folder import cache_folder
 from jaxgemm._opencl.kernels import Source
 
-_OPTIONS = ["-cl-std=CL1.2", "-w"]
+# Raising the generation retires the binaries in this cache and in the drivers' own, which may be faulty.
+_OPTIONS = ["-cl-std=CL1.2", "-w", "-DJAXGEMM_GENERATION=1"]
 _KEPT_IN_MEMORY = 256
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -1,5 +1,6 @@
 """Whatever the driver does, the caller gets a clear error, the next call works, and backend=None computes."""
 
+import ctypes
 import shutil
 from types import SimpleNamespace
 
@@ -93,6 +94,20 @@ def test_the_pocl_wheel_builds_for_a_cpu_that_its_llvm_does_not_know(runtime, tm
         "4608.0",
         "True",
     ]
+
+
+@pytest.mark.parametrize(("lanes", "target"), [(8, b"znver3"), (16, b"skx")], ids=["Zen 3", "Zen 4"])
+def test_the_pocl_wheel_compiles_for_the_vectors_that_a_zen_has(lanes, target):
+    name = ctypes.create_string_buffer(b"znver3")
+    field = ctypes.c_void_p(ctypes.addressof(name))
+    device = SimpleNamespace(
+        platform=SimpleNamespace(version=pocl._WHEEL),
+        version="OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-znver3",
+        native_vector_width_float=lanes,
+        int_ptr=ctypes.addressof(field) - pocl._LLVM_CPU_OFFSET,
+    )
+    pocl.name_unknown_cpu(device)
+    assert name.value == target
 
 
 def test_another_pocl_that_does_not_know_the_cpu_is_refused():
