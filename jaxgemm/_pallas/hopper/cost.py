@@ -7,7 +7,14 @@ import math
 
 from jaxgemm._layout import ceil_div
 from jaxgemm._pallas.hopper.exact import PLANES
-from jaxgemm._pallas.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, WGMMA_COLS, Geometry, is_exact_f32
+from jaxgemm._pallas.hopper.geometry import (
+    SWIZZLE,
+    TMA_ALIGNMENT,
+    WGMMA_COLS,
+    Geometry,
+    aligned_row,
+    is_exact_f32,
+)
 from jaxgemm._problem import Product
 
 _LAUNCH = 2.0  # with filling the pipeline
@@ -57,7 +64,7 @@ def _preparation_time(geometry: Geometry) -> float:
         one_pass = math.prod(shape) * problem.dtype.itemsize / _MEMORY_RATE
         if geometry.exact:
             time += one_pass * (1 + PLANES / 2)
-            copied = shape[-1] * problem.dtype.itemsize % TMA_ALIGNMENT != 0
+            copied = aligned_row(shape[-1], problem.dtype.itemsize) != shape[-1]
         else:
             copied = factor.turned or factor.shape != shape[-2:]
         if copied:

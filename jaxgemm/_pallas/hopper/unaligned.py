@@ -92,26 +92,26 @@ def store_transposed(values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.A
     store(values, gmem, matrix, row, col)
 
 
-def gather(gmem: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
-    """`gmem[offsets]` for offsets in bounds. Those of one register are consecutive and aligned."""
+def gather(ref: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
+    """`ref.flat[offsets]` for offsets in bounds. Those of one register are consecutive and aligned."""
     if interpret:
-        return gmem[...].ravel().at[offsets].get(mode="fill", wrap_negative_indices=False)
+        return ref[...].ravel().at[offsets].get(mode="fill", wrap_negative_indices=False)
 
     @plgpu.inline_mgpu(
         arg_types=(READ_ONLY_REF, layout),
-        return_type=plgpu.ShapeDtypeStruct(offsets.shape, gmem.dtype, layout),
+        return_type=plgpu.ShapeDtypeStruct(offsets.shape, ref.dtype, layout),
     )
     def load(_: Any, source: Any, offsets: Any) -> Any:
-        source = mgpu.memref_reshape(source, (math.prod(gmem.shape),))
+        source = mgpu.memref_reshape(source, (math.prod(ref.shape),))
         values = np.empty_like(offsets.registers)
         for i, offset in np.ndenumerate(offsets.registers):
             register = ir.VectorType.get(offset.type.shape, source.type.element_type)
             values[i] = vector.load(register, source, [index(element(offset, 0))], alignment=_bytes(register))
         return mgpu.FragmentedArray(
-            _registers=values, _layout=offsets.layout, _is_signed=mgpu.utils.is_signed(gmem.dtype)
+            _registers=values, _layout=offsets.layout, _is_signed=mgpu.utils.is_signed(ref.dtype)
         )
 
-    return load(gmem, offsets)
+    return load(ref, offsets)
 
 
 def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, interpret: bool) -> None:
