@@ -201,6 +201,38 @@ def test_random_products_that_threads_load_or_store(way, seed):
     assert_right(problem, operands, run(backend, problem, config, operands), "relu")
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_random_products_of_one_row(seed):
+    draw = random.Random(seed)
+    n, k = draw.choice([3, 119, 121, 1002, 4100, 40001]), 8 * draw.choice([1, 7, 9, 96, 131])
+    c, batches = draw.choice([None, (1, 1, 1), (3, 1, n)]), {"batch": (3,), "a_batch": (3,)}
+    kind = draw.choice(list(TYPES))
+    problem = product(1, n, k, kind, "nn", "silu", c, b_batch=(draw.choice([1, 3]),), **batches)
+    config, operands = (
+        HopperConfig(tile_m=1, tile_n=120, splits=draw.choice([1, 1, 5])),
+        random_operands(problem, seed),
+    )
+    assert_right(problem, operands, run(hopper(), problem, config, operands), "silu")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tile_m": 192},
+        {"tile_m": 192, "cluster_m": 2, "splits": 2},
+        {"tile_m": 256, "swap": True},
+        {"tile_m": 128, "ping_pong": True, "cluster_n": 2},
+        {"tile_m": 64, "depth": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["bf16", "f16"])
+def test_tiles_that_end_inside_a_strip(kind, fields):
+    problem = product(1000, 1311, 1203, kind, "tn", "relu", (1, 1311))
+    operands, config = random_operands(problem), HopperConfig(tile_n=96, **fields)
+    assert_right(problem, operands, run(hopper(8), problem, config, operands), "relu")
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -15,6 +15,7 @@ from jaxgemm._pallas.hopper.backend import HopperBackend
 from jaxgemm._pallas.hopper.config import HopperConfig
 from jaxgemm._pallas.hopper.exact import PLANE_PAIRS, Order, Range, balancing_scales
 from jaxgemm._pallas.hopper.geometry import Geometry
+from jaxgemm._pallas.hopper.heuristics import ranked_configs
 from jaxgemm._problem import Addition
 
 H100 = HopperBackend("NVIDIA H100", 132)
@@ -34,9 +35,9 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     extras = {"c": (m, n), "preactivation_dtype": np.dtype(np.float32), "activation": "relu"} if heavy else {}
     problem = product(m, n, k, kind, transposes, **extras)
     config = H100.choose(problem).config
-    geometry = Geometry(problem, config)
-    assert geometry.stages >= 2
     assert next(iter(H100.candidates(problem))) == config
+    geometry = Geometry(problem, config := ranked_configs(problem, H100.cores)[0])
+    assert geometry.stages >= 2
     assert geometry.k_steps * geometry.step_k * config.splits >= k
     assert config.splits == 1 or geometry.tiles <= geometry.wave(H100.cores)  # so the partial sums stay small
 
@@ -52,6 +53,23 @@ def test_backend_none_comes_here_only_for_clear_wins():
     assert H100.beats_xla(product(3072, 3072, 3072, "f32"))
     assert not H100.beats_xla(product(3072, 3072, 3072, "tf32"))
     assert not H100.beats_xla(product(33, 35, 37))
+    assert H100.beats_xla(product(1, 30001, 1024))
+    assert not H100.beats_xla(product(1, 301, 64))
+
+
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [
+        (product(1, 40001, 1024), "hopper_row"),
+        (product(1, 3001, 4096, "tf32"), "hopper_row_split_k"),
+        (product(1, 40000, 1024, "f32"), "hopper_row"),
+        (product(1, 40000, 1024), "hopper_gemm"),
+        (product(1, 40001, 1023), "hopper_gemm"),
+        (product(1, 40001, 1024, transposes="nt"), "hopper_gemm"),
+    ],
+)
+def test_one_row_leaves_the_tensor_cores_where_they_cannot_read_b_in_place(problem, expected):
+    assert H100.choose(problem).kernel == expected
 
 
 @pytest.mark.parametrize(
@@ -116,6 +134,8 @@ def test_senseless_configs_are_refused(fields):
         ({"tile_m": 128, "tile_n": 256, "depth": 4}, "shared memory"),
         ({"tile_m": 128, "tile_n": 320, "swap": True}, "above 256"),
         ({"tile_m": 128, "tile_n": 64, "flip_b": True}, "flip_b needs"),
+        ({"tile_m": 1, "tile_n": 120}, "needs one row"),
+        ({"tile_m": 1, "tile_n": 128}, "needs tile_n=120"),
     ],
 )
 def test_configs_that_do_not_fit_name_the_rule(fields, rule):

@@ -95,6 +95,22 @@ CASES = {
     "swapped and split": ({"m": 11, "n": 136, "k": 200}, config(64, 16, swap=True, splits=2)),
     "two vectors, stored as columns": ({"m": 1, "n": 1, "k": 200, "transposes": "tn"}, config(64, 32)),
     "wider than one wgmma": ({"m": 136, "n": 384, "k": 72, "transposes": "tn"}, config(128, 320)),
+    "a tile that ends inside a strip": (
+        {"m": 200, "n": 200, "k": 141, "transposes": "tn", "activation": "relu", "c": (1, 200)},
+        config(192, 96),
+    ),
+    "one row, odd n, bias, pre-activation": (
+        {"m": 1, "n": 251, "k": 88, "activation": "gelu", "c": (1, 251), "preactivation_dtype": F32},
+        config(1, 120),
+    ),
+    "one row, shared operands, scalar c": (
+        {"m": 1, "n": 6, "k": 16, "kind": "f16", "transposes": "tn", "c": (2, 1, 1, 1), **SHARED},
+        config(1, 120),
+    ),
+    "one row in exact f32, an empty last part": (
+        {"m": 1, "n": 7, "k": 32, "kind": "f32", "c": (1, 7)},
+        config(1, 120, splits=3),
+    ),
     "exact f32": ({"m": 72, "n": 40, "k": 128, "kind": "f32", "transposes": "nt"}, config(128, 64)),
     "exact f32, both turned, a short last span": (
         {
@@ -136,6 +152,14 @@ def test_exact_f32_keeps_extreme_values():
     # XLA's CPU code, which the interpreter runs on, flushes the subnormal parts of the smallest value.
     checked = [0, 1, 2, 3, 4, 6, 7] if hopper().interpret else range(8)
     np.testing.assert_array_equal(result[0, checked], expected[0, checked])
+
+
+def test_one_row_keeps_a_nan_in_its_own_column():
+    problem = product(1, 13, 16)
+    a, b, *_ = random_operands(problem)
+    b[:, [0, 12]] = np.nan  # aligned loads take these along with the rows before and after
+    (result,) = run(hopper(), problem, None, Operands(a, b))
+    np.testing.assert_array_equal(np.flatnonzero(np.isnan(result)), [0, 12])
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(np.float32, 1030), (jnp.bfloat16, 2056)])

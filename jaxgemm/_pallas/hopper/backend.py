@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgemm._backend import Choice
 from jaxgemm._errors import UnsupportedError
-from jaxgemm._pallas.hopper import heuristics
+from jaxgemm._pallas.hopper import heuristics, row_config
 from jaxgemm._pallas.hopper.config import HopperConfig
 from jaxgemm._pallas.hopper.geometry import Geometry
 from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement
@@ -76,11 +76,11 @@ class HopperBackend:
             config = heuristics.default_config(problem, self.cores)
         elif not isinstance(config, HopperConfig):
             raise ValueError(f"{config} is not a config for {self.device_kind}")
-        geometry = Geometry(problem, config)
-        if misfit := geometry.misfit():
+        geometry, one_row = Geometry(problem, config), config.tile_m == 1
+        if misfit := row_config.misfit(problem, config) if one_row else geometry.misfit():
             raise ValueError(f"{config} does not fit this product: {misfit}")
         kind = "bf16x6" if geometry.exact else "tf32" if problem.dtype == np.float32 else "gemm"
-        return Choice(f"hopper_{kind}" + "_split_k" * (config.splits > 1), config)
+        return Choice(f"hopper_{'row' if one_row else kind}" + "_split_k" * (config.splits > 1), config)
 
     def candidates(self, problem: Product) -> Iterable[HopperConfig]:
         return heuristics.candidates(problem, self.cores)
@@ -90,7 +90,10 @@ class HopperBackend:
 
     def gemm(self, problem: Product, config: HopperConfig, operands: Operands) -> Sequence[jax.Array]:
         from jaxgemm._pallas.hopper.gemm import gemm
+        from jaxgemm._pallas.hopper.row import multiply_row
 
+        if config.tile_m == 1:
+            return multiply_row(problem, config, operands, interpret=self.interpret)
         return gemm(Geometry(problem, config), operands, cores=self.cores, interpret=self.interpret)
 
     def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 MAX_TILE_N = 320
 _ALLOWED = {
-    "tile_m": (64, 128, 192, 256),
+    "tile_m": (1, 64, 128, 192, 256),
     "tile_n": range(8, MAX_TILE_N + 1, 8),
     "depth": (1, 2, 4),
     "stages": range(2, 17),
@@ -24,7 +24,7 @@ _ALLOWED = {
 class HopperConfig:
     """An opaque value to users. Tuning records store these fields, so a new one needs a default."""
 
-    tile_m: int
+    tile_m: int  # 1 is the kernel for one row, which uses no tensor cores
     tile_n: int
     depth: int = 1  # swizzle-wide blocks of k in one pipeline stage
     stages: int = 4  # stages that get shared memory before the epilogue gets more than its minimum

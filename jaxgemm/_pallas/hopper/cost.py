@@ -107,7 +107,9 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
     turns = ceil_div(geometry.tiles, geometry.wave(cores))
     least = _UNMERGED if geometry.cluster_size > 1 else _DRIFT if turns > 2 else 1
     a_cost, b_cost = (max(cost, least) for cost in row_costs(geometry))
-    rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * config.tile_n / config.cluster_m
+    if geometry.cuts_b:  # every other tile starts in the middle of a cache line
+        b_cost = max(b_cost, _STRADDLING[64])
+    rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * geometry.loaded_cols / config.cluster_m
     latency = _BLOCK_LATENCY + _STEP_LATENCY / config.depth
     block = max(latency, _slower(_MULTIPLY * elements, _LOAD_ROW * rows))
     if geometry.a_in_registers:

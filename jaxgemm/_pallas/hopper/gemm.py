@@ -6,7 +6,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._epilogue import combine
 from jaxgemm._pallas.hopper import epilogue, pipeline
 from jaxgemm._pallas.hopper.arithmetic import Arithmetic
 from jaxgemm._pallas.hopper.geometry import Geometry
@@ -14,7 +13,8 @@ from jaxgemm._pallas.hopper.launch import launch
 from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.operands import epilogue_operands, factors
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, GRID_AXIS, WARPGROUP_AXIS, Schedule
-from jaxgemm._problem import Operands, Product
+from jaxgemm._pallas.hopper.splits import finish_splits
+from jaxgemm._problem import Operands
 
 
 def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool = False) -> list[jax.Array]:
@@ -87,14 +87,5 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
         interpret=interpret,
     )
     if config.splits > 1:
-        return _finish_splits(problem, results[0], operands)
+        return finish_splits(problem, results[0], operands)
     return [result.reshape(problem.out_shape) for result in results]
-
-
-def _finish_splits(problem: Product, partial_sums: jax.Array, operands: Operands) -> list[jax.Array]:
-    """One small XLA fusion. It sums in a fixed order, where atomics would differ from run to run."""
-    sums = partial_sums.reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3)
-    alpha, beta = (None if x is None else x[..., None, None] for x in (operands.alpha, operands.beta))
-    z = combine(sums, operands.c, alpha, beta)
-    activated = z if problem.program is None else problem.program.evaluate(z)
-    return [x.astype(dtype) for x, dtype in zip((activated, z), problem.result_dtypes, strict=False)]

@@ -16,6 +16,7 @@ from jaxgemm._problem import Product
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
 SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
 FLIPPED_COLS = 128  # one for each thread of the producer
+CUT_COLS = 96  # a strip and a half. Wider tiles that end inside a strip are bound by their loads
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2048  # for each block: a kilobyte for CUDA, and one for the barriers
@@ -117,6 +118,15 @@ class Geometry:
         return 1 if self.a_k_minor else self.config.tile_m // self.block_k
 
     @property
+    def cuts_b(self) -> bool:
+        """The tile ends inside a strip of b. Where an operand has k contiguous, swapping does that job."""
+        return not self.a_k_minor and not self.b_k_minor and self.config.tile_n == CUT_COLS
+
+    @property
+    def b_strips(self) -> int:
+        return 2 if self.cuts_b else 1
+
+    @property
     def flips_b(self) -> bool:
         return self.config.flip_b and not self.exact and not self.problem.transpose_b
 
@@ -141,7 +151,7 @@ class Geometry:
         a = factor(problem.m, self.block_k, self.a_k_minor, not problem.transpose_a)
         if self.flips_b:
             return a, Factor((problem.k, problem.n), turned=False)
-        return a, factor(problem.n, self.config.tile_n, self.b_k_minor, problem.transpose_b)
+        return a, factor(problem.n, self.loaded_cols // self.b_strips, self.b_k_minor, problem.transpose_b)
 
     # Work.
 
@@ -227,6 +237,10 @@ class Geometry:
         """Rows past m feed only results that are dropped, so a short a leaves them unloaded."""
         return min(self.config.tile_m, round_up(self.problem.m, 16)) if self.a_k_minor else self.config.tile_m
 
+    @property
+    def loaded_cols(self) -> int:
+        return self.b_strips * self.block_k if self.cuts_b else self.config.tile_n
+
     # Epilogue.
 
     @property
@@ -283,7 +297,7 @@ class Geometry:
         free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
         if self.c_kind in ("row", "column"):
             free -= round_up(self.consumers * self.c_vector_size * self.c_dtype.itemsize, _SHARED_ALIGNMENT)
-        stage_bytes = (self.config.tile_m + self.config.tile_n) * SWIZZLE * self.config.depth
+        stage_bytes = (self.config.tile_m + self.loaded_cols) * SWIZZLE * self.config.depth
         return min(_MAX_STAGES, free // stage_bytes)
 
     @cached_property
@@ -311,7 +325,7 @@ class Geometry:
             return (
                 f"flip_b needs tile_n={FLIPPED_COLS}, at most two consumers, and at most 128 of k in a stage"
             )
-        if config.tile_n % self.tile_n_step:
+        if config.tile_n % self.tile_n_step and not self.cuts_b:
             return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
         if config.tile_n > WGMMA_COLS and (self.b_k_minor or self.c_kind == "row"):
             return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no bias along n"

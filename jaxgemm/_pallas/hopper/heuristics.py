@@ -10,7 +10,8 @@ from typing import Any
 from jaxgemm._layout import Layout, ceil_div, round_up
 from jaxgemm._pallas.hopper.config import MAX_TILE_N, HopperConfig
 from jaxgemm._pallas.hopper.cost import L2_BYTES, estimated_time, is_memory_bound, row_costs, xla_time
-from jaxgemm._pallas.hopper.geometry import FLIPPED_COLS, TMA_ALIGNMENT, Geometry
+from jaxgemm._pallas.hopper.geometry import CUT_COLS, FLIPPED_COLS, TMA_ALIGNMENT, Geometry
+from jaxgemm._pallas.hopper.row_config import row_configs
 from jaxgemm._problem import Problem, Product, Rearrangement
 
 _WIDE_TILE = 128 * 256  # from here on, loads keep up with the tensor cores in any order
@@ -85,6 +86,11 @@ def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
         fixed += [HopperConfig(tile_m=m, tile_n=round_up(problem.m, 8), swap=True) for m in (64, 128)]
     if not problem.transpose_b and (problem.dtype.itemsize == 4 or problem.n % 8):
         fixed += [HopperConfig(tile_m=m, tile_n=FLIPPED_COLS, flip_b=True) for m in (64, 128, 256)]
+    fixed = [config for config in fixed if not Geometry(problem, config).cuts_b]
+    # A cut tile loads so much that it needs L2 to merge the reads of blocks, which stay in step for one wave.
+    cut = Geometry(problem, HopperConfig(tile_m=192, tile_n=CUT_COLS))
+    if cut.cuts_b and cores / 2 < cut.tiles <= cores:
+        fixed.append(cut.config)
     for config in fixed:
         yield from _ways_to_read(problem, config)
     for swap, (tile_m, ping_pong), (cluster_m, cluster_n) in itertools.product(
@@ -111,13 +117,22 @@ def _depth(geometry: Geometry) -> int:
     return 2 if min(config.tile_m, geometry.problem.m) + config.tile_n <= 144 or geometry.flips_b else 1
 
 
-def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
-    # SMs get unequal shares of a saturated memory. If blocks start quickly, the hardware deals out work.
-    dealt = is_memory_bound(problem, cores) and problem.k <= 64
+def _stages(geometry: Geometry) -> int:
+    problem = geometry.posed
+    if problem.k <= 64:
+        return 2
+    if (geometry.exact and problem.k >= 512) or geometry.cuts_b:  # their loads barely keep up
+        return 8
     # Otherwise shared memory is better spent on the epilogue's chunks than on a fifth stage.
     light_epilogue = (
         problem.program is None and problem.c_shape is None and problem.n % 8 == 0 and problem.k > 256
     )
+    return 5 if geometry.config.ping_pong and light_epilogue else 4
+
+
+def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
+    # SMs get unequal shares of a saturated memory. If blocks start quickly, the hardware deals out work.
+    dealt = is_memory_bound(problem, cores) and problem.k <= 64
     for tiling in dict.fromkeys(_tilings(problem, cores)):
         geometry = Geometry(problem, tiling)
         tiles = geometry.tiles * geometry.cluster_size
@@ -131,21 +146,21 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
                 splits=ceil_div(steps, ceil_div(steps, splits)),  # none of them empty
                 turns=1 if geometry.residents > 1 else turns,
                 depth=depth,
-                stages=2 if problem.k <= 64 else 5 if tiling.ping_pong and light_epilogue else 4,
+                stages=_stages(geometry),
                 group=_group(geometry),
             )
 
 
 @functools.lru_cache(maxsize=1024)
 def ranked_configs(problem: Product, cores: int) -> tuple[HopperConfig, ...]:
-    """The configs that fit, the fastest by the model first."""
+    """The configs for the tensor cores that fit, the fastest by the model first."""
     geometries = (Geometry(problem, config) for config in dict.fromkeys(_configs(problem, cores)))
     fitting = (geometry for geometry in geometries if geometry.misfit() is None)
     return tuple(geometry.config for geometry in sorted(fitting, key=lambda g: estimated_time(g, cores)))
 
 
 def default_config(problem: Product, cores: int) -> HopperConfig:
-    return ranked_configs(problem, cores)[0]
+    return (row_configs(problem, cores) or ranked_configs(problem, cores))[0]
 
 
 def _changes(config: HopperConfig) -> list[dict[str, Any]]:
@@ -159,6 +174,7 @@ def _changes(config: HopperConfig) -> list[dict[str, Any]]:
 
 def candidates(problem: Product, cores: int) -> Iterator[HopperConfig]:
     """For tuning: the model's best tiles, then the settings that it cannot tell apart on the first few."""
+    yield from row_configs(problem, cores)
     ranked = ranked_configs(problem, cores)
     variants = [replace(config, **change) for config in ranked[:2] for change in _changes(config)]
     for config in dict.fromkeys((*ranked[:6], *variants, *ranked[6:16])):
@@ -169,6 +185,8 @@ def candidates(problem: Product, cores: int) -> Iterator[HopperConfig]:
 def beats_xla(problem: Problem, cores: int) -> bool:
     """Only by a margin that is wider than the model's errors. Plain aligned products are a draw."""
     if isinstance(problem, Product):
+        if row_configs(problem, cores):  # small ones are all start-up, and narrow ones leave threads idle
+            return problem.n >= 512 and math.prod(problem.b_shape) * problem.dtype.itemsize >= 4 << 20
         geometry = Geometry(problem, default_config(problem, cores))
         # The model is roughest where an f32 a is transposed first, b is flipped, or a has few columns.
         short_columns = problem.transpose_a and 1 < problem.m <= 32

@@ -9,19 +9,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._pallas.hopper import exact, registers
+from jaxgemm._pallas.hopper import exact, registers, strips
 from jaxgemm._pallas.hopper.flip import load_flipped
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry
 from jaxgemm._pallas.hopper.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
+from jaxgemm._pallas.hopper.wgmma import SUMS_LAYOUT
 
 
-def _ring(geometry: Geometry, lines: int, strips: int, k_minor: bool, interpret: bool) -> Any:
+def _ring(geometry: Geometry, lines: int, parts: int, k_minor: bool, interpret: bool) -> Any:
     """One operand's blocks, as a pair of views: for TMA to write and for wgmma to read."""
     swizzle = Swizzle(SWIZZLE)
     tiling = Tiles((8, geometry.block_k))
-    block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines // strips)
-    shape = (geometry.stages * geometry.config.depth * strips, *block)
+    block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines // parts)
+    shape = (geometry.stages * geometry.config.depth * parts, *block)
     tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))
     if interpret or block[1] > geometry.block_k:  # The interpreter gives each view its own memory.
         return [tiled]
@@ -33,10 +34,12 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     config = geometry.config
     # A waiter must see every phase of a barrier, so consumers that take turns need a set each.
     sets = 2 if config.ping_pong else 1
-    arrivals = geometry.a_strips * config.depth + (1 if geometry.flips_b else config.depth)
+    arrivals = geometry.a_strips * config.depth + (
+        1 if geometry.flips_b else geometry.b_strips * config.depth
+    )
     return {
         "a_ring": _ring(geometry, config.tile_m, geometry.a_strips, geometry.a_k_minor, interpret),
-        "b_ring": _ring(geometry, config.tile_n, 1, geometry.b_k_minor, interpret),
+        "b_ring": _ring(geometry, geometry.loaded_cols, geometry.b_strips, geometry.b_k_minor, interpret),
         "filled": plgpu.Barrier(num_arrivals=arrivals, num_barriers=sets * geometry.stages),
         "emptied": plgpu.ClusterBarrier(
             collective_axes=(CLUSTER_AXIS,),
@@ -44,6 +47,11 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
             num_barriers=geometry.stages,
         ),
     }
+
+
+def _lines(start: jax.Array, count: int, size: int) -> Any:
+    """TMA is slow to fill a copy that lies wholly past the edge. Its results are dropped, so any lines do."""
+    return pl.ds(jnp.where(start < size, start, 0), count)
 
 
 class Pipeline:
@@ -97,13 +105,13 @@ class Pipeline:
 
     def _load(self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, done: Ref) -> None:
         geometry, config = self.geometry, self.geometry.config
-        rows, cols = geometry.loaded_rows // geometry.a_strips, pl.ds(tile.col, config.tile_n)
+        rows, cols = geometry.loaded_rows // geometry.a_strips, geometry.loaded_cols // geometry.b_strips
         a_ring, b_ring = self.destinations
         for block in range(config.depth):
             ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
             place = stage * config.depth + block
             for strip in range(geometry.a_strips):
-                lines = pl.ds(tile.row + strip * rows, rows)
+                lines = _lines(tile.row + strip * rows, rows, geometry.problem.m)
                 a_smem = a_ring.at[place * geometry.a_strips + strip]
                 plgpu.copy_gmem_to_smem(
                     a_gmem.at[lines, ks] if geometry.a_k_minor else a_gmem.at[ks, lines],
@@ -111,10 +119,11 @@ class Pipeline:
                     done,
                     collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
                 )
-            if not geometry.flips_b:
+            for strip in range(0 if geometry.flips_b else geometry.b_strips):
+                lines = _lines(tile.col + strip * cols, cols, geometry.problem.n)
                 plgpu.copy_gmem_to_smem(
-                    b_gmem.at[cols, ks] if geometry.b_k_minor else b_gmem.at[ks, cols],
-                    b_ring.at[place],
+                    b_gmem.at[lines, ks] if geometry.b_k_minor else b_gmem.at[ks, lines],
+                    b_ring.at[place * geometry.b_strips + strip],
                     done,
                     collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None,
                 )
@@ -128,8 +137,8 @@ class Pipeline:
         """The f32 sums of a consumer's rows of the tile of this turn."""
         geometry = self.geometry
         _, stage = divide(turn * (self.steps_per_tile % geometry.stages), geometry.stages)
-        if geometry.a_in_registers:
-            return self._sum_from_registers(turn, first_row, stage)
+        if geometry.a_in_registers or geometry.cuts_b:
+            return self._sum_inline(turn, first_row, stage)
         if not geometry.exact:
             return self._sum_run(turn, first_row, stage, self.steps_per_tile)[0]
 
@@ -150,51 +159,58 @@ class Pipeline:
         geometry, (a_ring, b_ring) = self.geometry, self.sources
         b = b_ring.at[place].transpose((1, 0)) if geometry.b_k_minor else b_ring.at[place]
         if geometry.a_k_minor:
-            strips = [a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]]
+            a_parts = [a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]]
         else:
             first = self._strip(first_row, place)
-            strips = [a_ring.at[first + i].transpose((1, 0)) for i in range(acc_ref.shape[0] // WGMMA_ROWS)]
+            a_parts = [a_ring.at[first + i].transpose((1, 0)) for i in range(acc_ref.shape[0] // WGMMA_ROWS)]
         tile_n = geometry.config.tile_n
         # Two wgmmas share a wide tile as evenly as whole swizzles allow.
         cols = [slice(0, 192), slice(192, tile_n)] if tile_n > WGMMA_COLS else [slice(0, tile_n)]
-        for (i, a), part in itertools.product(enumerate(strips), cols):
+        for (i, a), part in itertools.product(enumerate(a_parts), cols):
             plgpu.wgmma(acc_ref.at[pl.ds(i * a.shape[0], a.shape[0]), part], a, b.at[:, part])
-        return len(strips) * len(cols)
+        return len(a_parts) * len(cols)
 
     def _strip(self, row: jax.Array | int, place: jax.Array) -> jax.Array:
         return place * self.geometry.a_strips + divide(jnp.int32(row), self.geometry.block_k)[0]
 
-    def _sum_from_registers(self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array) -> jax.Array:
-        """Goes by half blocks, so that one half of a is loaded while the other is being multiplied."""
-        geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.destinations
-        halves = range(geometry.block_k // 2), range(geometry.block_k // 2, geometry.block_k)
+    def _start_inline(
+        self, sums: jax.Array, first_row: jax.Array | int, place: jax.Array, part: int
+    ) -> jax.Array:
+        geometry, (a_ring, b_ring) = self.geometry, self.destinations
+        a = a_ring, self._strip(first_row, place)
+        if geometry.cuts_b:
+            return strips.start_products(
+                sums, *a, b_ring, place * geometry.b_strips, interpret=self.interpret
+            )
+        ks = range(part * geometry.block_k // 2, (part + 1) * geometry.block_k // 2)
+        return registers.start_products(sums, *a, b_ring.at[place], ks, interpret=self.interpret)
+
+    def _sum_inline(self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array) -> jax.Array:
+        """An a in registers goes by half blocks, so that one half is loaded while the other is multiplied."""
+        geometry, config = self.geometry, self.geometry.config
+        parts = 2 if geometry.a_in_registers else 1
+
+        def release(stage: jax.Array, **options: jax.Array) -> None:
+            if geometry.a_in_registers or self.interpret:
+                plgpu.commit_smem()  # orders the threads' reads before TMA's next write
+            plgpu.barrier_arrive(self.emptied.at[stage], **options)
 
         def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             sums, previous, stage = state
             plgpu.barrier_wait(self._filled(turn, stage))
-            for block, ks in itertools.product(range(config.depth), halves):
-                place = stage * config.depth + block
-                sums = registers.start_products(
-                    sums,
-                    a_ring,
-                    self._strip(first_row, place),
-                    b_ring.at[place],
-                    ks,
-                    interpret=self.interpret,
-                )
+            for block, part in itertools.product(range(config.depth), range(parts)):
+                sums = self._start_inline(sums, first_row, stage * config.depth + block, part)
                 plgpu.wgmma_wait(1)
-                if block == ks.start == 0:
-                    plgpu.commit_smem()  # orders the threads' reads before TMA's next write
-                    plgpu.barrier_arrive(self.emptied.at[previous], predicate=i > 0)
+                if block == part == 0:
+                    release(previous, predicate=i > 0)
             return sums, stage, self._next(stage)
 
         zeros = jnp.zeros((geometry.consumer_rows, config.tile_n), jnp.float32)
         # These barriers keep the compiler from touching the sums while a wgmma runs.
-        zeros = lax.optimization_barrier(plgpu.layout_cast(zeros, registers.SUMS_LAYOUT))
+        zeros = lax.optimization_barrier(plgpu.layout_cast(zeros, SUMS_LAYOUT))
         sums, last, _ = lax.fori_loop(0, self.steps_per_tile, step, (zeros, first, first))
         plgpu.wgmma_wait(0)
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(self.emptied.at[last])
+        release(last)
         return plgpu.layout_cast(lax.optimization_barrier(sums), plgpu.Layout.WGMMA)
 
     def _sum_run(

@@ -16,7 +16,7 @@ from jaxgemm._pallas.hopper.launch import launch
 from jaxgemm._pallas.hopper.mosaic import Ref, Swizzle
 from jaxgemm._pallas.hopper.schedule import GRID_AXIS, divide
 from jaxgemm._pallas.hopper.square import turn_square
-from jaxgemm._pallas.hopper.unaligned import gather, patch_layout, scatter
+from jaxgemm._pallas.hopper.unaligned import fill, gather, patch_layout, scatter
 from jaxgemm._problem import Rearrangement
 
 _SIDE = 64  # of a patch
@@ -76,9 +76,7 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
     sector = _SECTOR // problem.dtype.itemsize
     # The earlier rows of x that this takes. For bytes they would cost more than they save.
     lead = sector if rows % sector and rows > side and problem.dtype.itemsize > 1 else 0
-    # One more bank in each row spreads a column over all banks. But Mosaic moves 32-bit values with matrix
-    # instructions, whose rows must start on 16 bytes.
-    pitch = side + {1: 4, 2: 2, 4: 4}[problem.dtype.itemsize]
+    pitch = side + 4 // problem.dtype.itemsize  # one more bank in each row spreads a column over all banks
     patches = replace(problem, rows=rows + lead)
 
     def positions(height: int) -> Iterator[jax.Array]:
@@ -88,15 +86,15 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
         matrix, row, col = _own_patch(patches, side)
 
         def move(inner: bool) -> None:
-            if inner:
-                window = (
-                    x_gmem.at[matrix].reshape(rows, cols).at[pl.ds(row - lead, lead + side), pl.ds(col, side)]
+            i, j = positions(lead + side)
+            source_rows, source_cols = row - lead + i, col + j
+            if not inner:
+                source_rows, source_cols = (
+                    jnp.clip(source_rows, 0, rows - 1),
+                    jnp.minimum(source_cols, cols - 1),
                 )
-                smem[:, :side] = plgpu.load(window, layout=layout, optimized=False)
-            else:
-                i, j = positions(lead + side)
-                sources = jnp.clip(row - lead + i, 0, rows - 1) * cols + jnp.minimum(col + j, cols - 1)
-                smem[:, :side] = gather(x_gmem.at[matrix], sources, layout, interpret=interpret)
+            values = gather(x_gmem.at[matrix], source_rows * cols + source_cols, layout, interpret=interpret)
+            fill(smem, i * pitch + j, values, layout, interpret=interpret)
             plgpu.commit_smem()
             j, i = positions(side)
             if lead:
@@ -105,10 +103,9 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
             if not inner:
                 targets = jnp.where((row + i >= 0) & (row + i < rows) & (col + j < cols), targets, -1)
             turned = gather(smem, (lead + i) * pitch + j, layout, interpret=interpret)
-            scatter(out_gmem.at[matrix], targets, turned, layout, interpret=interpret)
+            scatter(out_gmem.at[matrix], targets, turned, layout, interpret=interpret, skips=not inner)
 
-        # The interpreter cannot reshape references.
-        if min(rows - lead, cols) < side or interpret:
+        if min(rows - lead, cols) < side:
             move(inner=False)
         else:
             inner = (row >= lead) & (row + side <= rows) & (col + side <= cols)
@@ -118,7 +115,7 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
         jaxgemm_transpose,
         x.reshape(problem.batch, -1),
         out_type=jax.ShapeDtypeStruct((problem.batch, rows * cols), problem.dtype),
-        scratch_types=(plgpu.SMEM((lead + side, pitch), problem.dtype),),
+        scratch_types=(plgpu.SMEM(((lead + side) * pitch,), problem.dtype),),
         grid=(_patches(patches, side),),
         grid_names=(GRID_AXIS,),
         interpret=interpret,

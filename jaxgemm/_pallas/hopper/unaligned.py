@@ -114,8 +114,10 @@ def gather(ref: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax
     return load(ref, offsets)
 
 
-def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, interpret: bool) -> None:
-    """`gmem[offsets] = values`, skipping negative offsets. Registers are as for `gather`."""
+def scatter(
+    ref: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, interpret: bool, skips: bool = True
+) -> None:
+    """`ref[offsets] = values`, but for negative offsets if it `skips`. Registers are as for `gather`."""
     if interpret:
         width = values.size // THREADS // math.prod(layout.to_mgpu().registers_shape(values.shape))
         starts, registers = offsets.reshape(-1, width)[:, 0], values.reshape(-1, width)
@@ -124,7 +126,7 @@ def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, in
         def _(i: jax.Array) -> None:
             @pl.when(starts[i] >= 0)
             def _() -> None:
-                gmem[pl.ds(starts[i], width)] = registers[i]
+                ref[pl.ds(starts[i], width)] = registers[i]
 
         return
 
@@ -132,10 +134,18 @@ def scatter(gmem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, in
     def store(_: Any, target: Any, offsets: Any, values: Any) -> None:
         for offset, value in zip(offsets.registers.flat, values.registers.flat, strict=True):
             start = index(element(offset, 0))
-            with mgpu.when(below(start, gmem.shape[0])):
+            with mgpu.when(below(start, ref.shape[0])) if skips else contextlib.nullcontext():
                 vector.store(value, target, [start], alignment=_bytes(value.type))
 
-    store(gmem, offsets, values)
+    store(ref, offsets, values)
+
+
+def fill(smem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, interpret: bool) -> None:
+    """`scatter` to a warpgroup's own memory, with all offsets in bounds."""
+    if interpret:  # far faster than one store for each register
+        smem[...] = smem[...].at[offsets].set(values)
+    else:
+        scatter(smem, offsets, values, layout, interpret=False, skips=False)
 
 
 def _bytes(register: Any) -> int:
