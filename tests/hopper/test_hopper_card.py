@@ -201,6 +201,19 @@ def test_random_products_that_threads_load_or_store(way, seed):
     assert_right(problem, operands, run(backend, problem, config, operands), "relu")
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_random_products_in_large_clusters(seed):
+    draw = random.Random(seed)
+    m, n, k = (16 * draw.randrange(32, 160) + 8 for _ in range(3))
+    kind, transposes = draw.choice(["bf16", "f16", "tf32"]), draw.choice(["nn", "nt", "tn", "tt"])
+    c = draw.choice([None, (1, n), (m, 1), (m, n)])
+    problem = product(m, n, k, kind, transposes, "relu", c)
+    operands = random_operands(problem, seed)
+    config = draw.choice([c for c in ranked_configs(problem, 132) if c.cluster_m * c.cluster_n > 2])
+    backend = hopper(draw.choice([18, DEVICE.core_count]))
+    assert_right(problem, operands, run(backend, problem, config, operands), "relu")
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_products_of_one_row(seed):
     draw = random.Random(seed)

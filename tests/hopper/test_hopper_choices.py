@@ -55,6 +55,7 @@ def test_backend_none_comes_here_only_for_clear_wins():
     assert not H100.beats_xla(product(33, 35, 37))
     assert H100.beats_xla(product(1, 30001, 1024))
     assert not H100.beats_xla(product(1, 301, 64))
+    assert not H100.beats_xla(product(1, 30001, 1024, batch=(9,), a_batch=(9,), b_batch=(1,)))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,9 @@ def test_tiles_fill_the_last_wave(shape):
 
 def test_blocks_share_the_loads_of_rows_that_straddle_cache_lines():
     straddling, aligned = (product(size, size, size) for size in (5000, 5120))
-    assert Geometry(straddling, H100.choose(straddling).config).cluster_size == 2
+    assert Geometry(straddling, H100.choose(straddling).config).cluster_size >= 2
+    medium = product(1304, 1496, 4008)
+    assert Geometry(medium, H100.choose(medium).config).cluster_size >= 4
     assert Geometry(aligned, H100.choose(aligned).config).cluster_size == 1
 
 
@@ -119,7 +122,7 @@ def test_exact_f32_multiplies_each_pair_of_planes_once_at_its_own_scale(k_steps,
 
 @pytest.mark.parametrize(
     "fields",
-    [{"tile_m": 10**6}, {"tile_n": -64}, {"splits": 0}, {"depth": 1.0}, {"cluster_m": 2, "cluster_n": 2}],
+    [{"tile_m": 10**6}, {"tile_n": -64}, {"splits": 0}, {"depth": 1.0}, {"cluster_m": 4, "cluster_n": 4}],
 )
 def test_senseless_configs_are_refused(fields):
     with pytest.raises(ValueError, match="Hopper config"):

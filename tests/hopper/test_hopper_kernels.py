@@ -42,6 +42,7 @@ CASES = {
         },
         config(128, 64, cluster_n=2),
     ),
+    "loads shared both ways": ({"m": 130, "n": 72, "k": 136}, config(64, 64, cluster_m=2, cluster_n=2)),
     "the ring wraps": ({"m": 130, "n": 250, "k": 330, "kind": "f16", "transposes": "tn"}, config(128, 256)),
     "shared operands, column c": (
         {"m": 3, "n": 24, "k": 260, "kind": "f16", "c": (2, 1, 3, 1), "c_dtype": F32, **SHARED},

@@ -17,7 +17,6 @@ from jaxgemm._problem import Addition, Operands, Problem, Product, Rearrangement
 
 _HOPPER_NAMES = ("H100", "H200", "H800", "H20")  # GH200 is among them
 _OLDEST_JAX = (0, 11, 2)
-_USUAL_CORES = 132  # H100 SXM and H200
 _INDEX_LIMIT = 2**31 - 2**16  # kernels index with 32 bits, and tiles overhang the edges
 _INSTEAD = 'backend="xla" can'
 
@@ -31,7 +30,7 @@ def open_backend(device_kind: str, cores: int | None) -> "HopperBackend":
         raise UnsupportedError(
             f"the Hopper kernels need JAX 0.11.2 or later, not {jax.__version__}; {_INSTEAD} run on it"
         )
-    return HopperBackend(device_kind, cores or _USUAL_CORES)
+    return HopperBackend(device_kind, cores or heuristics.USUAL_CORES)
 
 
 def _check_index(what: str, size: int) -> None:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 MAX_TILE_N = 320
+_LARGEST_CLUSTER = 8  # CUDA's portable limit
 _ALLOWED = {
     "tile_m": (1, 64, 128, 192, 256),
     "tile_n": range(8, MAX_TILE_N + 1, 8),
     "depth": (1, 2, 4),
     "stages": range(2, 17),
-    "cluster_m": (1, 2),
-    "cluster_n": (1, 2),
+    "cluster_m": (1, 2, 4),
+    "cluster_n": (1, 2, 4),
     "group": range(1, 65),
     "splits": range(1, 257),
     "turns": range(1025),
@@ -43,6 +44,5 @@ class HopperConfig:
             value = getattr(self, name)
             if not isinstance(value, int) or value not in allowed:
                 raise ValueError(f"a Hopper config needs {name} in {allowed}, got {value!r}")
-        if self.cluster_m * self.cluster_n > 2:
-            # Larger clusters do not divide every GPC, which strands SMs under a persistent grid.
-            raise ValueError("a Hopper config may cluster along m or along n, not both")
+        if self.cluster_m * self.cluster_n > _LARGEST_CLUSTER:
+            raise ValueError(f"a Hopper config may have at most {_LARGEST_CLUSTER} blocks in a cluster")

@@ -12,7 +12,7 @@ from jaxgemm._pallas.hopper.geometry import Geometry
 from jaxgemm._pallas.hopper.launch import launch
 from jaxgemm._pallas.hopper.mosaic import Ref
 from jaxgemm._pallas.hopper.operands import epilogue_operands, factors
-from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, GRID_AXIS, WARPGROUP_AXIS, Schedule
+from jaxgemm._pallas.hopper.schedule import CLUSTER_M, CLUSTER_N, GRID_AXIS, WARPGROUP_AXIS, Schedule
 from jaxgemm._pallas.hopper.splits import finish_splits
 from jaxgemm._problem import Operands
 
@@ -79,8 +79,8 @@ def gemm(geometry: Geometry, operands: Operands, *, cores: int, interpret: bool 
         },
         grid=(clusters,),
         grid_names=(GRID_AXIS,),
-        cluster=(geometry.cluster_size,),
-        cluster_names=(CLUSTER_AXIS,),
+        cluster=(config.cluster_m, config.cluster_n),
+        cluster_names=(CLUSTER_M, CLUSTER_N),
         num_threads=geometry.consumers + 1,
         thread_name=WARPGROUP_AXIS,
         approximate=arithmetic.approximate,

@@ -157,10 +157,10 @@ class Geometry:
 
     @property
     def tile_n_step(self) -> int:
-        """A b with n contiguous comes in whole swizzles. Halves of a shared load and chunks need 8 and 16."""
+        """A b with n contiguous comes in whole swizzles. Parts of a shared load need 8, chunks 16."""
         if not self.b_k_minor:
             return self.block_k
-        return 8 if self.config.swap and self.config.cluster_m == 1 else 16
+        return max(8 * self.config.cluster_m, 8 if self.config.swap else 16)
 
     @property
     def consumers(self) -> int:
@@ -207,6 +207,8 @@ class Geometry:
 
     def wave(self, cores: int) -> int:
         """The clusters that run at once."""
+        if self.cluster_size > 2:
+            cores = cores * 10 // 11  # a cluster stays in one GPC, which strands 12 of an H100's 132 SMs
         return max(1, cores * self.residents // self.cluster_size)
 
     def clusters(self, cores: int) -> int:
@@ -235,7 +237,8 @@ class Geometry:
     @property
     def loaded_rows(self) -> int:
         """Rows past m feed only results that are dropped, so a short a leaves them unloaded."""
-        return min(self.config.tile_m, round_up(self.problem.m, 16)) if self.a_k_minor else self.config.tile_m
+        rows = round_up(self.problem.m, max(16, 8 * self.config.cluster_n))
+        return min(self.config.tile_m, rows) if self.a_k_minor else self.config.tile_m
 
     @property
     def loaded_cols(self) -> int:

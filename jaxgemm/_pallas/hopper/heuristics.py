@@ -10,7 +10,7 @@ from typing import Any
 from jaxgemm._layout import Layout, ceil_div, round_up
 from jaxgemm._pallas.hopper.config import MAX_TILE_N, HopperConfig
 from jaxgemm._pallas.hopper.cost import L2_BYTES, estimated_time, is_memory_bound, row_costs, xla_time
-from jaxgemm._pallas.hopper.geometry import CUT_COLS, FLIPPED_COLS, TMA_ALIGNMENT, Geometry
+from jaxgemm._pallas.hopper.geometry import CUT_COLS, FLIPPED_COLS, TMA_ALIGNMENT, Geometry, is_exact_f32
 from jaxgemm._pallas.hopper.row_config import row_configs
 from jaxgemm._problem import Problem, Product, Rearrangement
 
@@ -28,6 +28,8 @@ _TILES = (
 )
 _FITTED_TILES = ((128, False), (128, True), (192, False), (192, True), (256, False))  # of any width
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_LARGE_CLUSTERS = ((2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+USUAL_CORES = 132  # H100 SXM and H200
 
 
 def _group(geometry: Geometry) -> int:
@@ -68,7 +70,9 @@ def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[Hopp
         return work(tile_n) / _most_splits(problem, tiles(tile_n), wave)
 
     narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
-    widths = range(max(narrowest, geometry.tile_n_step), MAX_TILE_N + 1, geometry.tile_n_step)
+    if geometry.cluster_size > 2:
+        narrowest = 96  # narrower tiles wait for shared memory, however cheap their loads
+    widths = range(round_up(narrowest, geometry.tile_n_step), MAX_TILE_N + 1, geometry.tile_n_step)
     for key, count in (work, 2), (split_work, 1):
         configs = (replace(config, tile_n=tile_n) for tile_n in sorted(widths, key=key))
         yield from itertools.islice((c for c in configs if Geometry(problem, c).misfit() is None), count)
@@ -93,8 +97,10 @@ def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
         fixed.append(cut.config)
     for config in fixed:
         yield from _ways_to_read(problem, config)
+    # How many large clusters run at once is known for these cards alone, and one too many doubles the time.
+    large = cores == USUAL_CORES and min(problem.m, problem.n) >= 512 and not is_exact_f32(problem)
     for swap, (tile_m, ping_pong), (cluster_m, cluster_n) in itertools.product(
-        (False, True), _FITTED_TILES, _CLUSTERS
+        (False, True), _FITTED_TILES, _CLUSTERS + large * _LARGE_CLUSTERS
     ):
         unfitted = HopperConfig(
             tile_m=tile_m, tile_n=64, ping_pong=ping_pong, swap=swap, cluster_m=cluster_m, cluster_n=cluster_n
@@ -165,7 +171,7 @@ def default_config(problem: Product, cores: int) -> HopperConfig:
 
 def _changes(config: HopperConfig) -> list[dict[str, Any]]:
     return [
-        {"cluster_m": 3 - config.cluster_m, "cluster_n": 1},
+        {"cluster_m": 2 if config.cluster_m == 1 else 1, "cluster_n": 1},
         {"group": 2 if config.group > 4 else 16},
         {"stages": 4 if config.stages > 4 else 6},
         {"depth": 1 if config.depth == 2 else 2},
@@ -186,7 +192,8 @@ def beats_xla(problem: Problem, cores: int) -> bool:
     """Only by a margin that is wider than the model's errors. Plain aligned products are a draw."""
     if isinstance(problem, Product):
         if row_configs(problem, cores):  # small ones are all start-up, and narrow ones leave threads idle
-            return problem.n >= 512 and math.prod(problem.b_shape) * problem.dtype.itemsize >= 4 << 20
+            large = problem.n >= 512 and math.prod(problem.b_shape) * problem.dtype.itemsize >= 8 << 20
+            return large and problem.b_batch == problem.batch  # XLA reads a shared b only once
         geometry = Geometry(problem, default_config(problem, cores))
         # The model is roughest where an f32 a is transposed first, b is flipped, or a has few columns.
         short_columns = problem.transpose_a and 1 < problem.m <= 32

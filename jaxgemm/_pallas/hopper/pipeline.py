@@ -13,7 +13,7 @@ from jaxgemm._pallas.hopper import exact, registers, strips
 from jaxgemm._pallas.hopper.flip import load_flipped
 from jaxgemm._pallas.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry
 from jaxgemm._pallas.hopper.mosaic import Ref, RefUnion, Swizzle, Tiles
-from jaxgemm._pallas.hopper.schedule import CLUSTER_AXIS, Schedule, Tile, divide, matrix_index
+from jaxgemm._pallas.hopper.schedule import CLUSTER_M, CLUSTER_N, Schedule, Tile, divide, matrix_index
 from jaxgemm._pallas.hopper.wgmma import SUMS_LAYOUT
 
 
@@ -42,7 +42,7 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
         "b_ring": _ring(geometry, geometry.loaded_cols, geometry.b_strips, geometry.b_k_minor, interpret),
         "filled": plgpu.Barrier(num_arrivals=arrivals, num_barriers=sets * geometry.stages),
         "emptied": plgpu.ClusterBarrier(
-            collective_axes=(CLUSTER_AXIS,),
+            collective_axes=(CLUSTER_M, CLUSTER_N),
             num_arrivals=geometry.consumers_per_tile,
             num_barriers=geometry.stages,
         ),
@@ -98,7 +98,7 @@ class Pipeline:
 
         lax.fori_loop(0, schedule.turns, load_tile, jnp.int32(0))
 
-        # The other block of a cluster signals this one, which therefore must outlive its last stages.
+        # The other blocks of a cluster signal this one, which therefore must outlive its last stages.
         @pl.loop(0, jnp.minimum(schedule.turns * self.steps_per_tile, geometry.stages))
         def _(stage: jax.Array) -> None:
             plgpu.barrier_wait(self.emptied.at[stage])
@@ -117,7 +117,7 @@ class Pipeline:
                     a_gmem.at[lines, ks] if geometry.a_k_minor else a_gmem.at[ks, lines],
                     a_smem.at[:rows] if geometry.a_k_minor else a_smem,
                     done,
-                    collective_axes=CLUSTER_AXIS if config.cluster_n > 1 else None,
+                    collective_axes=CLUSTER_N if config.cluster_n > 1 else None,
                 )
             for strip in range(0 if geometry.flips_b else geometry.b_strips):
                 lines = _lines(tile.col + strip * cols, cols, geometry.problem.n)
@@ -125,7 +125,7 @@ class Pipeline:
                     b_gmem.at[lines, ks] if geometry.b_k_minor else b_gmem.at[ks, lines],
                     b_ring.at[place * geometry.b_strips + strip],
                     done,
-                    collective_axes=CLUSTER_AXIS if config.cluster_m > 1 else None,
+                    collective_axes=CLUSTER_M if config.cluster_m > 1 else None,
                 )
         if geometry.flips_b:
             blocks = b_ring.at[pl.ds(stage * config.depth, config.depth)]

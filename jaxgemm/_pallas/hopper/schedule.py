@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxgemm._pallas.hopper.geometry import Geometry
 
-GRID_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS = "grid", "cluster", "warpgroup"
+GRID_AXIS, WARPGROUP_AXIS = "grid", "warpgroup"
+CLUSTER_M, CLUSTER_N = "cluster_m", "cluster_n"
 
 
 class Tile(NamedTuple):
@@ -45,9 +46,9 @@ class Schedule:
         j = jnp.where((band & 1) == 1, geometry.tiles_n - 1 - j, j)
         i = band * group + i
         if config.cluster_m > 1:
-            i = i * config.cluster_m + lax.axis_index(CLUSTER_AXIS)
+            i = i * config.cluster_m + lax.axis_index(CLUSTER_M)
         if config.cluster_n > 1:
-            j = j * config.cluster_n + lax.axis_index(CLUSTER_AXIS)
+            j = j * config.cluster_n + lax.axis_index(CLUSTER_N)
         return Tile(batch, split, i * config.tile_m, j * config.tile_n)
 
 
