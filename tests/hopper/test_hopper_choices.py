@@ -53,6 +53,8 @@ def test_backend_none_comes_here_only_for_clear_wins():
     assert H100.beats_xla(product(3072, 3072, 3072, "f32"))
     assert not H100.beats_xla(product(3072, 3072, 3072, "tf32"))
     assert not H100.beats_xla(product(33, 35, 37))
+    assert H100.beats_xla(product(2600, 5560, 744, activation="gelu", c=(1, 5560)))
+    assert not H100.beats_xla(product(664, 1976, 2216, transposes="nt", activation="silu", c=(1, 1976)))
     assert H100.beats_xla(product(1, 30001, 1024))
     assert not H100.beats_xla(product(1, 301, 64))
     assert not H100.beats_xla(product(1, 30001, 1024, batch=(9,), a_batch=(9,), b_batch=(1,)))

@@ -199,6 +199,8 @@ def beats_xla(problem: Problem, cores: int) -> bool:
         short_columns = problem.transpose_a and 1 < problem.m <= 32
         rough = geometry.factors[0].turned or geometry.flips_b or short_columns
         margin = 0.85 if rough and not geometry.exact else 0.97
+        if max(row_costs(geometry)) > 1 and min(problem.m, problem.n) >= 512:
+            margin = 0.75  # where rows straddle cache lines, it can be a third too hopeful
         return estimated_time(geometry, cores) < margin * xla_time(problem, cores)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):
