@@ -36,7 +36,9 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     problem = product(m, n, k, kind, transposes, **extras)
     config = H100.choose(problem).config
     assert next(iter(H100.candidates(problem))) == config
-    geometry = Geometry(problem, config := ranked_configs(problem, H100.cores)[0])
+    if config.tile_m == 1:  # the one-row kernel has no geometry, so check its runner-up
+        config = ranked_configs(problem, H100.cores)[0]
+    geometry = Geometry(problem, config)
     assert geometry.stages >= 2
     assert geometry.k_steps * geometry.step_k * config.splits >= k
     assert config.splits == 1 or geometry.tiles <= geometry.wave(H100.cores)  # so the partial sums stay small
@@ -87,7 +89,7 @@ def test_tiles_fill_the_last_wave(shape):
 
 def test_blocks_share_the_loads_of_rows_that_straddle_cache_lines():
     straddling, aligned = (product(size, size, size) for size in (5000, 5120))
-    assert Geometry(straddling, H100.choose(straddling).config).cluster_size >= 2
+    assert Geometry(straddling, H100.choose(straddling).config).cluster_size == 2
     medium = product(1304, 1496, 4008)
     assert Geometry(medium, H100.choose(medium).config).cluster_size >= 4
     assert Geometry(aligned, H100.choose(aligned).config).cluster_size == 1
