@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jaxgemm._layout import ceil_div
+
 MAX_TILE_N = 320
 _LARGEST_CLUSTER = 8  # CUDA's portable limit
 _ALLOWED = {
@@ -19,6 +21,11 @@ _ALLOWED = {
     "swap": (False, True),
     "a_in_registers": (False, True),
 }
+
+
+def nonempty_splits(steps: int, splits: int) -> int:
+    """How many of `splits` equal parts get any of the steps."""
+    return ceil_div(steps, ceil_div(steps, splits))
 
 
 @dataclass(frozen=True, kw_only=True)

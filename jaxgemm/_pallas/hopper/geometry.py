@@ -16,7 +16,7 @@ from jaxgemm._problem import Product
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
 SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
 FLIPPED_COLS = 128  # one for each thread of the producer
-CUT_COLS = 96  # a strip and a half. Wider tiles that end inside a strip are bound by their loads
+CUT_COLS = 96  # a strip and a half
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2048  # for each block: a kilobyte for CUDA, and one for the barriers

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxgemm._layout import Layout, ceil_div, round_up
-from jaxgemm._pallas.hopper.config import MAX_TILE_N, HopperConfig
+from jaxgemm._pallas.hopper.config import MAX_TILE_N, HopperConfig, nonempty_splits
 from jaxgemm._pallas.hopper.cost import L2_BYTES, estimated_time, is_memory_bound, row_costs, xla_time
 from jaxgemm._pallas.hopper.geometry import CUT_COLS, FLIPPED_COLS, TMA_ALIGNMENT, Geometry, is_exact_f32
 from jaxgemm._pallas.hopper.row_config import row_configs
@@ -149,7 +149,7 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
         for splits in sorted({1, max(1, most_splits // 2), most_splits}):
             yield replace(
                 tiling,
-                splits=ceil_div(steps, ceil_div(steps, splits)),  # none of them empty
+                splits=nonempty_splits(steps, splits),
                 turns=1 if geometry.residents > 1 else turns,
                 depth=depth,
                 stages=_stages(geometry),

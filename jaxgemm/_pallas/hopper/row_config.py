@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxgemm._layout import ceil_div
-from jaxgemm._pallas.hopper.config import HopperConfig
+from jaxgemm._pallas.hopper.config import HopperConfig, nonempty_splits
 from jaxgemm._pallas.hopper.geometry import TMA_ALIGNMENT, is_exact_f32
 from jaxgemm._problem import Product
 
@@ -31,7 +31,7 @@ def row_configs(problem: Product, cores: int) -> list[HopperConfig]:
 
     def split_for(blocks: int) -> HopperConfig:
         splits = max(1, min(blocks // tiles, periods // _SHORTEST_PART, 256))
-        return replace(WHOLE_K, splits=ceil_div(periods, ceil_div(periods, splits)))  # none of them empty
+        return replace(WHOLE_K, splits=nonempty_splits(periods, splits))
 
     # Rounded down, four blocks for each SM leave the two that keep the memory busy.
     return list(dict.fromkeys(split_for(blocks * cores) for blocks in (4, 2, 8)))

@@ -93,16 +93,15 @@ def store_transposed(values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.A
 
 
 def gather(ref: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
-    """`ref.flat[offsets]` for offsets in bounds. Those of one register are consecutive and aligned."""
+    """`ref[offsets]` for offsets in bounds. Those of one register are consecutive and aligned."""
     if interpret:
-        return ref[...].ravel().at[offsets].get(mode="fill", wrap_negative_indices=False)
+        return ref[...].at[offsets].get(mode="fill", wrap_negative_indices=False)
 
     @plgpu.inline_mgpu(
         arg_types=(READ_ONLY_REF, layout),
         return_type=plgpu.ShapeDtypeStruct(offsets.shape, ref.dtype, layout),
     )
     def load(_: Any, source: Any, offsets: Any) -> Any:
-        source = mgpu.memref_reshape(source, (math.prod(ref.shape),))
         values = np.empty_like(offsets.registers)
         for i, offset in np.ndenumerate(offsets.registers):
             register = ir.VectorType.get(offset.type.shape, source.type.element_type)
