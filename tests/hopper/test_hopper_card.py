@@ -246,6 +246,18 @@ def test_tiles_that_end_inside_a_strip(kind, fields):
     assert_right(problem, operands, run(hopper(8), problem, config, operands), "relu")
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_random_products_with_b_in_strips(seed):
+    draw = random.Random(seed)
+    m, n = (16 * draw.randrange(8, 100) + 8 for _ in range(2))
+    k, c = draw.choice([5, 77, 520, 1203]), draw.choice([None, (1, n), (m, 1), (m, n)])
+    problem = product(m, n, k, draw.choice(["bf16", "f16"]), draw.choice(["nn", "tn", "tt"]), "relu", c)
+    operands = random_operands(problem, seed)
+    config = draw.choice([c for c in ranked_configs(problem, 132) if Geometry(problem, c).cuts_b])
+    backend = hopper(draw.choice([18, DEVICE.core_count]))
+    assert_right(problem, operands, run(backend, problem, config, operands), "relu")
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -56,7 +56,9 @@ def test_backend_none_comes_here_only_for_clear_wins():
     assert not H100.beats_xla(product(3072, 3072, 3072, "tf32"))
     assert not H100.beats_xla(product(33, 35, 37))
     assert H100.beats_xla(product(2600, 5560, 744, activation="gelu", c=(1, 5560)))
-    assert not H100.beats_xla(product(664, 1976, 2216, transposes="nt", activation="silu", c=(1, 1976)))
+    assert H100.beats_xla(product(664, 1976, 2216, transposes="nt", activation="silu", c=(1, 1976)))
+    assert not H100.beats_xla(product(664, 1976, 2216, transposes="nt"))
+    assert not H100.beats_xla(product(664, 1976, 2216, "tf32", activation="silu"))
     assert H100.beats_xla(product(1, 30001, 1024))
     assert not H100.beats_xla(product(1, 301, 64))
     assert not H100.beats_xla(product(1, 30001, 1024, batch=(9,), a_batch=(9,), b_batch=(1,)))
@@ -88,11 +90,22 @@ def test_tiles_fill_the_last_wave(shape):
 
 
 def test_blocks_share_the_loads_of_rows_that_straddle_cache_lines():
-    straddling, aligned = (product(size, size, size) for size in (5000, 5120))
+    straddling, aligned = product(4208, 9008, 2416, transposes="nt"), product(5120, 5120, 5120)
     assert Geometry(straddling, H100.choose(straddling).config).cluster_size == 2
     medium = product(1304, 1496, 4008)
     assert Geometry(medium, H100.choose(medium).config).cluster_size >= 4
     assert Geometry(aligned, H100.choose(aligned).config).cluster_size == 1
+
+
+@pytest.mark.parametrize(
+    ("problem", "least"),
+    [
+        (product(1501, 2492, 5865, "tf32", activation="relu", c=(1501, 2492)), 3),
+        (product(1000, 1800, 6000), 5),  # in a large cluster
+    ],
+)
+def test_a_long_k_gets_enough_stages(problem, least):
+    assert Geometry(problem, H100.choose(problem).config).stages >= least
 
 
 @pytest.mark.parametrize(
@@ -137,7 +150,8 @@ def test_senseless_configs_are_refused(fields):
     ("fields", "rule"),
     [
         ({"tile_m": 256, "tile_n": 256}, "registers"),
-        ({"tile_m": 128, "tile_n": 96}, "multiple of 64"),
+        ({"tile_m": 128, "tile_n": 48}, "multiple of 64"),
+        ({"tile_m": 128, "tile_n": 104}, "multiple of 16"),
         ({"tile_m": 128, "tile_n": 256, "depth": 4}, "shared memory"),
         ({"tile_m": 128, "tile_n": 320, "swap": True}, "above 256"),
         ({"tile_m": 128, "tile_n": 64, "flip_b": True}, "flip_b needs"),

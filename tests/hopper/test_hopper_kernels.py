@@ -100,6 +100,15 @@ CASES = {
         {"m": 200, "n": 200, "k": 141, "transposes": "tn", "activation": "relu", "c": (1, 200)},
         config(192, 96),
     ),
+    "a tile that ends inside a strip, k contiguous in a": (
+        {"m": 140, "n": 168, "k": 136, "kind": "f16", "c": (140, 168)},
+        config(128, 80, ping_pong=True, cluster_m=2),
+    ),
+    "whole strips of an unpadded b": ({"m": 72, "n": 136, "k": 77, "transposes": "tn"}, config(64, 128)),
+    "a shared load that is wider than the tile": (
+        {"m": 100, "n": 136, "k": 72},
+        config(64, 72, swap=True, cluster_m=2),
+    ),
     "one row, odd n, bias, pre-activation": (
         {"m": 1, "n": 251, "k": 88, "activation": "gelu", "c": (1, 251), "preactivation_dtype": F32},
         config(1, 120),

@@ -16,7 +16,6 @@ from jaxgemm._problem import Product
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
 SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
 FLIPPED_COLS = 128  # one for each thread of the producer
-CUT_COLS = 96  # a strip and a half
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2048  # for each block: a kilobyte for CUDA, and one for the barriers
@@ -119,12 +118,20 @@ class Geometry:
 
     @property
     def cuts_b(self) -> bool:
-        """The tile ends inside a strip of b. Where an operand has k contiguous, swapping does that job."""
-        return not self.a_k_minor and not self.b_k_minor and self.config.tile_n == CUT_COLS
+        """A b with n contiguous is cut into strips too, if the tile ends inside one or to spare padding."""
+        problem, tile_n = self.problem, self.config.tile_n
+        if self.b_k_minor or not self.block_k < tile_n <= WGMMA_COLS:
+            return False
+        spares_padding = problem.n % 8 == 0 and self._in_whole_tiles(problem.n) != (problem.k, problem.n)
+        return spares_padding or self.ends_inside_strip
+
+    @property
+    def ends_inside_strip(self) -> bool:
+        return not self.b_k_minor and self.config.tile_n % self.block_k != 0
 
     @property
     def b_strips(self) -> int:
-        return 2 if self.cuts_b else 1
+        return ceil_div(self.config.tile_n, self.block_k) if self.cuts_b else 1
 
     @property
     def flips_b(self) -> bool:
@@ -134,7 +141,10 @@ class Geometry:
     def block_k(self) -> int:
         return SWIZZLE // self.dtype.itemsize
 
-    @property
+    def _in_whole_tiles(self, row: int) -> tuple[int, int]:
+        return _whole_tiles(self.problem.k, 8), _whole_tiles(row, self.block_k)
+
+    @cached_property
     def factors(self) -> tuple[Factor, Factor]:
         problem, itemsize = self.problem, self.dtype.itemsize
 
@@ -146,7 +156,7 @@ class Geometry:
                 return Factor((lines, row), turned=not given_k_minor)
             if copied_lines == self.block_k:  # one swizzle wide, so the copy need not be tiled
                 return Factor((problem.k, row), turned=False)
-            return Factor((_whole_tiles(problem.k, 8), _whole_tiles(row, self.block_k)), turned=False)
+            return Factor(self._in_whole_tiles(row), turned=False)
 
         a = factor(problem.m, self.block_k, self.a_k_minor, not problem.transpose_a)
         if self.flips_b:
@@ -157,10 +167,13 @@ class Geometry:
 
     @property
     def tile_n_step(self) -> int:
-        """A b with n contiguous comes in whole swizzles. Parts of a shared load need 8, chunks 16."""
-        if not self.b_k_minor:
-            return self.block_k
-        return max(8 * self.config.cluster_m, 8 if self.config.swap else 16)
+        """Unless it is cut, a b with n contiguous comes in whole swizzles."""
+        return self.finest_tile_n_step if self.b_k_minor or self.cuts_b else self.block_k
+
+    @property
+    def finest_tile_n_step(self) -> int:
+        """The width of the narrowest chunk."""
+        return 8 if self.config.swap else 16
 
     @property
     def consumers(self) -> int:
@@ -242,7 +255,8 @@ class Geometry:
 
     @property
     def loaded_cols(self) -> int:
-        return self.b_strips * self.block_k if self.cuts_b else self.config.tile_n
+        """Whole strips, or else a multiple of 8 for each block that loads a part."""
+        return round_up(self.config.tile_n, self.block_k if self.cuts_b else 8 * self.config.cluster_m)
 
     # Epilogue.
 
@@ -328,7 +342,7 @@ class Geometry:
             return (
                 f"flip_b needs tile_n={FLIPPED_COLS}, at most two consumers, and at most 128 of k in a stage"
             )
-        if config.tile_n % self.tile_n_step and not self.cuts_b:
+        if config.tile_n % self.tile_n_step:
             return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
         if config.tile_n > WGMMA_COLS and (self.b_k_minor or self.c_kind == "row"):
             return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no bias along n"

@@ -3,14 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from jaxgemm._layout import Layout, ceil_div, round_up
 from jaxgemm._pallas.hopper.config import MAX_TILE_N, HopperConfig, nonempty_splits
-from jaxgemm._pallas.hopper.cost import L2_BYTES, estimated_time, is_memory_bound, row_costs, xla_time
-from jaxgemm._pallas.hopper.geometry import CUT_COLS, FLIPPED_COLS, TMA_ALIGNMENT, Geometry, is_exact_f32
+from jaxgemm._pallas.hopper.cost import (
+    L2_BYTES,
+    estimated_time,
+    has_epilogue,
+    is_memory_bound,
+    straddles,
+    xla_time,
+)
+from jaxgemm._pallas.hopper.geometry import FLIPPED_COLS, TMA_ALIGNMENT, Geometry, is_exact_f32
 from jaxgemm._pallas.hopper.row_config import row_configs
 from jaxgemm._problem import Problem, Product, Rearrangement
 
@@ -55,6 +62,15 @@ def _most_splits(problem: Product, tiles: int, wave: int) -> int:
     return max(1, min(wave // tiles, problem.k // 256, 256))
 
 
+def _worth_cutting(geometry: Geometry, cores: int) -> bool:
+    """False for a tile that ends inside a strip of b, where aligned tiles do as well."""
+    if not geometry.ends_inside_strip or straddles(geometry):
+        return True
+    # It loads so much that L2 must merge the reads of blocks, which stay in step for one wave. With k
+    # contiguous in a, swapping fits the wave instead.
+    return not geometry.a_k_minor and geometry.config.tile_n % 32 == 0 and cores / 2 < geometry.tiles <= cores
+
+
 def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[HopperConfig]:
     """The two widths whose last wave leaves the least of the card idle, and the best one for a split k."""
     geometry = Geometry(problem, config)
@@ -69,13 +85,16 @@ def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[Hopp
     def split_work(tile_n: int) -> float:
         return work(tile_n) / _most_splits(problem, tiles(tile_n), wave)
 
+    def usable(widths: Iterable[int]) -> Iterator[HopperConfig]:
+        geometries = (Geometry(problem, replace(config, tile_n=tile_n)) for tile_n in widths)
+        return (g.config for g in geometries if g.misfit() is None and _worth_cutting(g, cores))
+
     narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
-    if geometry.cluster_size > 2:
-        narrowest = 96  # narrower tiles wait for shared memory, however cheap their loads
-    widths = range(round_up(narrowest, geometry.tile_n_step), MAX_TILE_N + 1, geometry.tile_n_step)
-    for key, count in (work, 2), (split_work, 1):
-        configs = (replace(config, tile_n=tile_n) for tile_n in sorted(widths, key=key))
-        yield from itertools.islice((c for c in configs if Geometry(problem, c).misfit() is None), count)
+    # A b with n contiguous is loaded in whole strips, so other widths cost more and do not crowd those out.
+    for step in dict.fromkeys((geometry.tile_n_step, geometry.finest_tile_n_step)):
+        widths = range(round_up(narrowest, step), MAX_TILE_N + 1, step)
+        yield from itertools.islice(usable(sorted(widths, key=work)), 2)
+        yield from itertools.islice(usable(sorted(widths, key=split_work)), 1)
 
 
 def _ways_to_read(problem: Product, config: HopperConfig) -> Iterator[HopperConfig]:
@@ -90,13 +109,9 @@ def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
         fixed += [HopperConfig(tile_m=m, tile_n=round_up(problem.m, 8), swap=True) for m in (64, 128)]
     if not problem.transpose_b and (problem.dtype.itemsize == 4 or problem.n % 8):
         fixed += [HopperConfig(tile_m=m, tile_n=FLIPPED_COLS, flip_b=True) for m in (64, 128, 256)]
-    fixed = [config for config in fixed if not Geometry(problem, config).cuts_b]
-    # A cut tile loads so much that it needs L2 to merge the reads of blocks, which stay in step for one wave.
-    cut = Geometry(problem, HopperConfig(tile_m=192, tile_n=CUT_COLS))
-    if cut.cuts_b and cores / 2 < cut.tiles <= cores:
-        fixed.append(cut.config)
     for config in fixed:
-        yield from _ways_to_read(problem, config)
+        if _worth_cutting(Geometry(problem, config), cores):
+            yield from _ways_to_read(problem, config)
     # How many large clusters run at once is known for these cards alone, and one too many doubles the time.
     large = cores == USUAL_CORES and min(problem.m, problem.n) >= 512 and not is_exact_f32(problem)
     for swap, (tile_m, ping_pong), (cluster_m, cluster_n) in itertools.product(
@@ -108,7 +123,7 @@ def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
         for config in _ways_to_read(problem, unfitted):
             geometry = Geometry(problem, config)
             # Sharing loads pays only where rows straddle cache lines, or blocks drift far apart.
-            shares = max(row_costs(geometry)) > 1 or (geometry.exact and cluster_m > 1)
+            shares = straddles(geometry) or (geometry.exact and cluster_m > 1)
             if geometry.misfit() is None and (shares or geometry.cluster_size == 1):
                 yield from _fitted(problem, config, cores)
 
@@ -127,12 +142,13 @@ def _stages(geometry: Geometry) -> int:
     problem = geometry.posed
     if problem.k <= 64:
         return 2
-    if (geometry.exact and problem.k >= 512) or geometry.cuts_b:  # their loads barely keep up
+    narrow_cut = geometry.cuts_b and geometry.config.tile_n < 128 and not straddles(geometry)
+    if (geometry.exact and problem.k >= 512) or narrow_cut:  # their loads barely keep up
         return 8
+    if geometry.cluster_size > 2 and problem.k >= 1024:  # a stage is free only when all blocks have left it
+        return 5
     # Otherwise shared memory is better spent on the epilogue's chunks than on a fifth stage.
-    light_epilogue = (
-        problem.program is None and problem.c_shape is None and problem.n % 8 == 0 and problem.k > 256
-    )
+    light_epilogue = not has_epilogue(problem) and problem.n % 8 == 0 and problem.k > 256
     return 5 if geometry.config.ping_pong and light_epilogue else 4
 
 
@@ -195,12 +211,13 @@ def beats_xla(problem: Problem, cores: int) -> bool:
             large = problem.n >= 512 and math.prod(problem.b_shape) * problem.dtype.itemsize >= 8 << 20
             return large and problem.b_batch == problem.batch  # XLA reads a shared b only once
         geometry = Geometry(problem, default_config(problem, cores))
-        # The model is roughest where an f32 a is transposed first, b is flipped, or a has few columns.
+        straddling = straddles(geometry) and min(problem.m, problem.n) >= 512
+        if straddling and problem.k >= 512 and problem.dtype.itemsize == 2 and has_epilogue(problem):
+            return True  # such rows slow XLA's loads as much as ours, which its model leaves out
+        # The model is roughest there, and where an f32 a is turned first, b is flipped, or a has few columns.
         short_columns = problem.transpose_a and 1 < problem.m <= 32
-        rough = geometry.factors[0].turned or geometry.flips_b or short_columns
+        rough = straddling or geometry.factors[0].turned or geometry.flips_b or short_columns
         margin = 0.85 if rough and not geometry.exact else 0.97
-        if max(row_costs(geometry)) > 1 and min(problem.m, problem.n) >= 512:
-            margin = 0.75  # where rows straddle cache lines, it can be a third too hopeful
         return estimated_time(geometry, cores) < margin * xla_time(problem, cores)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):

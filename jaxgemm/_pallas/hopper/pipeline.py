@@ -177,11 +177,16 @@ class Pipeline:
         self, sums: jax.Array, first_row: jax.Array | int, place: jax.Array, part: int
     ) -> jax.Array:
         geometry, (a_ring, b_ring) = self.geometry, self.destinations
-        a = a_ring, self._strip(first_row, place)
         if geometry.cuts_b:
-            return strips.start_products(
-                sums, *a, b_ring, place * geometry.b_strips, interpret=self.interpret
-            )
+            b = b_ring.at[pl.ds(place * geometry.b_strips, geometry.b_strips)]
+            if geometry.a_k_minor:
+                a = a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]
+            else:
+                a = a_ring.at[
+                    pl.ds(self._strip(first_row, place), geometry.consumer_rows // geometry.block_k)
+                ]
+            return strips.start_products(sums, a, b, interpret=self.interpret)
+        a = a_ring, self._strip(first_row, place)
         ks = range(part * geometry.block_k // 2, (part + 1) * geometry.block_k // 2)
         return registers.start_products(sums, *a, b_ring.at[place], ks, interpret=self.interpret)
 

@@ -28,10 +28,10 @@ def start_products(
 
     a is the squares of its ring from `first_square` on, each k by m, and is rounded to TF32. b is n by k.
     """
-    rows = sums.shape[0]
+    rows, cols = sums.shape
     if interpret:
         a = a_ring[pl.ds(first_square, rows // _SQUARE), ks.start : ks.stop].mT.reshape(rows, -1)
-        return sums + jnp.dot(lax.reduce_precision(a, 8, 10), b_smem[:, ks.start : ks.stop].T)
+        return sums + jnp.dot(lax.reduce_precision(a, 8, 10), b_smem[:cols, ks.start : ks.stop].T)
 
     swizzled = plgpu.RefType((Swizzle(SWIZZLE),))
 

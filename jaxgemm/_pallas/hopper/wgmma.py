@@ -19,12 +19,7 @@ SUMS_LAYOUT = plgpu.Layout.TILED(
 )
 # A descriptor's fixed fields: the 128-byte swizzle, and the distance between groups of 8 rows.
 _FORMAT = 1 << 62 | (8 * SWIZZLE >> 4) << 32
-# The depth and types, and the flags: accumulate, negate neither operand, and for 16 bits transpose both.
-_KINDS = {
-    "f32": ("k8.f32.tf32.tf32", "1, 1, 1"),
-    "f16": ("k16.f32.f16.f16", "1, 1, 1, 1, 1"),
-    "bf16": ("k16.f32.bf16.bf16", "1, 1, 1, 1, 1"),
-}
+_KINDS = {"f32": "k8.f32.tf32.tf32", "f16": "k16.f32.f16.f16", "bf16": "k16.f32.bf16.bf16"}
 
 
 def descriptor(smem: Any, offset: int, strip_bytes: int = 0) -> Any:
@@ -35,12 +30,18 @@ def descriptor(smem: Any, offset: int, strip_bytes: int = 0) -> Any:
     return arith.addi(address, mgpu.c(_FORMAT + (strip_bytes >> 4 << 16) + (offset >> 4), i64))
 
 
-def start_group(sums: Any, element_type: Any, products: Iterable[tuple[int, Any, Any]]) -> Any:
-    """Starts to add each `(first row, a, b)`. Both are descriptors, but an f32 a is a list of registers."""
+def start_group(
+    sums: Any, element_type: Any, products: Iterable[tuple[int, Any, Any]], transposed: Iterable[bool] = ()
+) -> Any:
+    """Starts to add each `(first row, a, b)`. Both are descriptors, but an f32 a is a list of registers.
+
+    For 16-bit types, `transposed` says of a and of b whether k is not contiguous.
+    """
+    flags = ", ".join(str(int(flag)) for flag in (1, 1, 1, *transposed))  # accumulate, and negate neither
     parts = list(sums.registers.reshape(-1, sums.shape[1] // 2))
     ptx("wgmma.fence.sync.aligned;")
     for row, a, b in products:
-        parts[row // WGMMA_ROWS] = _wgmma(parts[row // WGMMA_ROWS], *_KINDS[str(element_type)], a, b)
+        parts[row // WGMMA_ROWS] = _wgmma(parts[row // WGMMA_ROWS], _KINDS[str(element_type)], flags, a, b)
     ptx("wgmma.commit_group.sync.aligned;")
     registers = np.stack(parts).reshape(sums.registers.shape)
     return mgpu.FragmentedArray(_registers=registers, _layout=sums.layout, _is_signed=None)
