@@ -74,11 +74,11 @@ SHAPE_KINDS = {
 }
 
 
+def draw_size(draw: random.Random, low: int, high: int, multiple: int) -> int:
+    """Uniform in its logarithm."""
+    value = math.exp(draw.uniform(math.log(low), math.log(high)))
+    return max(round(value / multiple), 1) * multiple
+
+
 def draw_shape(kind: str, draw: random.Random) -> Shape:
-    """Each size is uniform in its logarithm."""
-
-    def size(low: int, high: int, multiple: int) -> int:
-        value = math.exp(draw.uniform(math.log(low), math.log(high)))
-        return max(round(value / multiple), 1) * multiple
-
-    return Shape(*(size(*limits) for limits in SHAPE_KINDS[kind]))
+    return Shape(*(draw_size(draw, *limits) for limits in SHAPE_KINDS[kind]))

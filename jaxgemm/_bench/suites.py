@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import jax
 
 from jaxgemm._bench import cases, libraries, memory
 from jaxgemm._bench.cases import EPILOGUES, Case
-from jaxgemm._bench.shapes import SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape
+from jaxgemm._bench.shapes import SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
 from jaxgemm._layout import round_up
 from jaxgemm._opencl.backend import open_runtime
 from jaxgemm._opencl.search import within_arm_limits
@@ -147,6 +148,17 @@ def _varied(options: Options) -> Iterator[Case]:
     yield from _moves("varied ", lambda: shapes("large", "unaligned"), options)
 
 
+def _straddling(options: Options) -> Iterator[Case]:
+    """Sides that are multiples of 8, so that most 16-bit rows straddle cache lines."""
+    draw = random.Random(0)
+    for _, transposes, epilogue in itertools.product(range(4), TRANSPOSES, EPILOGUES):
+        shape = Shape(*(draw_size(draw, 512, 5600, 8) for _ in "mnk"))
+        settings = options._replace(
+            transposes=options.transposes or transposes, epilogue=options.epilogue or epilogue
+        )
+        yield from products("straddling", [shape], settings)
+
+
 _CUBES = Shape(1024, 1024, 1024), Shape(2048, 2048, 2048)
 
 
@@ -224,6 +236,7 @@ SUITES = {
     "movement": Suite("matrix_add, transpose and transpose_1xw, beside a copy", _movement),
     "sweep": Suite("48 varied products with backend=None", _sweep),
     "varied": Suite("the work of the hopper suites on 82 random shapes", _varied),
+    "straddling": Suite("48 random fused products whose sides are multiples of 8", _straddling),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),
