@@ -150,7 +150,7 @@ def _varied(options: Options) -> Iterator[Case]:
 
 def _straddling(options: Options) -> Iterator[Case]:
     """Sides that are multiples of 8, so that most 16-bit rows straddle cache lines."""
-    draw = random.Random(0)
+    draw = random.Random(1)
     for _, transposes, epilogue in itertools.product(range(4), TRANSPOSES, EPILOGUES):
         shape = Shape(*(draw_size(draw, 512, 5600, 8) for _ in "mnk"))
         settings = options._replace(

@@ -33,6 +33,7 @@ _UNMERGED_PAIRS = 2.15  # the same for pairs, on rows that straddle cache lines
 _BLOCK_LATENCY, _STEP_LATENCY = 0.06, 0.04  # however few their rows
 _SWAP = 1.02  # results leave in shorter runs
 _WIDEST = 1.02  # these tiles leave room for only three stages
+_CLUSTER_REFILL = 1.3  # from a stage's release until every block of a large cluster has it full again
 _TWO_STAGES = 1.4  # no load can run ahead
 _NARROW_STREAMING = 0.97  # tiles fitted to a few rows read memory a little faster
 _STORE_BYTE = 1.35 / (128 * 256 * 2)
@@ -145,6 +146,8 @@ def estimated_time(geometry: Geometry, cores: int) -> float:
     if geometry.flips_b:
         block = _slower(block + _FLIP_CONTENTION, _FLIP_STEP / config.depth + _FLIP_ROW * geometry.block_k)
         block *= math.sqrt(geometry.residents)
+    if geometry.cluster_size > 2:
+        block = max(block, _CLUSTER_REFILL / ((geometry.stages - 1) * config.depth))
     if geometry.stages == 2 and geometry.k_steps > 2:
         block *= _TWO_STAGES
     main_loop = (
