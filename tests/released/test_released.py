@@ -1,0 +1,122 @@
+"""What users stored with commit 4e8b2c3 opens whole. The fixtures are that commit's own output: never edit them."""
+
+import contextlib
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+import jaxgemm
+from jaxgemm import OpenCLConfig, _plan, _records
+
+HERE = Path(__file__).parent
+HOPPER = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+TPU = AbstractDevice("TPU v5 lite", 1, "tpu")
+CONFIGS = [
+    OpenCLConfig("native", m0=4, n0=4, k0=4),
+    OpenCLConfig("reshaped_rhs", m0=3, n0=8, k0=2, h0=2, rhs_interleave=True, local_size=(2, 4)),
+    OpenCLConfig(
+        "reshaped", m0=4, n0=4, k0=4, v0=2, h0=2, lhs_transpose=True, lhs_interleave=True, rhs_transpose=True
+    ),
+    OpenCLConfig("reshaped_rhs", m0=5, n0=4, k0=4, h0=16, rhs_interleave=True, rhs_image=True),
+]
+
+
+def unpickled(name):
+    return pickle.loads((HERE / f"{name}.pickle").read_bytes())
+
+
+def test_packed_weights_multiply_as_they_did(backend):
+    rng = np.random.default_rng(0)
+    for packed, weights in unpickled("packed_1").values():
+        np.testing.assert_array_equal(packed.unpack(), weights)
+        transposed = weights.shape[-1] == 7
+        a = rng.standard_normal((5, 7)).astype(weights.dtype)
+        options = {"transpose_b": transposed, "out_dtype": "float32", "precision": "highest"}
+        expected = np.float64(a) @ np.float64(weights.mT if transposed else weights)
+        np.testing.assert_allclose(jaxgemm.gemm(a, packed, backend=backend, **options), expected, atol=1e-5)
+
+
+def test_configs_are_the_same_and_run(opencl):
+    configs = unpickled("opencl_config_1")
+    assert configs == CONFIGS
+    a, b = np.random.default_rng(0).standard_normal((2, 19, 19), np.float32)
+    for config in configs[:3]:  # the last needs images
+        np.testing.assert_allclose(jaxgemm.gemm(a, b, config=config), np.float64(a) @ b, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["packed_1", "opencl_config_1"])
+def test_pickles_open_before_jaxgemm_is_imported(name):
+    code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", code, HERE / f"{name}.pickle"], env=environment, check=True)
+
+
+# The call behind each record of tuning_1.json, in order.
+GELU = {"activation": "gelu"}
+CALLS = [
+    (HOPPER, [(200, 72), (72, 136), (136,)], "bfloat16", GELU),
+    (HOPPER, [(70, 72), (72, 136), (70, 136)], "bfloat16", GELU | {"differentiated": True}),
+    (HOPPER, [(90, 100), (100, 150)], "float32", {}),
+    (HOPPER, [(5, 300), (300, 131)], "float16", {}),
+    (HOPPER, [(72, 64), (40, 64)], "float32", {"transpose_b": True, "precision": "highest"}),
+    (HOPPER, [(1, 128), (128, 131)], "bfloat16", {}),
+    (TPU, [(2, 130, 260), (260, 150), (150,)], "bfloat16", GELU),
+    (TPU, [(260, 130), (260, 150)], "float32", {"transpose_a": True, "backend": "pallas"}),
+    (None, [(20, 12), (12, 24)], "float32", {"backend": "pallas"}),
+    (None, [(21, 12), (12, 24), (24,)], "float32", GELU),
+    (None, [(22, 12), (12, 24)], "float16", {"acc_dtype": "float16", "packed": True}),
+    (None, [(3, 23, 12), (3, 12, 24)], "bfloat16", {"out_dtype": "float32"}),
+]
+
+
+@pytest.fixture
+def tuning_1(opencl, tmp_path, monkeypatch):
+    """The stored records, as if this JAX and this OpenCL device had made them."""
+    text = (HERE / "tuning_1.json").read_text().replace("0.11.2", jax.__version__)
+    text = re.sub(r'"pthread-.*"', lambda _: json.dumps(_plan.open_backend("opencl").device), text)
+    (tmp_path / "tuning.json").write_text(text)
+    monkeypatch.setattr(_records, "cache_folder", lambda: tmp_path)
+    _records.forget()
+    yield json.loads(text)["records"]
+    _records.forget()
+
+
+@pytest.mark.parametrize("index", range(len(CALLS)))
+def test_each_tuning_record_steers_its_call(tuning_1, index):
+    (device, shapes, dtype, options), record = CALLS[index], tuning_1[index]
+    if device is HOPPER and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("the Hopper kernels need JAX 0.11.2")
+    options, rng = dict(options), np.random.default_rng(index)
+    args = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+    differentiated = options.pop("differentiated", False)
+
+    def call(*args):
+        return jaxgemm.gemm(*args, **options)
+
+    mesh = use_abstract_mesh(AbstractMesh((), (), abstract_device=device)) if device else None
+    with jax.default_device(jax.devices("cpu")[0]), mesh or contextlib.nullcontext():
+        given = list(args)
+        if options.pop("packed", False):
+            given[1] = jaxgemm.prepack(args[1], config=CONFIGS[1])
+        plan = jaxgemm.explain(jax.grad(lambda *args: call(*args).sum()) if differentiated else call, *given)[
+            0
+        ]
+        assert "tuning record" in plan.reason
+        assert (plan.backend, plan.kernel) == (record["backend"], record["kernel"])
+        for field, value in vars(plan.config).items():
+            assert value == (tuple(stored) if isinstance(stored := record["config"][field], list) else stored)
+        if device is None:
+            total = np.float64(args[0]) @ np.float64(args[1]) + (args[2] if len(args) > 2 else 0)
+            expected = jax.nn.gelu(total) if "activation" in options else total
+            np.testing.assert_allclose(
+                np.float64(call(*given)), expected, atol=2e-2 if dtype == "float16" else 1e-5
+            )
