@@ -35,6 +35,7 @@ pytestmark = needs_hopper
         {"m": 2500, "n": 2311, "k": 517, "activation": "gelu", "c": (1, 2311)},
         {"m": 1999, "n": 3000, "k": 200, "kind": "f16", "transposes": "tt", "c": (1999, 3000)},
         {"m": 5, "n": 1000, "k": 9000, "transposes": "nt"},
+        {"m": 152, "n": 562, "k": 3259, "kind": "f32", "transposes": "tt"},  # half a warp stores nothing
         {"m": 1100, "n": 1301, "k": 700, "kind": "f32", "transposes": "tn"},
         {"m": 20, "n": 9000, "k": 1500, "kind": "tf32"},
         {"m": 700, "n": 900, "k": 333, "kind": "tf32", "activation": "relu"},

@@ -133,3 +133,38 @@ def test_the_kernels_are_used_if_jax_is_new_enough_and_refused_if_not():
     else:
         with pytest.raises(jaxgemm.UnsupportedError, match=r"0\.11\.2"):
             lowered(gemm(), (64, 64), (64, 64))
+
+
+def varies_within_a_warp(value):
+    """Whether an MLIR value derives from the thread's index, other than through a broadcast from one lane."""
+    operation = getattr(value.owner, "operation", None)
+    if operation is None or operation.name.startswith("nvvm.shfl"):
+        return False
+    return operation.name == "gpu.thread_id" or any(map(varies_within_a_warp, operation.operands))
+
+
+@needs_kernels
+def test_no_inline_code_branches_on_a_threads_index(monkeypatch):
+    """LLVM copies Mosaic's barriers into the arms of such a branch, and the card hangs."""
+    from jax.experimental.mosaic import gpu as mgpu
+
+    divergent = []
+
+    def when(condition, original=mgpu.when):
+        divergent.append(varies_within_a_warp(condition))
+        return original(condition)
+
+    def kernels(a, b, row, x):
+        return (
+            gemm(transpose_a=True, transpose_b=True, precision="highest")(a, b),  # stores from shared memory
+            gemm(transpose_b=True)(a[:9, :144], x[:, :144]),  # from registers
+            gemm()(row, x),
+            jaxgemm.matrix_add(x, x, backend="pallas"),
+            jaxgemm.transpose(x, backend="pallas"),
+            jaxgemm.transpose_1xw(x, backend="pallas"),
+        )
+
+    monkeypatch.setattr(mgpu, "when", when)
+    lowered(kernels, (3259, 152), (562, 3259), (1, 9000), (9000, 1001), dtype="float32")
+    assert divergent
+    assert not any(divergent)

@@ -54,7 +54,10 @@ def below(value: Any, limit: int) -> Any:
 
 
 def unchecked_if(in_bounds: Any) -> Callable[[Callable[[bool], None]], None]:
-    """Emits `body(checked)` twice, so that only the edges of an array pay for checking each access."""
+    """Emits `body(checked)` twice, so that only the edges of an array pay for checking each access.
+
+    `in_bounds` must be the same for the whole warpgroup: see `store_global`.
+    """
 
     def emit(body: Callable[[bool], None]) -> None:
         with mgpu.when(in_bounds):
@@ -69,6 +72,32 @@ def ptx(text: str, constraints: str = "", operands: Sequence[Any] = (), result: 
     """Marked as having effects, so that the compiler keeps these instructions in order."""
     result = result or ir.Type.parse("!llvm.void")
     return llvm.inline_asm(result, operands, text, constraints, has_side_effects=True)
+
+
+def store_global(value: Any, address: Any, offset: int, predicate: Any) -> None:
+    """Stores up to 16 bytes, `offset` bytes past `address`, in the threads where `predicate` holds.
+
+    No kernel may branch on a thread's index. Mosaic's `bar.sync` is inline PTX that LLVM takes for ordinary
+    code, and copies into both arms of a branch whose condition comes again later. The lanes of one warp then
+    wait at different barriers, which PTX leaves undefined, and the card hangs.
+    """
+    bits = mgpu.bitwidth(value.type)
+    word = min(bits, 32)
+    vector_type = ir.VectorType.get((bits // word,), ir.IntegerType.get_signless(word))
+    value = (
+        value
+        if isinstance(value.type, ir.VectorType)
+        else vector.broadcast(ir.VectorType.get((1,), value.type), value)
+    )
+    words = [element(vector.bitcast(vector_type, value), i) for i in range(bits // word)]
+    if word == 8:  # PTX has no 8-bit registers
+        words = [arith.extui(ir.IntegerType.get_signless(16), words[0])]
+    names = ", ".join(f"${2 + i}" for i in range(len(words)))
+    form, source = (f"b{word}", names) if len(words) == 1 else (f"v{len(words)}.b32", f"{{{names}}}")
+    if offset >= 2**31:  # past what the instruction holds
+        address, offset = arith.addi(address, mgpu.c(offset, address.type)), 0
+    constraints = "b,l" + (",r" if word == 32 else ",h") * len(words)
+    ptx(f"@$0 st.global.{form} [$1+{offset}], {source};", constraints, [predicate, address, *words])
 
 
 def rounded_to_tf32(value: Any) -> Any:

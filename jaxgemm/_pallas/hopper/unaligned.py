@@ -4,7 +4,6 @@ Pallas has no masked loads or stores on this backend, so these are written in Mo
 interpreter cannot run that, and gets the same accesses in `jax.numpy`.
 """
 
-import contextlib
 import math
 from typing import Any
 
@@ -22,9 +21,11 @@ from jaxgemm._pallas.hopper.mosaic import (
     THREADS,
     Ref,
     Swizzle,
+    address_of,
     below,
     element,
     index,
+    store_global,
     thread_position,
     unchecked_if,
 )
@@ -51,42 +52,41 @@ def store_chunk(smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: ja
             values.append(memref.load(source, [arith.addi(first, index(i)), arith.xori(j, index(flipped))]))
         row, col = arith.addi(row, first), arith.addi(col, j)
 
-        def store_rows(checked: bool) -> None:
-            for i, value in enumerate(values):
-                target_row = arith.addi(row, index(i))
-                if checked:
-                    with mgpu.when(below(target_row, gmem.shape[1])):
-                        memref.store(value, target, [matrix, target_row, col])
-                else:
-                    memref.store(value, target, [matrix, target_row, col])
-
-        with mgpu.when(arith.andi(below(col, gmem.shape[2]), below(row, gmem.shape[1]))):
-            store_rows(checked=gmem.shape[1] % share != 0)
+        start, pitch = _address(target, matrix, row, col), gmem.shape[2] * itemsize
+        inside = arith.andi(below(col, gmem.shape[2]), below(row, gmem.shape[1]))
+        for i, value in enumerate(values):
+            if i and i == gmem.shape[1] % share:  # the one place where a thread's rows can end
+                inside = arith.andi(inside, below(arith.addi(row, index(i)), gmem.shape[1]))
+            store_global(value, start, i * pitch, inside)
 
     store(smem, gmem, matrix, row, col)
 
 
 def store_transposed(values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array) -> None:
     """`gmem[matrix, row:, col:] = values.T` from wgmma's layout, where eight lanes fill a sector of f32."""
-    rows = values.shape[1]
+    cols, rows = values.shape
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR, SCALAR))
     def store(_: Any, values: Any, target: Any, *position: Any) -> None:
         matrix, row, col = (index(x.registers.item()) for x in position)
+        last = arith.addi(row, index(rows - 1)), arith.addi(col, index(cols - 1))
         quad, pair = thread_position(4)
         # Each warp has 16 rows of the values, and a thread has two of them, 8 apart.
         col = arith.addi(col, arith.addi(quad, arith.andi(quad, index(24))))
         row = arith.addi(row, arith.muli(pair, index(2)))
-
-        last = arith.addi(row, index(rows - 7)), arith.addi(col, index(8))
+        start = _address(target, matrix, row, col)
 
         @unchecked_if(arith.andi(*map(below, last, gmem.shape[1:])))
         def store_all(checked: bool) -> None:
             for (eighth, half), register in np.ndenumerate(values.registers.reshape(-1, 2)):
                 for i in range(2):
-                    where = arith.addi(row, index(8 * eighth + i)), arith.addi(col, index(8 * half))
-                    inside = arith.andi(*map(below, where, gmem.shape[1:]))
-                    with mgpu.when(inside) if checked else contextlib.nullcontext():
+                    down, across = 8 * eighth + i, 8 * half
+                    where = arith.addi(row, index(down)), arith.addi(col, index(across))
+                    if checked:
+                        offset = (down * gmem.shape[2] + across) * gmem.dtype.itemsize
+                        inside = arith.andi(*map(below, where, gmem.shape[1:]))
+                        store_global(element(register, i), start, offset, inside)
+                    else:
                         memref.store(element(register, i), target, [matrix, *where])
 
     store(values, gmem, matrix, row, col)
@@ -133,7 +133,9 @@ def scatter(
     def store(_: Any, target: Any, offsets: Any, values: Any) -> None:
         for offset, value in zip(offsets.registers.flat, values.registers.flat, strict=True):
             start = index(element(offset, 0))
-            with mgpu.when(below(start, ref.shape[0])) if skips else contextlib.nullcontext():
+            if skips:
+                store_global(value, _address(target, start), 0, below(start, ref.shape[0]))
+            else:
                 vector.store(value, target, [start], alignment=_bytes(value.type))
 
     store(ref, offsets, values)
@@ -145,6 +147,15 @@ def fill(smem: Ref, offsets: jax.Array, values: jax.Array, layout: Any, *, inter
         smem[...] = smem[...].at[offsets].set(values)
     else:
         scatter(smem, offsets, values, layout, interpret=False, skips=False)
+
+
+def _address(gmem: Any, *position: Any) -> Any:
+    """Of an element, which need not be in bounds."""
+    strides, _ = gmem.type.get_strides_and_offset()
+    address, itemsize = address_of(gmem), mgpu.bytewidth(gmem.type.element_type)
+    for i, stride in zip(position, strides, strict=True):
+        address = arith.addi(address, arith.index_cast(address.type, arith.muli(i, index(stride * itemsize))))
+    return address
 
 
 def _bytes(register: Any) -> int:
