@@ -1,6 +1,6 @@
 import sys
 
-from jaxgemm._cli.main import main
+from jaxgemm._tools.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

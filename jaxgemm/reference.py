@@ -7,8 +7,11 @@ import jax.numpy as _jnp
 from jax.typing import ArrayLike as _ArrayLike
 from jax.typing import DTypeLike as _DTypeLike
 
-from jaxgemm import _activation, _checks, _epilogue, _problem
-from jaxgemm._opencl import config as _config
+from jaxgemm._api import activation as _activation
+from jaxgemm._core import affine as _epilogue
+from jaxgemm._core import checks as _checks
+from jaxgemm._core import opencl_config as _config
+from jaxgemm._core import problem as _problem
 
 __all__ = [
     "gemm",

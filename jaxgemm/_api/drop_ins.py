@@ -12,15 +12,16 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm import _checks, _plan
-from jaxgemm._api.coverage import beyond_kernels
 from jaxgemm._api.multiply import Labelled, multiply
 from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._api.products import factor, label_matrices
-from jaxgemm._errors import UnsupportedError
-from jaxgemm._plan import Request
-from jaxgemm._primitive import sharding
-from jaxgemm._primitive.labels import Labels, without
+from jaxgemm._core import checks
+from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._planning import planner
+from jaxgemm._planning.coverage import beyond_kernels
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives import sharding
+from jaxgemm._primitives.labels import Labels, without
 
 _JAX_HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
 
@@ -38,12 +39,12 @@ def matmul(
     """As `jnp.matmul`. With `backend=None`, what the kernels do not cover (integers, complex) goes to XLA."""
     request = Request.parse(backend)
     a, b = factor("a", a, 1), factor("b", b, 1)
-    _checks.product_shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
+    checks.product_shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
-    out_dtype = _checks.result_type(a, b) if preferred_element_type is None else preferred_element_type
+    out_dtype = checks.result_type(a, b) if preferred_element_type is None else preferred_element_type
     weak_type = preferred_element_type is None and all(getattr(x, "weak_type", False) for x in (a, b))
     return _product(
-        jnp.matmul, a, b, label_matrices(a, b), _checks.canonical(out_dtype), weak_type, options, request
+        jnp.matmul, a, b, label_matrices(a, b), checks.canonical(out_dtype), weak_type, options, request
     )
 
 
@@ -64,7 +65,7 @@ def dot_general(
     numbers = tuple(
         tuple(tuple(np.atleast_1d(axes).astype(int).tolist()) for axes in pair) for pair in dimension_numbers
     )
-    preferred = None if preferred_element_type is None else _checks.canonical(preferred_element_type)
+    preferred = None if preferred_element_type is None else checks.canonical(preferred_element_type)
     result = _dot_result(
         *((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in (lhs, rhs)), numbers, preferred
     )
@@ -115,11 +116,11 @@ def _product(
     request: Request,
 ) -> jax.Array:
     if why := beyond_kernels(a, b, out_dtype, options):
-        _plan.plan_without_kernel(why, request)
+        planner.plan_without_kernel(why, request)
         return on_xla(unpacked(a), unpacked(b), **options)
     wanted = options["out_sharding"]
     if isinstance(wanted, PartitionSpec):
         wanted = NamedSharding(jax.sharding.get_abstract_mesh(), wanted)
-    types = _checks.gemm_types(a, b, None, out_dtype)
+    types = checks.gemm_types(a, b, None, out_dtype)
     result = multiply(*labelled, types, options["precision"], request, weak_type=weak_type, wanted=wanted)
     return result if wanted is None else sharding.reshard(result, wanted)

@@ -3,26 +3,26 @@
 import jax
 from jax.typing import ArrayLike
 
-from jaxgemm import _checks
-from jaxgemm._layout import Layout
-from jaxgemm._plan import Request
-from jaxgemm._primitive.add import add
-from jaxgemm._primitive.labels import Packing
-from jaxgemm._primitive.rearrange import rearrange
-from jaxgemm._problem import accumulator_type
+from jaxgemm._core import checks
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.problem import accumulator_type
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives.add import add
+from jaxgemm._primitives.labels import Packing
+from jaxgemm._primitives.rearrange import rearrange
 
 
 def matrix_add(a: ArrayLike, b: ArrayLike, *, beta: ArrayLike = 1.0, backend: str | None = None) -> jax.Array:
     """`a + beta * b` for floats of equal shape, rounded once. With beta = 0, b cannot reach the result."""
     request = Request.parse(backend)
-    a, b = _checks.summands(a, b)
-    return add(a, b, _checks.scalar("beta", beta, accumulator_type(a.dtype)), request)
+    a, b = checks.summands(a, b)
+    return add(a, b, checks.scalar("beta", beta, accumulator_type(a.dtype)), request)
 
 
 def transpose(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
     """Swaps the last two axes, moving elements bit for bit."""
     request = Request.parse(backend)
-    return rearrange(_checks.array("x", x, 2), None, True, request)
+    return rearrange(checks.array("x", x, 2), None, True, request)
 
 
 def transpose_1xw(x: ArrayLike, w: int | None = None, *, backend: str | None = None) -> jax.Array:
@@ -31,8 +31,8 @@ def transpose_1xw(x: ArrayLike, w: int | None = None, *, backend: str | None = N
     `out[j // w, i * w + j % w] = x[i, j]`, padded with zeros.
     """
     request = Request.parse(backend)
-    x = _checks.array("x", x, 2)
-    return _pack(x, _checks.layout_1xw(w, x.dtype), True, request)
+    x = checks.array("x", x, 2)
+    return _pack(x, checks.layout_1xw(w, x.dtype), True, request)
 
 
 def interleave_4x4(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
@@ -41,7 +41,7 @@ def interleave_4x4(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
     `out[i // 4, 4 * j + i % 4] = x[i, j]`, padded with zeros.
     """
     request = Request.parse(backend)
-    return _pack(_checks.array("x", x, 2), _checks.LAYOUT_4X4, False, request)
+    return _pack(checks.array("x", x, 2), checks.LAYOUT_4X4, False, request)
 
 
 def reshape_lhs(
@@ -60,7 +60,7 @@ def reshape_lhs(
     """
     request = Request.parse(backend)
     return _pack(
-        _checks.array("a", a, 2), _checks.lhs_layout(m0, k0, v0, transpose, interleave), False, request
+        checks.array("a", a, 2), checks.lhs_layout(m0, k0, v0, transpose, interleave), False, request
     )
 
 
@@ -79,9 +79,7 @@ def reshape_rhs(
     `transpose` stores each block by columns; `interleave` makes the h0 blocks take turns.
     """
     request = Request.parse(backend)
-    return _pack(
-        _checks.array("b", b, 2), _checks.rhs_layout(n0, k0, h0, transpose, interleave), True, request
-    )
+    return _pack(checks.array("b", b, 2), checks.rhs_layout(n0, k0, h0, transpose, interleave), True, request)
 
 
 def _pack(x: jax.Array, layout: Layout, k_first: bool, request: Request) -> jax.Array:

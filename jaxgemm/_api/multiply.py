@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm import _activation, _checks
-from jaxgemm._api.coverage import kernel_precision
+from jaxgemm._api import activation as _activation
 from jaxgemm._api.packed import Packed, sealed
-from jaxgemm._origin import Origin
-from jaxgemm._plan import Request
-from jaxgemm._primitive import operation
-from jaxgemm._primitive.gemm import gemm_p
-from jaxgemm._primitive.labels import Labels, Packing
-from jaxgemm._primitive.product import Axes, Gemm
-from jaxgemm._problem import FLOAT_TYPES
+from jaxgemm._core import checks
+from jaxgemm._core.origin import Origin
+from jaxgemm._core.problem import FLOAT_TYPES
+from jaxgemm._planning.coverage import kernel_precision
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives import operation
+from jaxgemm._primitives.gemm import gemm_p
+from jaxgemm._primitives.labels import Labels, Packing
+from jaxgemm._primitives.product import Axes, Gemm
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def multiply(
     a: Labelled,
     b: Labelled,
     out: Labels,
-    types: _checks.Types,
+    types: checks.Types,
     precision: Any,
     request: Request,
     *,
@@ -68,16 +69,16 @@ def multiply(
     wanted: Any = None,
 ) -> jax.Array:
     """`wanted` is the sharding that the caller will give the result."""
-    alpha, beta = _checks.scalar("alpha", alpha, types.acc), _checks.scalar("beta", beta, types.acc)
-    if _checks.is_statically(beta, 0):
+    alpha, beta = checks.scalar("alpha", alpha, types.acc), checks.scalar("beta", beta, types.acc)
+    if checks.is_statically(beta, 0):
         c = None
     if c and (c.data.dtype not in FLOAT_TYPES or c.data.dtype.itemsize > types.acc.itemsize):
         c = replace(c, data=c.data.astype(types.acc))
     given = [
         *(replace(x, data=_converted(x.data, types.operands)) for x in (a, b)),
         c,
-        None if _checks.is_statically(alpha, 1) else Labelled(alpha, ()),
-        None if c is None or _checks.is_statically(beta, 1) else Labelled(beta, ()),
+        None if checks.is_statically(alpha, 1) else Labelled(alpha, ()),
+        None if c is None or checks.is_statically(beta, 1) else Labelled(beta, ()),
     ]
     # The cotangent of a wider result may not fit f16's range. It always fits bf16's.
     outgrows = types.operands == np.float16 and types.out != np.float16

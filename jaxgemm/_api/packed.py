@@ -9,14 +9,15 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxgemm import _checks, _plan
-from jaxgemm._backend import Config
-from jaxgemm._errors import UnsupportedError
-from jaxgemm._plan import Request
-from jaxgemm._primitive.labels import Packing
-from jaxgemm._primitive.rearrange import rearrange
-from jaxgemm._problem import Product, Shape
-from jaxgemm._target import find_target
+from jaxgemm._core import checks
+from jaxgemm._core.backend import Config
+from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.problem import Product, Shape
+from jaxgemm._core.target import find_target
+from jaxgemm._planning import planner
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives.labels import Packing
+from jaxgemm._primitives.rearrange import rearrange
 
 _TYPICAL_ROWS = 128  # of the a that weights will meet
 
@@ -91,8 +92,8 @@ def prepack(
     """
     request = Request.parse(backend, config)
     # JAX may share a NumPy array's memory, which its owner is free to change afterwards.
-    b = _checks.array("b", b.copy() if isinstance(b, np.ndarray) else unpacked(b), 2)
-    _checks.float_type("The type of b", b.dtype)
+    b = checks.array("b", b.copy() if isinstance(b, np.ndarray) else unpacked(b), 2)
+    checks.float_type("The type of b", b.dtype)
     k, n = b.shape[-2:][:: -1 if transpose else 1]
     if b.size == 0:
         return Packed(b, None, bool(transpose))
@@ -115,6 +116,6 @@ def prepack(
 def _reader(problem: Product, request: Request) -> Any:
     """The OpenCL backend, if that is where products with these weights go. The others read plain arrays."""
     target = find_target()
-    name = request.backend or _plan.plan(problem, request, target).backend
-    backend = _plan.open_backend(name, target)
+    name = request.backend or planner.plan(problem, request, target).backend
+    backend = planner.open_backend(name, target)
     return backend if name == "opencl" else None

@@ -5,15 +5,17 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgemm import _checks, _plan, reference
-from jaxgemm._activation import ActivationLike
-from jaxgemm._api.coverage import beyond_kernels
+from jaxgemm import reference
+from jaxgemm._api.activation import ActivationLike
 from jaxgemm._api.multiply import Labelled, broadcasting, multiply
 from jaxgemm._api.packed import Packed, unpacked
-from jaxgemm._backend import Config
-from jaxgemm._opencl.config import OpenCLConfig, lhs_layout, rhs_layout
-from jaxgemm._plan import Request
-from jaxgemm._primitive.labels import Labels, Packing
+from jaxgemm._core import checks
+from jaxgemm._core.backend import Config
+from jaxgemm._core.opencl_config import OpenCLConfig, lhs_layout, rhs_layout
+from jaxgemm._planning import planner
+from jaxgemm._planning.coverage import beyond_kernels
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives.labels import Labels, Packing
 
 
 def gemm(
@@ -93,13 +95,13 @@ def gemm_reshaped(
     """
     if not isinstance(config, OpenCLConfig):
         raise TypeError(f"config must be the OpenCLConfig that describes the layouts, not {config!r}.")
-    if backend is None and _plan.is_present("opencl"):
+    if backend is None and planner.is_present("opencl"):
         backend = "opencl"
     request = Request.parse(backend, config if backend == "opencl" else None)
-    m, n, k = (_checks.integer(name, size, 0) for name, size in (("m", m), ("n", n), ("k", k)))
+    m, n, k = (checks.integer(name, size, 0) for name, size in (("m", m), ("n", n), ("k", k)))
     a_layout, b_layout = lhs_layout(config), rhs_layout(config)
-    lhs = _checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
-    rhs = _checks.reshaped_operand("rhs", rhs, b_layout, n, k, k_first=True)
+    lhs = checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
+    rhs = checks.reshaped_operand("rhs", rhs, b_layout, n, k, k_first=True)
     return _gemm(
         Packed(lhs, Packing(a_layout, m, k) if a_layout else None, True),
         Packed(rhs, Packing(b_layout, n, k) if b_layout else None, False),
@@ -114,7 +116,7 @@ def gemm_reshaped(
 
 
 def factor(name: str, x: Any, min_rank: int) -> jax.Array | Packed:
-    return x if isinstance(x, Packed) else _checks.array(name, x, min_rank)
+    return x if isinstance(x, Packed) else checks.array(name, x, min_rank)
 
 
 def label_matrices(
@@ -152,14 +154,14 @@ def _gemm(
     out_dtype: DTypeLike | None,
     **epilogue: Any,
 ) -> jax.Array:
-    shape = _checks.product_shape(a.shape, b.shape, transpose_a, transpose_b)
-    types = _checks.gemm_types(a, b, acc_dtype, out_dtype)
+    shape = checks.product_shape(a.shape, b.shape, transpose_a, transpose_b)
+    types = checks.gemm_types(a, b, acc_dtype, out_dtype)
     if why := beyond_kernels(a, b, types.out, {"precision": precision}):
-        _plan.plan_without_kernel(why, request)
+        planner.plan_without_kernel(why, request)
         flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "precision": precision}
         return reference.gemm(
             unpacked(a), unpacked(b), c, acc_dtype=acc_dtype, out_dtype=out_dtype, **flags, **epilogue
         )
     lhs, rhs, out = label_matrices(a, b, transpose_a, transpose_b)
-    addend = None if c is None else broadcasting(_checks.addend(c, shape), out)
+    addend = None if c is None else broadcasting(checks.addend(c, shape), out)
     return multiply(lhs, rhs, out, types, precision, request, c=addend, **epilogue)

@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxgemm
 from jaxgemm import activations
-from jaxgemm._activation import NAMES
+from jaxgemm._api.activation import NAMES
 
 # Each of Arm's activations beside its formula.
 ARM = [

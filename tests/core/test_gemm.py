@@ -132,7 +132,7 @@ def test_new_scalars_and_eager_calls_compile_nothing(kernels, caplog):
 
 
 def test_interpreter_tiles_overlap_at_ragged_edges():
-    from jaxgemm._pallas.interpreter import InterpreterConfig
+    from jaxgemm._backends.interpreter import InterpreterConfig
 
     a, b, c = normal((2, 21, 13), (33, 21), (13, 1))
     with jax.default_device(jax.devices("cpu")[0]):

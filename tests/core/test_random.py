@@ -12,11 +12,11 @@ from hypothesis import seed as seeded
 from hypothesis import strategies as st
 
 import jaxgemm
-from jaxgemm import _plan
 from jaxgemm._api.packed import unpacked
-from jaxgemm._layout import Layout
-from jaxgemm._pallas.interpreter import InterpreterConfig
-from jaxgemm._primitive.labels import Packing
+from jaxgemm._backends.interpreter import InterpreterConfig
+from jaxgemm._core.layout import Layout
+from jaxgemm._planning import planner
+from jaxgemm._primitives.labels import Packing
 
 # Each activation with its float64 form and the most that it can magnify an error.
 ACTIVATIONS = {
@@ -58,7 +58,7 @@ def draw_config(draw, backend, call, args):
     (plan,) = jaxgemm.explain(call, *args)
     if plan._problem is None:
         return None
-    candidates = itertools.islice(_plan.open_backend(backend).candidates(plan._problem), 40)
+    candidates = itertools.islice(planner.open_backend(backend).candidates(plan._problem), 40)
     choices = [None, *candidates]
     if isinstance(plan.config, InterpreterConfig):
         choices += [InterpreterConfig(*(draw(st.integers(1, 70)) for _ in range(3)))] * len(choices)

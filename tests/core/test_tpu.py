@@ -13,11 +13,11 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxgemm
 from jaxgemm import UnsupportedError
-from jaxgemm._activation import NAMES
-from jaxgemm._layout import Layout
-from jaxgemm._pallas.tpu.backend import TpuBackend
-from jaxgemm._pallas.tpu.config import TpuConfig
-from jaxgemm._problem import Addition, Operands, Rearrangement
+from jaxgemm._api.activation import NAMES
+from jaxgemm._backends.tpu.backend import TpuBackend
+from jaxgemm._backends.tpu.config import TpuConfig
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.problem import Addition, Operands, Rearrangement
 
 INTERPRETED = TpuBackend("TPU v5 lite", interpret=True)
 

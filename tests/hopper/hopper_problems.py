@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgemm._flatten import flatten
-from jaxgemm._pallas.hopper.backend import HopperBackend
-from jaxgemm._problem import Operands, Product
+from jaxgemm._backends.hopper.backend import HopperBackend
+from jaxgemm._core.problem import Operands, Product
+from jaxgemm._fusion.translate import flatten
 
 DEVICE = jax.devices()[0]
 ON_HOPPER = getattr(DEVICE, "compute_capability", None) == "9.0"

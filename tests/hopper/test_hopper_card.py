@@ -20,10 +20,10 @@ from hopper_problems import (
 )
 
 import jaxgemm
-from jaxgemm._pallas.hopper.config import HopperConfig
-from jaxgemm._pallas.hopper.geometry import Geometry
-from jaxgemm._pallas.hopper.heuristics import ranked_configs
-from jaxgemm._problem import Operands
+from jaxgemm._backends.hopper.choice.heuristics import ranked_configs
+from jaxgemm._backends.hopper.config import HopperConfig
+from jaxgemm._backends.hopper.geometry import Geometry
+from jaxgemm._core.problem import Operands
 
 pytestmark = needs_hopper
 

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxgemm import UnsupportedError
-from jaxgemm._pallas.elementary import EMULATED
-from jaxgemm._pallas.hopper.arithmetic import Arithmetic
-from jaxgemm._pallas.hopper.backend import HopperBackend
-from jaxgemm._pallas.hopper.config import HopperConfig
-from jaxgemm._pallas.hopper.exact import PLANE_PAIRS, Order, Range, balancing_scales
-from jaxgemm._pallas.hopper.geometry import Geometry
-from jaxgemm._pallas.hopper.heuristics import ranked_configs
-from jaxgemm._problem import Addition
+from jaxgemm._backends.elementary import EMULATED
+from jaxgemm._backends.hopper.backend import HopperBackend
+from jaxgemm._backends.hopper.choice.heuristics import ranked_configs
+from jaxgemm._backends.hopper.config import HopperConfig
+from jaxgemm._backends.hopper.geometry import Geometry
+from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
+from jaxgemm._backends.hopper.kernels.exact import PLANE_PAIRS, Order, Range, balancing_scales
+from jaxgemm._core.problem import Addition
 
 H100 = HopperBackend("NVIDIA H100", 132)
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 70_000))

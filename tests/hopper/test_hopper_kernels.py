@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from hopper_problems import assert_right, hopper, needs_kernels, product, random_operands, run
 
-from jaxgemm._layout import Layout
-from jaxgemm._pallas.hopper.config import HopperConfig
-from jaxgemm._problem import Addition, Operands, Rearrangement
+from jaxgemm._backends.hopper.config import HopperConfig
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.problem import Addition, Operands, Rearrangement
 
 pytestmark = needs_kernels
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxgemm
-from jaxgemm._program import OPERATIONS
+from jaxgemm._core.program import OPERATIONS
 
 
 def lowered(function, *shapes, dtype=jnp.bfloat16, kind="NVIDIA H100 80GB HBM3"):

@@ -8,8 +8,8 @@ import jax
 import pytest
 from opencl_harness import disguised
 
-from jaxgemm._opencl import memory
-from jaxgemm._opencl import runtime as runtimes
+from jaxgemm._backends.opencl.runtime import memory
+from jaxgemm._backends.opencl.runtime import runtime as runtimes
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm import OpenCLConfig
-from jaxgemm._opencl.backend import OpenCLBackend
-from jaxgemm._opencl.memory import Transfer
-from jaxgemm._opencl.runtime import Runtime
-from jaxgemm._opencl.schedule import schedule_product, sum_type
-from jaxgemm._problem import Product
+from jaxgemm._backends.opencl.backend import OpenCLBackend
+from jaxgemm._backends.opencl.codegen.gemm import schedule_product, sum_type
+from jaxgemm._backends.opencl.runtime.memory import Transfer
+from jaxgemm._backends.opencl.runtime.runtime import Runtime
+from jaxgemm._core.problem import Product
 
 F16, BF16, F32, F64 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))
 

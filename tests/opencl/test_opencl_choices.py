@@ -10,16 +10,16 @@ import pytest
 from opencl_harness import BF16, F16, F32, F64, config, product
 
 from jaxgemm import OpenCLConfig, UnsupportedError
-from jaxgemm._layout import Layout
-from jaxgemm._opencl.activation import _EXPRESSIONS, activation_body
-from jaxgemm._opencl.defaults import default_config, weight_layout, worth_the_trip
-from jaxgemm._opencl.description import Description, describe_named
-from jaxgemm._opencl.job import fit_group, split_launch
-from jaxgemm._opencl.rules import check_config, check_problem, fits
-from jaxgemm._opencl.schedule import schedule_product
-from jaxgemm._opencl.search import candidates, selftest_configs, within_arm_limits
-from jaxgemm._opencl.source import kernel_source
-from jaxgemm._program import OPERATIONS, Program, Step
+from jaxgemm._backends.opencl.choice.defaults import default_config, weight_layout, worth_the_trip
+from jaxgemm._backends.opencl.choice.rules import check_config, check_problem, fits
+from jaxgemm._backends.opencl.choice.search import candidates, selftest_configs, within_arm_limits
+from jaxgemm._backends.opencl.choice.source import kernel_source
+from jaxgemm._backends.opencl.codegen.epilogue import _EXPRESSIONS, activation_body
+from jaxgemm._backends.opencl.codegen.gemm import schedule_product
+from jaxgemm._backends.opencl.codegen.job import fit_group, split_launch
+from jaxgemm._backends.opencl.description import Description, describe_named
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.program import OPERATIONS, Program, Step
 
 G610, G52, T860, PANFROST = map(describe_named, ("Mali-LODX r0p0", "G52", "t860", "Mali-G610 (Panfrost)"))
 AVX2 = Description(

@@ -11,8 +11,9 @@ import pytest
 from opencl_harness import F32, check_product, config, disguised, output_of, product, start_python
 
 import jaxgemm
-from jaxgemm._opencl import diagnose, discovery, kernels, pocl, programs
-from jaxgemm._opencl import runtime as runtimes
+from jaxgemm._backends.opencl.codegen import assembly as kernels
+from jaxgemm._backends.opencl.runtime import diagnose, discovery, pocl, programs
+from jaxgemm._backends.opencl.runtime import runtime as runtimes
 
 X = np.arange(64, dtype=F32).reshape(8, 8)
 LARGE = np.ones((512, 512), F32)  # enough for backend=None to want a Mali
@@ -79,7 +80,8 @@ def test_the_pocl_wheel_builds_for_a_cpu_that_its_llvm_does_not_know(runtime, tm
         pytest.skip("the device is not that of PoCL's wheel, which needs an x86-64 CPU")
     code = """
         import ctypes
-        from jaxgemm._opencl import discovery, pocl
+        from jaxgemm._backends.opencl.runtime import discovery
+        from jaxgemm._backends.opencl.runtime import pocl
         field = discovery.select_device().int_ptr + pocl._LLVM_CPU_OFFSET
         print(ctypes.c_char_p.from_address(field - 8).value)  # the member before it in PoCL's struct
         unknown = ctypes.create_string_buffer(b"generic")
@@ -219,7 +221,7 @@ def test_four_processes_share_a_cache_and_a_fifth_builds_nothing(opencl, tmp_pat
     for process in [start_python("multiply()", **folders) for _ in range(4)]:
         output_of(process)
     assert [path.suffix for path in (tmp_path / "ours/programs").iterdir()] == [".bin"]
-    code = "from jaxgemm._opencl.programs import Programs; del Programs._compile; multiply()"
+    code = "from jaxgemm._backends.opencl.runtime.programs import Programs; del Programs._compile; multiply()"
     output_of(start_python(code, **folders | {"POCL_CACHE_DIR": tmp_path / "empty"}))
 
 

@@ -9,15 +9,16 @@ import pytest
 from opencl_harness import BF16, F16, F32, F64, check_product, config, disguised, product
 
 from jaxgemm import OpenCLConfig, UnsupportedError
-from jaxgemm._layout import Layout
-from jaxgemm._opencl import job, kernels
-from jaxgemm._opencl.config import FAMILIES, lhs_layout, rhs_layout
-from jaxgemm._opencl.defaults import weight_layout
-from jaxgemm._opencl.rules import fits
-from jaxgemm._opencl.schedule import schedule_addition, schedule_product
-from jaxgemm._opencl.schedule_moves import schedule_rearrangement
-from jaxgemm._problem import Addition, Rearrangement
-from jaxgemm._program import Program, Step
+from jaxgemm._backends.opencl.choice.defaults import weight_layout
+from jaxgemm._backends.opencl.choice.rules import fits
+from jaxgemm._backends.opencl.codegen import assembly as kernels
+from jaxgemm._backends.opencl.codegen import job
+from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
+from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.opencl_config import FAMILIES, lhs_layout, rhs_layout
+from jaxgemm._core.problem import Addition, Rearrangement
+from jaxgemm._core.program import Program, Step
 
 RELU = Program((Step("input"), Step("constant", literal="0x0p0"), Step("max", (0, 1))))
 BIAS = {"c_shape": (1, 22), "c_dtype": F32, "alpha_batch": (), "beta_batch": ()}

@@ -10,11 +10,11 @@ import pytest
 from opencl_harness import F32, check_product, config, disguised, product
 
 import jaxgemm
-from jaxgemm._opencl import memory
-from jaxgemm._opencl.backend import OpenCLBackend
-from jaxgemm._opencl.memory import Staging, Transfer
-from jaxgemm._opencl.schedule import schedule_product
-from jaxgemm._problem import Operands
+from jaxgemm._backends.opencl.backend import OpenCLBackend
+from jaxgemm._backends.opencl.codegen.gemm import schedule_product
+from jaxgemm._backends.opencl.runtime import memory
+from jaxgemm._backends.opencl.runtime.memory import Staging, Transfer
+from jaxgemm._core.problem import Operands
 
 A = np.arange(32, dtype=F32).reshape(4, 8)
 W = np.arange(128, dtype=F32).reshape(8, 16)

@@ -1,4 +1,4 @@
-"""What users stored with commit 4e8b2c3 opens whole. The fixtures are that commit's own output: never edit them."""
+"""What users stored with commit 4e8b2c3 opens whole. The fixtures are its own output: never edit them."""
 
 import contextlib
 import json
@@ -15,7 +15,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxgemm
-from jaxgemm import OpenCLConfig, _plan, _records
+from jaxgemm import OpenCLConfig
+from jaxgemm._planning import planner, records
 
 HERE = Path(__file__).parent
 HOPPER = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
@@ -82,12 +83,12 @@ CALLS = [
 def tuning_1(opencl, tmp_path, monkeypatch):
     """The stored records, as if this JAX and this OpenCL device had made them."""
     text = (HERE / "tuning_1.json").read_text().replace("0.11.2", jax.__version__)
-    text = re.sub(r'"pthread-.*"', lambda _: json.dumps(_plan.open_backend("opencl").device), text)
+    text = re.sub(r'"pthread-.*"', lambda _: json.dumps(planner.open_backend("opencl").device), text)
     (tmp_path / "tuning.json").write_text(text)
-    monkeypatch.setattr(_records, "cache_folder", lambda: tmp_path)
-    _records.forget()
+    monkeypatch.setattr(records, "cache_folder", lambda: tmp_path)
+    records.forget()
     yield json.loads(text)["records"]
-    _records.forget()
+    records.forget()
 
 
 @pytest.mark.parametrize("index", range(len(CALLS)))

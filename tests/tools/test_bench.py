@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxgemm import _accuracy, _timing
-from jaxgemm._bench import cases, libraries, report, runner, suites
-from jaxgemm._bench.shapes import SHAPE_SETS, Shape
+from jaxgemm._tools import accuracy, timing
+from jaxgemm._tools.bench import cases, libraries, report, runner, suites
+from jaxgemm._tools.bench.shapes import SHAPE_SETS, Shape
 
 SMALL = Shape(150, 33, 21)
 
@@ -72,7 +72,7 @@ def test_a_case_beyond_memory_is_refused_before_anything_is_allocated():
 def test_opencl_kernels_report_their_own_time(opencl):
     peers = {"jaxgemm": libraries.opencl_kernels}
     case = cases.product("", SMALL, "float32", backend="opencl", libraries=peers)
-    (result,) = run(dataclasses.replace(case, xla=None, timer=_timing.reported_time), rounds=1)
+    (result,) = run(dataclasses.replace(case, xla=None, timer=timing.reported_time), rounds=1)
     assert failures([result]) == {}
     assert result.ours.seconds > 0
 
@@ -88,7 +88,7 @@ def test_geometric_means():
 def test_rivals_take_turns_in_rotating_order():
     order = []
     calls = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
-    assert _timing.race(calls, lambda call: [call()], rounds=3) == {"a": 4, "b": 3}
+    assert timing.race(calls, lambda call: [call()], rounds=3) == {"a": 4, "b": 3}
     assert "".join(order) == "abbaab"
 
 
@@ -96,8 +96,8 @@ def test_rivals_take_turns_in_rotating_order():
 def test_a_turn_waits_for_spinning_threads_but_not_for_ever(monkeypatch, busy_glances, glances):
     slept = []
     clock = types.SimpleNamespace(sleep=slept.append, process_time=lambda: sum(slept[:busy_glances]))
-    monkeypatch.setattr(_timing, "time", clock)
-    _timing.wait_for_quiet()
+    monkeypatch.setattr(timing, "time", clock)
+    timing.wait_for_quiet()
     assert len(slept) == glances
 
 
@@ -107,7 +107,7 @@ def test_the_profiler_sums_the_kernels_of_each_untraced_call(monkeypatch):
     launches = []
     cupti = types.SimpleNamespace(_cupti_init=launches.clear, _cupti_get_timings=lambda finalize: launches)
     monkeypatch.setattr(profiler, "mosaic_gpu_lib", types.SimpleNamespace(_mosaic_gpu_ext=cupti))
-    assert _timing.cuda_kernel_time(lambda: launches.extend([("pad", 1.0), ("gemm", 3.0)])) == [0.004] * 5
+    assert timing.cuda_kernel_time(lambda: launches.extend([("pad", 1.0), ("gemm", 3.0)])) == [0.004] * 5
 
 
 def test_suites_hold_what_they_promise(opencl):
@@ -123,4 +123,4 @@ def test_suites_hold_what_they_promise(opencl):
 
 
 def test_samples_include_both_edges():
-    assert {0, 4094} <= set(_accuracy.sample(4095))
+    assert {0, 4094} <= set(accuracy.sample(4095))

@@ -4,8 +4,8 @@ import jax
 import pyopencl as cl
 import pytest
 
-from jaxgemm._cli.main import main
-from jaxgemm._opencl.backend import OpenCLBackend, open_runtime
+from jaxgemm._backends.opencl.backend import OpenCLBackend, open_runtime
+from jaxgemm._tools.cli.main import main
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxgemm._cli.main import make_parser
+from jaxgemm._tools.cli.main import make_parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

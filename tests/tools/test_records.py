@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm import OpenCLConfig, _plan, _records
-from jaxgemm._bench.shapes import Shape
+from jaxgemm import OpenCLConfig
+from jaxgemm._planning import planner
+from jaxgemm._planning import records as _records
+from jaxgemm._tools.bench.shapes import Shape
 
 TUNED = OpenCLConfig("reshaped_rhs", m0=3, n0=8, k0=2, h0=2, rhs_interleave=True, local_size=(2, 4))
 
@@ -18,7 +20,7 @@ def version_1(opencl):
     """The stored file, as if it had been written on this machine."""
     text = Path(__file__).with_name("tuning_version_1.json").read_text()
     for placeholder, backend in ('"JAX_DEVICE"', "xla"), ('"DEVICE"', "opencl"):
-        text = text.replace(placeholder, json.dumps(_plan.open_backend(backend).device))
+        text = text.replace(placeholder, json.dumps(planner.open_backend(backend).device))
     return text
 
 
@@ -38,9 +40,9 @@ def is_tuned(plan):
 
 
 def record(m, backend="xla", config=None, winner=False):
-    problem, device = Shape(m, 8, 8).as_product("float32"), _plan.open_backend("xla").device
+    problem, device = Shape(m, 8, 8).as_product("float32"), planner.open_backend("xla").device
     times = {"seconds": 1e-5, "default_seconds": 2e-5, "fastest_on": device if winner else None}
-    return _records.make_record(problem, _plan.open_backend(backend), config, **times)
+    return _records.make_record(problem, planner.open_backend(backend), config, **times)
 
 
 def test_a_version_1_file_is_used(records, version_1):
@@ -170,7 +172,7 @@ def test_a_recorded_config_computes_the_product(records, version_1):
 def test_processes_that_write_at_once_lose_nothing(tmp_path, python):
     script = """
 import sys
-from jaxgemm import _records
+from jaxgemm._planning import records as _records
 for m in range(40):
     fields = {"backend": "xla", "kernel": "reference", "config": None, "fastest_on": None}
     _records.store([{"product": {"m": m}, "device": sys.argv[1]} | fields])

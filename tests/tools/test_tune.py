@@ -10,15 +10,17 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm import OpenCLConfig, _plan, _timing
-from jaxgemm._backend import Choice
-from jaxgemm._bench.shapes import Shape
-from jaxgemm._opencl.backend import OpenCLBackend
-from jaxgemm._tuning import search as search_module
-from jaxgemm._tuning import tune as tune_module
-from jaxgemm._tuning.search import Search
-from jaxgemm._tuning.tune import run_searches, searches_for
-from jaxgemm._tuning.workload import Workload
+from jaxgemm import OpenCLConfig
+from jaxgemm._backends.opencl.backend import OpenCLBackend
+from jaxgemm._core.backend import Choice
+from jaxgemm._planning import planner
+from jaxgemm._tools import timing
+from jaxgemm._tools.bench.shapes import Shape
+from jaxgemm._tools.tuning import search as search_module
+from jaxgemm._tools.tuning import tune as tune_module
+from jaxgemm._tools.tuning.search import Search
+from jaxgemm._tools.tuning.tune import run_searches, searches_for
+from jaxgemm._tools.tuning.workload import Workload
 
 PROBLEM = Shape(16, 16, 16).as_product("float32")
 
@@ -49,7 +51,7 @@ class Scripted:
     def gemm(self, problem, config, operands):
         if config.fault == "build":
             raise RuntimeError("build failed")
-        (result,) = _plan.open_backend("xla").gemm(problem, None, operands)
+        (result,) = planner.open_backend("xla").gemm(problem, None, operands)
         if config.fault == "wrong" or (config.fault == "ragged" and problem.m % 8):
             result = result.at[-1, -1].add(0.1)
         return [result.at[0, 0].set(jnp.nan) if config.fault == "nan" else result]
@@ -72,7 +74,7 @@ def clock(monkeypatch, records):
         return [script.seconds]
 
     monkeypatch.setattr(Workload, "build", build_with_script)
-    monkeypatch.setattr(_timing, "default_timer", lambda through_host: timer)
+    monkeypatch.setattr(timing, "default_timer", lambda through_host: timer)
     monkeypatch.setattr(search_module, "_JOBS", 2)  # otherwise a batch grows with the cores
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     for module in search_module, tune_module:
@@ -140,7 +142,7 @@ def test_ctrl_c_keeps_what_was_found(clock, records):
 def test_rounding_is_not_mistaken_for_a_wrong_result(activation):
     shapes = [jax.ShapeDtypeStruct(shape, "float16") for shape in [(40, 300), (300, 50), (50,)]]
     (plan,) = jaxgemm.explain(jaxgemm.gemm, *shapes, activation=activation, alpha=2.0, backend="xla")
-    result = Workload(plan._problem).build(_plan.open_backend("xla"), None)()
+    result = Workload(plan._problem).build(planner.open_backend("xla"), None)()
     assert result.shape == (40, 50)
 
 
@@ -153,7 +155,7 @@ def test_each_product_with_a_choice_is_searched_once():
 
     (search,) = searches_for(jaxgemm.explain(model, jnp.ones((4, 8)), jnp.ones((8, 8))))
     assert search.contest
-    assert not any(_plan.is_interpreter(backend) for backend in search.defaults)
+    assert not any(planner.is_interpreter(backend) for backend in search.defaults)
 
 
 @pytest.mark.parametrize("budget_s", [-1, float("nan"), float("inf"), "10", None])
@@ -172,9 +174,9 @@ def test_call_tune_call(opencl, records, monkeypatch):
 
     monkeypatch.setattr(OpenCLBackend, "gemm", spy)
     monkeypatch.setattr(OpenCLBackend, "candidates", lambda *_: [config])
-    monkeypatch.setattr(_timing, "wall_time", lambda call, turn_s: [1e-9])
+    monkeypatch.setattr(timing, "wall_time", lambda call, turn_s: [1e-9])
     monkeypatch.setattr(
-        _timing, "race", lambda calls, *_: {c: 1e-6 if c.config == config else 1e-3 for c in calls}
+        timing, "race", lambda calls, *_: {c: 1e-6 if c.config == config else 1e-3 for c in calls}
     )
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((12, 20), np.float32), rng.standard_normal((20, 28), np.float32)
@@ -196,7 +198,7 @@ def test_pallas_packed_weights_and_static_arguments(opencl, records, monkeypatch
         return jaxgemm.gemm(hidden, w, transpose_b=bool(transposed), backend="pallas")
 
     for name in "opencl", "pallas":
-        kind = type(_plan.open_backend(name))
+        kind = type(planner.open_backend(name))
         monkeypatch.setattr(kind, "candidates", lambda *args, offer=kind.candidates: list(offer(*args))[:2])
     w = jnp.ones((128, 128))
     plans = jaxgemm.tune(model, jnp.ones((16, 128)), jaxgemm.prepack(w, backend="opencl"), w, True)

@@ -1,0 +1,355 @@
+"""What a config implies for a product: tile counts, and how registers and shared memory are spent."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm._backends.hopper.config import HopperConfig
+from jaxgemm._backends.hopper.kernels.exact import PLANE_PAIRS, Order
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.problem import Product
+
+WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
+SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
+FLIPPED_COLS = 128  # one for each thread of the producer
+TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
+_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 2048  # for each block: a kilobyte for CUDA, and one for the barriers
+_SHARED_ALIGNMENT = 1024
+_MAX_STAGES = 16
+_CONSUMERS_BY_TILE_M = {64: 1, 128: 2, 192: 3, 256: 2}
+_SPARE_REGISTERS = 32  # what a consumer thread needs beside its sums
+
+
+def aligned_row(size: int, itemsize: int) -> int:
+    """A row length that TMA can step over. An array that must be copied anyway gets whole cache lines."""
+    return size if size * itemsize % TMA_ALIGNMENT == 0 else round_up(size, 128 // itemsize)
+
+
+def _whole_tiles(size: int, tile: int) -> int:
+    """The sides of an array that is copied in tiles must be multiples of the tile's, or shorter than them."""
+    return size if size < tile else round_up(size, tile)
+
+
+class Factor(NamedTuple):
+    """How the kernel wants a or b."""
+
+    shape: tuple[int, int]  # padded
+    turned: bool  # it is the transpose of what the user gave
+
+
+class Chunk(NamedTuple):
+    """64 rows of a consumer's part of the tile, which leave together."""
+
+    row: int
+    col: int
+    cols: int
+
+
+def _swapped(problem: Product) -> Product:
+    """The product whose result is the transpose, on the same arrays: (a @ b).T is b.T @ a.T."""
+    c_shape = problem.c_shape
+    return replace(
+        problem,
+        m=problem.n,
+        n=problem.m,
+        a_batch=problem.b_batch,
+        b_batch=problem.a_batch,
+        transpose_a=not problem.transpose_b,
+        transpose_b=not problem.transpose_a,
+        c_shape=c_shape and (*c_shape[:-2], c_shape[-1], c_shape[-2]),
+    )
+
+
+def is_exact_f32(problem: Product) -> bool:
+    return problem.dtype == np.float32 and problem.precision == jax.lax.Precision.HIGHEST
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """With `config.splits` the kernel writes bare partial sums, whatever the problem's epilogue."""
+
+    posed: Product
+    config: HopperConfig
+
+    # Operands, as the tensor cores see them.
+
+    @cached_property
+    def problem(self) -> Product:
+        """Every m, n, a and b here is this product's. The results and a whole c stay stored as posed."""
+        posed = self.posed
+        # A vector is the same bytes transposed or not, and with k contiguous it needs no padding.
+        problem = replace(
+            posed,
+            transpose_a=posed.transpose_a and posed.m > 1,
+            transpose_b=posed.transpose_b or posed.n == 1,
+        )
+        return _swapped(problem) if self.config.swap else problem
+
+    @property
+    def exact(self) -> bool:
+        return is_exact_f32(self.problem)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16) if self.exact else self.problem.dtype
+
+    @property
+    def a_in_registers(self) -> bool:
+        return self.config.a_in_registers and self.dtype.itemsize == 4 and self.problem.transpose_a
+
+    @property
+    def a_k_minor(self) -> bool:
+        """wgmma transposes only 16-bit types, so it reads f32 from shared memory with k contiguous."""
+        return not self.problem.transpose_a or (self.problem.dtype.itemsize == 4 and not self.a_in_registers)
+
+    @property
+    def b_k_minor(self) -> bool:
+        return self.problem.transpose_b or self.problem.dtype.itemsize == 4 or self.flips_b
+
+    @property
+    def a_strips(self) -> int:
+        """An a with m contiguous is loaded in strips one swizzle wide."""
+        return 1 if self.a_k_minor else self.config.tile_m // self.block_k
+
+    @property
+    def cuts_b(self) -> bool:
+        """A b with n contiguous is cut into strips too, if the tile ends inside one or to spare padding."""
+        problem, tile_n = self.problem, self.config.tile_n
+        if self.b_k_minor or not self.block_k < tile_n <= WGMMA_COLS:
+            return False
+        spares_padding = problem.n % 8 == 0 and self._in_whole_tiles(problem.n) != (problem.k, problem.n)
+        return spares_padding or self.ends_inside_strip
+
+    @property
+    def ends_inside_strip(self) -> bool:
+        return not self.b_k_minor and self.config.tile_n % self.block_k != 0
+
+    @property
+    def b_strips(self) -> int:
+        return ceil_div(self.config.tile_n, self.block_k) if self.cuts_b else 1
+
+    @property
+    def flips_b(self) -> bool:
+        return self.config.flip_b and not self.exact and not self.problem.transpose_b
+
+    @property
+    def block_k(self) -> int:
+        return SWIZZLE // self.dtype.itemsize
+
+    def _in_whole_tiles(self, row: int) -> tuple[int, int]:
+        return _whole_tiles(self.problem.k, 8), _whole_tiles(row, self.block_k)
+
+    @cached_property
+    def factors(self) -> tuple[Factor, Factor]:
+        problem, itemsize = self.problem, self.dtype.itemsize
+
+        def factor(lines: int, copied_lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
+            row = aligned_row(problem.k if k_minor else lines, itemsize)
+            if self.exact and row > self.block_k:  # always a copy
+                row = round_up(row, self.block_k)
+            if k_minor:
+                return Factor((lines, row), turned=not given_k_minor)
+            if copied_lines == self.block_k:  # one swizzle wide, so the copy need not be tiled
+                return Factor((problem.k, row), turned=False)
+            return Factor(self._in_whole_tiles(row), turned=False)
+
+        a = factor(problem.m, self.block_k, self.a_k_minor, not problem.transpose_a)
+        if self.flips_b:
+            return a, Factor((problem.k, problem.n), turned=False)
+        return a, factor(problem.n, self.loaded_cols // self.b_strips, self.b_k_minor, problem.transpose_b)
+
+    # Work.
+
+    @property
+    def tile_n_step(self) -> int:
+        """Unless it is cut, a b with n contiguous comes in whole swizzles."""
+        return self.finest_tile_n_step if self.b_k_minor or self.cuts_b else self.block_k
+
+    @property
+    def finest_tile_n_step(self) -> int:
+        """The width of the narrowest chunk."""
+        return 8 if self.config.swap else 16
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.config.ping_pong else _CONSUMERS_BY_TILE_M[self.config.tile_m]
+
+    @property
+    def consumers_per_tile(self) -> int:
+        return 1 if self.config.ping_pong else self.consumers
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.config.tile_m // self.consumers_per_tile
+
+    @property
+    def producer_registers(self) -> int:
+        return 40 + self.flips_b * self.step_k
+
+    @property
+    def consumer_registers(self) -> int:
+        """All warpgroups share 512 registers for each of their 128 threads, in units of 8."""
+        return min(232, (512 - self.producer_registers) // self.consumers // 8 * 8)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.config.cluster_m * self.config.cluster_n
+
+    @property
+    def tiles_m(self) -> int:
+        """Counted in clusters, as are `tiles_n` and `tiles`."""
+        return ceil_div(self.problem.m, self.config.tile_m * self.config.cluster_m)
+
+    @property
+    def tiles_n(self) -> int:
+        return ceil_div(self.problem.n, self.config.tile_n * self.config.cluster_n)
+
+    @property
+    def tiles(self) -> int:
+        return self.problem.batch_size * self.config.splits * self.tiles_m * self.tiles_n
+
+    @property
+    def residents(self) -> int:
+        """Blocks on one SM. A flip waits for memory, so a second runs beside it where registers allow."""
+        return 2 if self.flips_b and self.consumers == 1 and self.config.depth == 1 else 1
+
+    def wave(self, cores: int) -> int:
+        """The clusters that run at once."""
+        if self.cluster_size > 2:
+            cores = cores * 10 // 11  # a cluster stays in one GPC, which strands 12 of an H100's 132 SMs
+        return max(1, cores * self.residents // self.cluster_size)
+
+    def clusters(self, cores: int) -> int:
+        if self.config.turns:
+            return ceil_div(self.tiles, self.config.turns)
+        return min(self.tiles, self.wave(cores))
+
+    @property
+    def step_k(self) -> int:
+        return self.block_k * self.config.depth
+
+    @property
+    def k_steps(self) -> int:
+        """Per tile. Steps past the end of k read zeros."""
+        return ceil_div(self.problem.k, self.step_k * self.config.splits)
+
+    @property
+    def exact_order(self) -> Order:
+        return Order(self.k_steps, max(1, (128 if self.problem.k >= 512 else 64) // self.step_k))
+
+    @property
+    def steps(self) -> int:
+        """Per tile. Exact f32 goes over k once for every pair of planes."""
+        return self.k_steps * (len(PLANE_PAIRS) if self.exact else 1)
+
+    @property
+    def loaded_rows(self) -> int:
+        """Rows past m feed only results that are dropped, so a short a leaves them unloaded."""
+        rows = round_up(self.problem.m, max(16, 8 * self.config.cluster_n))
+        return min(self.config.tile_m, rows) if self.a_k_minor else self.config.tile_m
+
+    @property
+    def loaded_cols(self) -> int:
+        """Whole strips, or else a multiple of 8 for each block that loads a part."""
+        return round_up(self.config.tile_n, self.block_k if self.cuts_b else 8 * self.config.cluster_m)
+
+    # Epilogue.
+
+    @property
+    def result_dtypes(self) -> tuple[np.dtype, ...]:
+        return (np.dtype(np.float32),) if self.config.splits > 1 else self.problem.result_dtypes
+
+    @property
+    def c_kind(self) -> Literal["scalar", "row", "column", "matrix"] | None:
+        if self.problem.c_shape is None or self.config.splits > 1:
+            return None
+        rows, cols = self.problem.c_shape[-2:]
+        if rows == 1:
+            return "scalar" if cols == 1 else "row"
+        return "column" if cols == 1 else "matrix"
+
+    @property
+    def c_dtype(self) -> np.dtype:
+        return np.dtype(self.problem.c_dtype)
+
+    @property
+    def c_vector_size(self) -> int:
+        """Copies move whole multiples of 128 bytes."""
+        return round_up(self.config.tile_n if self.c_kind == "row" else self.consumer_rows, 64)
+
+    @property
+    def stores_directly(self) -> bool:
+        """Swapped results leave from registers, unless TMA can take them in rows of one swizzle."""
+        wide = any(dtype.itemsize != 2 for dtype in self.result_dtypes)
+        return self.config.swap and (wide or self.posed.n % 8 != 0)
+
+    @property
+    def _staged_dtypes(self) -> tuple[np.dtype, ...]:
+        results = () if self.stores_directly else self.result_dtypes
+        return results + ((self.c_dtype,) if self.c_kind == "matrix" else ())
+
+    @property
+    def chunk_cols(self) -> int:
+        """A chunk is stored one swizzle wide. Swapped, those are its rows, and the last may be narrower."""
+        if self.config.swap:
+            return min(WGMMA_ROWS, self.config.tile_n)
+        widest = 128 // max(dtype.itemsize for dtype in self._staged_dtypes)
+        return next(cols for cols in (64, 32, 16) if cols <= widest and self.config.tile_n % cols == 0)
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        tile_n, cols = self.config.tile_n, self.chunk_cols
+        rows = range(0, self.consumer_rows, WGMMA_ROWS)
+        return [Chunk(row, col, min(cols, tile_n - col)) for row in rows for col in range(0, tile_n, cols)]
+
+    # Shared memory.
+
+    def _stages_beside(self, slots: int) -> int:
+        chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
+        free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
+        if self.c_kind in ("row", "column"):
+            free -= round_up(self.consumers * self.c_vector_size * self.c_dtype.itemsize, _SHARED_ALIGNMENT)
+        stage_bytes = (self.config.tile_m + self.loaded_cols) * SWIZZLE * self.config.depth
+        return min(_MAX_STAGES, free // stage_bytes)
+
+    @cached_property
+    def slots(self) -> int:
+        """Chunks that a consumer can have in flight. It divides their number, so that slots are static."""
+        wanted = min(self.config.stages, self._stages_beside(1))
+        count = len(self.chunks)
+        return max(n for n in range(1, count + 1) if count % n == 0 and self._stages_beside(n) >= wanted)
+
+    @cached_property
+    def stages(self) -> int:
+        return self._stages_beside(self.slots)
+
+    def misfit(self) -> str | None:
+        """The rule that the config breaks for this problem, if any."""
+        config = self.config
+        registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
+        if self.a_in_registers:
+            registers += self.consumer_rows * self.block_k // 128
+        if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
+            return f"its sums need {registers} registers a thread, and at most {most} fit"
+        if self.consumers == 3 and config.tile_n > 192:
+            return "with four warpgroups, one wgmma must fit in the 128 registers that a thread starts with"
+        if self.flips_b and (config.tile_n != FLIPPED_COLS or self.consumers > 2 or self.step_k > 128):
+            return (
+                f"flip_b needs tile_n={FLIPPED_COLS}, at most two consumers, and at most 128 of k in a stage"
+            )
+        if config.tile_n % self.tile_n_step:
+            return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
+        if config.tile_n > WGMMA_COLS and (self.b_k_minor or self.c_kind == "row"):
+            return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no bias along n"
+        if config.tile_n < 32 and not config.swap:
+            return "tile_n below 32 needs swap"
+        if config.swap and self.c_kind == "matrix" and self.c_dtype.itemsize != 2:
+            return "swap needs a whole c to have 16 bits"
+        if self._stages_beside(1) < 2:
+            return "two pipeline stages do not fit in shared memory"
+        return None

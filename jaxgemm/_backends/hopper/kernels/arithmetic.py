@@ -1,0 +1,111 @@
+"""A fused program in the operations that Mosaic GPU has, at the accuracy that the result needs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._backends.elementary import EMULATED
+from jaxgemm._core.program import OPERATIONS, Program, Step
+
+# Mosaic switches all approximate instructions on together. These ones can lose more than 16-bit rounding
+# does: near a root, for large arguments, or on subnormals.
+_POOR_APPROXIMATIONS = frozenset({"tanh", "log", "log1p", "pow", "sin", "cos", "sqrt", "rsqrt"})
+
+
+def _floor(x: jax.Array) -> jax.Array:
+    nearest = jnp.round(x)
+    return jnp.where(nearest > x, nearest - 1.0, nearest)
+
+
+def _power(x: jax.Array, y: jax.Array) -> jax.Array:
+    magnitude = jnp.where(
+        (jnp.abs(x) == 1.0) & (jnp.abs(y) == jnp.inf), 1.0, jnp.exp(y * jnp.log(jnp.abs(x)))
+    )
+    whole, even = jnp.round(y) == y, jnp.round(0.5 * y) == 0.5 * y
+    negative = lax.bitcast_convert_type(x, jnp.int32) < 0
+    signed = jnp.where(negative & whole & ~even, -magnitude, magnitude)
+    real = jnp.where((x < 0.0) & (x > -jnp.inf) & ~whole, jnp.nan, signed)
+    return jnp.where((y == 0.0) | (x == 1.0), 1.0, real)
+
+
+_OPERATIONS: Mapping[str, Callable[..., Any]] = {
+    **OPERATIONS,
+    **{name: EMULATED[name] for name in ("erfc", "expm1", "log1p")},
+    "ne": lambda x, y: ~(x == y),  # true for NaN
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "pow": _power,
+}
+
+
+class _Rewriter:
+    """Rebuilds a program step by step, with fewer instructions for the common activations."""
+
+    def __init__(self, approximate: bool) -> None:
+        self.approximate = approximate
+        self.steps: list[Step] = []
+
+    def rewrite(self, program: Program) -> Program:
+        positions: list[int] = []
+        for step in program.steps:
+            args = [positions[arg] for arg in step.args]
+            positions.append(self.apply(step.op, *args) if args else self.append(step))
+        return Program.pruned(self.steps, positions[-1])
+
+    def append(self, step: Step) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def constant(self, value: float) -> int:
+        return self.append(Step("constant", literal=value.hex()))
+
+    def constant_and_other(self, args: Sequence[int]) -> tuple[float, int] | None:
+        for constant, other in (args, args[::-1]):
+            if self.steps[constant].op == "constant":
+                return self.steps[constant].value, other
+        return None
+
+    def scale(self, factor: float, x: int) -> int:
+        if self.steps[x].op == "mul" and (inner := self.constant_and_other(self.steps[x].args)):
+            merged = factor * inner[0]
+            if 2**-20 < abs(merged) < 2**20:  # far from where the order of the factors decides on overflow
+                factor, x = merged, inner[1]
+        return x if factor == 1 else self.append(Step("mul", (self.constant(factor), x)))
+
+    def apply(self, op: str, *args: int) -> int:
+        known = self.constant_and_other(args) if op in ("add", "mul") else None
+        if op == "mul" and known:
+            return self.scale(*known)
+        if op == "add" and known and known[0] == 1 and self.steps[known[1]].op == "tanh":
+            # GELU's 1 + tanh(u) is 2 logistic(2u), which is cheaper and does not cancel.
+            return self.scale(2.0, self.apply("logistic", self.scale(2.0, *self.steps[known[1]].args)))
+        if op == "logistic" and self.approximate:
+            # Division is a long exact sequence, while the reciprocal square root is one instruction.
+            power = self.apply("exp2", self.scale(-math.log2(math.e), *args))
+            root = self.apply("rsqrt", self.apply("add", self.constant(1.0), power))
+            return self.apply("mul", root, root)
+        return self.append(Step(op, args))
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    program: Program | None
+    approximate: bool  # whether the kernel is compiled with approximate instructions
+
+    @classmethod
+    def of(cls, program: Program | None, out_dtype: np.dtype) -> "Arithmetic":
+        if program is None:
+            return cls(None, approximate=False)
+        precise = _Rewriter(approximate=False).rewrite(program)
+        if out_dtype.itemsize > 2 or any(step.op in _POOR_APPROXIMATIONS for step in precise.steps):
+            return cls(precise, approximate=False)
+        return cls(_Rewriter(approximate=True).rewrite(precise), approximate=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x if self.program is None else self.program.evaluate(x, _OPERATIONS)

@@ -1,0 +1,251 @@
+"""The main loop: a producer warpgroup fills a ring of stages by TMA, and consumers multiply them by wgmma."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry
+from jaxgemm._backends.hopper.inline import registers, strips
+from jaxgemm._backends.hopper.inline.flip import load_flipped
+from jaxgemm._backends.hopper.inline.mosaic import Ref, RefUnion, Swizzle, Tiles
+from jaxgemm._backends.hopper.inline.wgmma import SUMS_LAYOUT
+from jaxgemm._backends.hopper.kernels import exact
+from jaxgemm._backends.hopper.kernels.schedule import (
+    CLUSTER_M,
+    CLUSTER_N,
+    Schedule,
+    Tile,
+    divide,
+    matrix_index,
+)
+
+
+def _ring(geometry: Geometry, lines: int, parts: int, k_minor: bool, interpret: bool) -> Any:
+    """One operand's blocks, as a pair of views: for TMA to write and for wgmma to read."""
+    swizzle = Swizzle(SWIZZLE)
+    tiling = Tiles((8, geometry.block_k))
+    block = (lines, geometry.block_k) if k_minor else (geometry.block_k, lines // parts)
+    shape = (geometry.stages * geometry.config.depth * parts, *block)
+    tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))
+    if interpret or block[1] > geometry.block_k:  # The interpreter gives each view its own memory.
+        return [tiled]
+    # One swizzle wide, a block has the same bytes tiled or not, and an untiled copy takes any array size.
+    return RefUnion(plgpu.SMEM(shape, geometry.dtype, transforms=(swizzle,)), tiled)
+
+
+def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
+    config = geometry.config
+    # A waiter must see every phase of a barrier, so consumers that take turns need a set each.
+    sets = 2 if config.ping_pong else 1
+    arrivals = geometry.a_strips * config.depth + (
+        1 if geometry.flips_b else geometry.b_strips * config.depth
+    )
+    return {
+        "a_ring": _ring(geometry, config.tile_m, geometry.a_strips, geometry.a_k_minor, interpret),
+        "b_ring": _ring(geometry, geometry.loaded_cols, geometry.b_strips, geometry.b_k_minor, interpret),
+        "filled": plgpu.Barrier(num_arrivals=arrivals, num_barriers=sets * geometry.stages),
+        "emptied": plgpu.ClusterBarrier(
+            collective_axes=(CLUSTER_M, CLUSTER_N),
+            num_arrivals=geometry.consumers_per_tile,
+            num_barriers=geometry.stages,
+        ),
+    }
+
+
+def _lines(start: jax.Array, count: int, size: int) -> Any:
+    """TMA is slow to fill a copy that lies wholly past the edge. Its results are dropped, so any lines do."""
+    return pl.ds(jnp.where(start < size, start, 0), count)
+
+
+class Pipeline:
+    """Steps are numbered through all of a block's turns; step s uses stage `s % stages`."""
+
+    def __init__(
+        self, geometry: Geometry, interpret: bool, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref
+    ) -> None:
+        self.geometry, self.interpret, self.filled, self.emptied = geometry, interpret, filled, emptied
+        views = list(a_ring), list(b_ring)
+        self.destinations, self.sources = [view[0] for view in views], [view[-1] for view in views]
+        self.steps_per_tile = geometry.steps
+
+    def _filled(self, turn: jax.Array, stage: jax.Array) -> Ref:
+        if self.geometry.config.ping_pong:
+            return self.filled.at[(turn & 1) * self.geometry.stages + stage]
+        return self.filled.at[stage]
+
+    def _next(self, stage: jax.Array) -> jax.Array:
+        """Counted along, because the compiler turns `step % stages` into 64-bit loop state, which spills."""
+        return jnp.where(stage == self.geometry.stages - 1, 0, stage + 1)
+
+    def produce(self, schedule: Schedule, a_gmem: Ref, b_gmem: Ref) -> None:
+        geometry, problem = self.geometry, self.geometry.problem
+
+        def load_tile(turn: jax.Array, stage: jax.Array) -> jax.Array:
+            tile = schedule.tile(turn)
+            a_index = matrix_index(tile.batch, problem.batch, problem.a_batch)
+            b_index = matrix_index(tile.batch, problem.batch, problem.b_batch)
+            first_k_step = tile.split * geometry.k_steps
+
+            def load_step(i: jax.Array, stage: jax.Array) -> jax.Array:
+                k_step, a, b = i, a_index, b_index
+                if geometry.exact:
+                    k_step, a_plane, b_plane = geometry.exact_order.locate(i)
+                    a, b = a * exact.PLANES + a_plane, b * exact.PLANES + b_plane
+                in_use = turn * self.steps_per_tile + i >= geometry.stages
+                pl.when(in_use)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
+                k = (first_k_step + k_step) * geometry.step_k
+                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, self._filled(turn, stage))
+                return self._next(stage)
+
+            return lax.fori_loop(0, self.steps_per_tile, load_step, stage)
+
+        lax.fori_loop(0, schedule.turns, load_tile, jnp.int32(0))
+
+        # The other blocks of a cluster signal this one, which therefore must outlive its last stages.
+        @pl.loop(0, jnp.minimum(schedule.turns * self.steps_per_tile, geometry.stages))
+        def _(stage: jax.Array) -> None:
+            plgpu.barrier_wait(self.emptied.at[stage])
+
+    def _load(self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, done: Ref) -> None:
+        geometry, config = self.geometry, self.geometry.config
+        rows, cols = geometry.loaded_rows // geometry.a_strips, geometry.loaded_cols // geometry.b_strips
+        a_ring, b_ring = self.destinations
+        for block in range(config.depth):
+            ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
+            place = stage * config.depth + block
+            for strip in range(geometry.a_strips):
+                lines = _lines(tile.row + strip * rows, rows, geometry.problem.m)
+                a_smem = a_ring.at[place * geometry.a_strips + strip]
+                plgpu.copy_gmem_to_smem(
+                    a_gmem.at[lines, ks] if geometry.a_k_minor else a_gmem.at[ks, lines],
+                    a_smem.at[:rows] if geometry.a_k_minor else a_smem,
+                    done,
+                    collective_axes=CLUSTER_N if config.cluster_n > 1 else None,
+                )
+            for strip in range(0 if geometry.flips_b else geometry.b_strips):
+                lines = _lines(tile.col + strip * cols, cols, geometry.problem.n)
+                plgpu.copy_gmem_to_smem(
+                    b_gmem.at[lines, ks] if geometry.b_k_minor else b_gmem.at[ks, lines],
+                    b_ring.at[place * geometry.b_strips + strip],
+                    done,
+                    collective_axes=CLUSTER_M if config.cluster_m > 1 else None,
+                )
+        if geometry.flips_b:
+            blocks = b_ring.at[pl.ds(stage * config.depth, config.depth)]
+            load_flipped(blocks, b_gmem, k, tile.col, interpret=self.interpret)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(done)
+
+    def multiply(self, turn: jax.Array, first_row: jax.Array | int) -> jax.Array:
+        """The f32 sums of a consumer's rows of the tile of this turn."""
+        geometry = self.geometry
+        _, stage = divide(turn * (self.steps_per_tile % geometry.stages), geometry.stages)
+        if geometry.a_in_registers or geometry.cuts_b:
+            return self._sum_inline(turn, first_row, stage)
+        if not geometry.exact:
+            return self._sum_run(turn, first_row, stage, self.steps_per_tile)[0]
+
+        # One loop serves all runs. Given a copy for each kind, the compiler overlaps them and spills.
+        def add_run(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            total, stage = state
+            steps, scale = geometry.exact_order.run(index)
+            sums, stage = self._sum_run(turn, first_row, stage, steps)
+            # An infinite operand makes the lower sums NaN, while the leading ones have the right answer.
+            return jnp.where((jnp.abs(sums) < jnp.inf) | (scale == 1), total + sums * scale, total), stage
+
+        zeros = jnp.zeros((geometry.consumer_rows, geometry.config.tile_n), jnp.float32)
+        zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
+        return lax.fori_loop(0, geometry.exact_order.runs, add_run, (zeros, stage))[0]
+
+    def _start_block(self, acc_ref: Ref, first_row: jax.Array | int, place: jax.Array) -> int:
+        """Starts to multiply the blocks at one place in the rings. Returns how many wgmmas that takes."""
+        geometry, (a_ring, b_ring) = self.geometry, self.sources
+        b = b_ring.at[place].transpose((1, 0)) if geometry.b_k_minor else b_ring.at[place]
+        if geometry.a_k_minor:
+            a_parts = [a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]]
+        else:
+            first = self._strip(first_row, place)
+            a_parts = [a_ring.at[first + i].transpose((1, 0)) for i in range(acc_ref.shape[0] // WGMMA_ROWS)]
+        tile_n = geometry.config.tile_n
+        # Two wgmmas share a wide tile as evenly as whole swizzles allow.
+        cols = [slice(0, 192), slice(192, tile_n)] if tile_n > WGMMA_COLS else [slice(0, tile_n)]
+        for (i, a), part in itertools.product(enumerate(a_parts), cols):
+            plgpu.wgmma(acc_ref.at[pl.ds(i * a.shape[0], a.shape[0]), part], a, b.at[:, part])
+        return len(a_parts) * len(cols)
+
+    def _strip(self, row: jax.Array | int, place: jax.Array) -> jax.Array:
+        return place * self.geometry.a_strips + divide(jnp.int32(row), self.geometry.block_k)[0]
+
+    def _start_inline(
+        self, sums: jax.Array, first_row: jax.Array | int, place: jax.Array, part: int
+    ) -> jax.Array:
+        geometry, (a_ring, b_ring) = self.geometry, self.destinations
+        if geometry.cuts_b:
+            b = b_ring.at[pl.ds(place * geometry.b_strips, geometry.b_strips)]
+            if geometry.a_k_minor:
+                a = a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]
+            else:
+                a = a_ring.at[
+                    pl.ds(self._strip(first_row, place), geometry.consumer_rows // geometry.block_k)
+                ]
+            return strips.start_products(sums, a, b, interpret=self.interpret)
+        a = a_ring, self._strip(first_row, place)
+        ks = range(part * geometry.block_k // 2, (part + 1) * geometry.block_k // 2)
+        return registers.start_products(sums, *a, b_ring.at[place], ks, interpret=self.interpret)
+
+    def _sum_inline(self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array) -> jax.Array:
+        """An a in registers goes by half blocks, so that one half is loaded while the other is multiplied."""
+        geometry, config = self.geometry, self.geometry.config
+        parts = 2 if geometry.a_in_registers else 1
+
+        def release(stage: jax.Array, **options: jax.Array) -> None:
+            if geometry.a_in_registers or self.interpret:
+                plgpu.commit_smem()  # orders the threads' reads before TMA's next write
+            plgpu.barrier_arrive(self.emptied.at[stage], **options)
+
+        def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            sums, previous, stage = state
+            plgpu.barrier_wait(self._filled(turn, stage))
+            for block, part in itertools.product(range(config.depth), range(parts)):
+                sums = self._start_inline(sums, first_row, stage * config.depth + block, part)
+                plgpu.wgmma_wait(1)
+                if block == part == 0:
+                    release(previous, predicate=i > 0)
+            return sums, stage, self._next(stage)
+
+        zeros = jnp.zeros((geometry.consumer_rows, config.tile_n), jnp.float32)
+        # These barriers keep the compiler from touching the sums while a wgmma runs.
+        zeros = lax.optimization_barrier(plgpu.layout_cast(zeros, SUMS_LAYOUT))
+        sums, last, _ = lax.fori_loop(0, self.steps_per_tile, step, (zeros, first, first))
+        plgpu.wgmma_wait(0)
+        release(last)
+        return plgpu.layout_cast(lax.optimization_barrier(sums), plgpu.Layout.WGMMA)
+
+    def _sum_run(
+        self, turn: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: jax.Array | int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Multiplies `steps` stages from `first` on. Returns the sums and the stage that follows."""
+        geometry, config = self.geometry, self.geometry.config
+
+        def run(acc_ref: Ref) -> tuple[jax.Array, jax.Array]:
+            def step(i: jax.Array, stages: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                previous, stage = stages
+                plgpu.barrier_wait(self._filled(turn, stage))
+                places = [stage * config.depth + block for block in range(config.depth)]
+                started = sum(self._start_block(acc_ref, first_row, place) for place in places)
+                # This step stays in flight, so the stage that is now free is the one before.
+                plgpu.wgmma_wait(started)
+                plgpu.barrier_arrive(self.emptied.at[previous], predicate=i > 0)
+                return stage, self._next(stage)
+
+            last, following = lax.fori_loop(0, steps, step, (first, first))
+            sums = acc_ref[...]
+            plgpu.barrier_arrive(self.emptied.at[last])
+            return sums, following
+
+        return pl.run_scoped(run, plgpu.ACC((geometry.consumer_rows, config.tile_n), jnp.float32))

@@ -1,0 +1,1 @@
+"""Which configs fit a product, and which to prefer. Needs no driver."""

@@ -1,0 +1,1 @@
+"""From a problem and its config to source text and launches. Needs no driver."""

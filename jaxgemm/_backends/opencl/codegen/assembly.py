@@ -1,0 +1,56 @@
+"""Puts the files of cl_kernels/ together into the source of one kernel."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+_FILES = {
+    "gemm_native": ("product", "operands", "tile", "gemm"),
+    "gemm_reshaped_rhs": ("product", "operands", "tile", "gemm"),
+    "gemm_reshaped": ("product", "operands", "tile", "gemm"),
+    "gemm_blocked": ("product", "gemm_blocked"),
+    "gemm_local": ("product", "gemm_local"),
+    "matrix_add": ("product", "matrix_add"),
+    "rearrange": ("rearrange",),
+}
+Defines = Mapping[str, int | str | None]
+
+
+class Source(NamedTuple):
+    kernel: str
+    text: str
+
+
+def assemble(kernel: str, defines: Defines) -> Source:
+    """The kernel's source, which builds with no options. A define that is None is left out."""
+    header = "".join(
+        f"#define {name} {value if isinstance(value, str) else int(value)}\n"
+        for name, value in defines.items()
+        if value is not None
+    )
+    return _join(kernel, header)
+
+
+@functools.lru_cache(maxsize=256)  # so that the jobs of many shapes share one copy of the text
+def _join(kernel: str, header: str) -> Source:
+    return Source(kernel, "\n".join([header, *map(read_file, ("elements", *_FILES[kernel]))]))
+
+
+def read_file(name: str) -> str:
+    """A wheel has cl_kernels/ inside the package, and a checkout has it alongside."""
+    package = Path(__file__).parents[3]
+    folder = package / "cl_kernels" if (package / "cl_kernels").is_dir() else package.parent / "cl_kernels"
+    return (folder / f"{name}.cl").read_text(encoding="utf-8")
+
+
+def format_of(dtype: np.dtype | None) -> str | None:
+    return None if dtype is None else FORMATS[dtype.name]
+
+
+def lanes_dividing(length: int, widest: int) -> int:
+    """The widest vector, up to `widest` lanes, that divides `length`."""
+    return min(length & -length, widest, 16)

@@ -1,0 +1,318 @@
+"""Turns a product or an addition, with its config, into kernel parameters and launches."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgemm._backends.opencl.codegen.assembly import Defines, assemble, format_of, lanes_dividing
+from jaxgemm._backends.opencl.codegen.epilogue import activation_body
+from jaxgemm._backends.opencl.codegen.job import (
+    WORK_PER_ELEMENT,
+    ImageView,
+    Job,
+    Launch,
+    pack_sizes,
+    work_per_core,
+)
+from jaxgemm._backends.opencl.codegen.rearrange import move_launch
+from jaxgemm._backends.opencl.description import CACHED_BYTES, Description
+from jaxgemm._core.layout import Layout, ceil_div, round_up
+from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
+from jaxgemm._core.problem import Addition, Product, Rearrangement, Shape
+
+_C_TYPES = {2: "half", 4: "float", 8: "double"}
+_FLOPS_WORTH_A_THREAD = 200_000  # on a CPU; less takes less time than waking one
+MAX_K0 = 16  # of tile.cl
+_ACTIVATION_STEP_WORK = 16  # an allowance, between an addition and an erf
+
+
+class Operand(NamedTuple):
+    """One operand as the GEMM kernel reads it."""
+
+    name: str  # of the caller's array
+    layout: Layout | None
+    packing: Rearrangement | None  # what must happen first, if the caller has not packed it
+    k_fastest: bool
+    matrices: int
+    rows: int
+    cols: int
+
+    @property
+    def buffer(self) -> str:
+        return f"packed {self.name}" if self.packing else self.name
+
+
+def sum_type(problem: Product, device: Description) -> np.dtype:
+    in_half = problem.half_sums and device.fp16 and problem.dtype == np.float16
+    return problem.dtype if in_half else problem.acc_dtype
+
+
+def fit_config(problem: Product, config: OpenCLConfig) -> OpenCLConfig:
+    """Cuts tiles that are read in place, and groups that are packed here, down to the matrix."""
+    if is_blocked(config):
+        return config
+    m0 = config.m0 if lhs_layout(config) else min(config.m0, problem.m)
+    n0 = config.n0
+    if not rhs_layout(config) and n0 > problem.n:
+        n0 = 1 << problem.n.bit_length() - 1
+    v0 = config.v0 if problem.a_layout else min(config.v0, ceil_div(problem.m, m0))
+    h0 = config.h0 if problem.b_layout else min(config.h0, ceil_div(problem.n, n0))
+    k0 = config.k0 if rhs_layout(config) else min(config.k0, MAX_K0)
+    return replace(config, m0=m0, n0=n0, k0=k0, v0=v0, h0=h0)
+
+
+def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Operand, Operand]:
+    """a and b under a config that has been fitted."""
+    bits = np.dtype(f"u{problem.dtype.itemsize}")
+
+    def stored(
+        name: str, shape: Shape, k_first: bool, given: Layout | None, wanted: Layout | None
+    ) -> Operand:
+        matrices, (rows, cols) = math.prod(shape[:-2]), shape[-2:]
+        packing = None
+        if wanted and not given:
+            packing = Rearrangement(
+                batch=matrices, rows=rows, cols=cols, dtype=bits, layout=wanted, k_first=k_first
+            )
+            _, rows, cols = packing.out_shape
+        return Operand(
+            name, wanted, packing, wanted.k_fastest if wanted else not k_first, matrices, rows, cols
+        )
+
+    return (
+        stored("a", problem.a_shape, problem.transpose_a, problem.a_layout, lhs_layout(config)),
+        stored("b", problem.b_shape, not problem.transpose_b, problem.b_layout, rhs_layout(config)),
+    )
+
+
+def schedule_product(problem: Product, config: OpenCLConfig, device: Description) -> Job:
+    config = fit_config(problem, config)
+    a, b = stored_operands(problem, config)
+    image = None
+    if config.rhs_image:
+        pitch = round_up(b.cols, 4 * device.image_pitch_alignment)
+        image = ImageView(b.buffer, problem.dtype, b.matrices * b.rows, b.cols, pitch)
+
+    launches, scratch = [], {}
+    for operand, pitch in (a, a.cols), (b, image.pitch if image else b.cols):
+        if operand.packing:
+            launches.append(move_launch(operand.packing, device, operand.name, operand.buffer, pitch))
+            scratch[operand.buffer] = operand.matrices * operand.rows * pitch * problem.dtype.itemsize
+
+    if is_blocked(config):
+        launches.append(_blocked_launch(problem, config, device, a, b))
+    else:
+        passes = _tile_launches(problem, config, device, a, b)
+        launches += passes
+        if len(passes) > 1:
+            tile_bytes = config.m0 * config.n0 * sum_type(problem, device).itemsize
+            scratch["carry"] = math.prod(passes[0].grid) * tile_bytes
+
+    c, alpha, beta, out, preactivation = _epilogue_buffers(problem)
+    inputs, outputs = ("a", "b", *filter(None, (c, alpha, beta))), tuple(filter(None, (out, preactivation)))
+    origins = {"b": problem.b_origin} if problem.b_origin else {}
+    return Job(inputs, outputs, tuple(launches), scratch, image, origins)
+
+
+def schedule_addition(problem: Addition, device: Description) -> Job:
+    """matrix_add.cl is a product's epilogue, so it takes the parameters of a product with one row."""
+    row = Product(
+        m=1,
+        n=problem.size,
+        k=1,
+        dtype=problem.dtype,
+        out_dtype=problem.dtype,
+        batch=problem.batch,
+        a_batch=problem.a_batch,
+        b_batch=problem.b_batch,
+        c_shape=(*problem.b_batch, 1, problem.size),
+        c_dtype=problem.dtype,
+        beta_batch=problem.beta_batch,
+    )
+    lanes = _widest_vector(row, device)
+    launch = Launch(
+        assemble("matrix_add", _product_defines(row, device, lanes)),
+        ("a", *_epilogue_buffers(row)),
+        _sizes(row, (0, 1), (1, row.n, 1, 1)),
+        grid=(ceil_div(row.n, lanes), 1, row.batch_size),
+        group=(64, 1, 1),
+        item_work=3 * WORK_PER_ELEMENT * lanes,
+    )
+    return Job(("a", "c", "beta"), ("out",), (launch,))
+
+
+def _tile_launches(
+    problem: Product, config: OpenCLConfig, device: Description, a: Operand, b: Operand
+) -> list[Launch]:
+    """One launch of gemm.cl, or several if a single work-group would otherwise run too long."""
+    m0, n0, k0 = config.m0, config.n0, config.k0
+    widest = _widest_vector(problem, device)
+    dot_products = device.is_cpu and a.k_fastest and b.k_fastest and k0 >= 4 and m0 * n0 <= 16
+    # A CPU broadcasts an element straight from memory, unless it must be converted first.
+    scalar_lhs = device.is_cpu and not dot_products and problem.dtype == sum_type(problem, device)
+    rhs_widest = 4 if config.rhs_image else widest
+    lhs_widest = 1 if scalar_lhs else rhs_widest if dot_products else widest
+    lanes = lanes_dividing(n0, widest if b.k_fastest else rhs_widest)
+
+    group = (*(config.local_size or _default_group(problem, config, device)), 1)[:3]
+    step_work = 2 * m0 * n0 + WORK_PER_ELEMENT * (m0 + n0)
+    # A group of few items takes as long as a fuller one: each waits on its own loads.
+    longest_k = work_per_core(device) / (step_work * max(math.prod(group), 64))
+    k_share = problem.k if problem.k <= longest_k else round_up(max(1, int(longest_k)), k0)
+    carry = k_share < problem.k
+
+    kernel = f"gemm_{config.kernel}"
+    defines = {
+        "KERNEL_NAME": kernel,
+        "M0": m0,
+        "N0": n0,
+        "K0": k0,
+        **_operand_defines("LHS", a, lanes_dividing(k0 if a.k_fastest else m0, lhs_widest), device),
+        **_operand_defines("RHS", b, lanes_dividing(k0 if b.k_fastest else n0, rhs_widest), device),
+        "RHS_IMAGE": config.rhs_image,
+        "DOT_PRODUCTS": dot_products,
+        "K_LEFTOVER": problem.k % k0 != 0,
+        "CARRY": carry,
+        **_product_defines(problem, device, lanes),
+    }
+    source = assemble(kernel, defines)
+    rhs = "image" if config.rhs_image else b.buffer
+    steps = len(problem.program.steps) if problem.program else 0
+    return [
+        Launch(
+            source,
+            (a.buffer, rhs, *_epilogue_buffers(problem), "carry" if carry else None),
+            _sizes(problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols)),
+            grid=(ceil_div(problem.n, n0), ceil_div(problem.m, m0), problem.batch_size),
+            group=group,
+            item_work=k_share * step_work + m0 * n0 * (2 * WORK_PER_ELEMENT + steps * _ACTIVATION_STEP_WORK),
+        )
+        for begin in range(0, problem.k, k_share)
+    ]
+
+
+def _blocked_launch(
+    problem: Product, config: OpenCLConfig, device: Description, a: Operand, b: Operand
+) -> Launch:
+    """A block of tiles is one work item of gemm_blocked.cl, or one work-group of gemm_local.cl."""
+    if device.is_cpu:
+        kernel, group, lanes = (
+            "gemm_blocked",
+            (1, 1, 1),
+            lanes_dividing(config.n0, _widest_vector(problem, device)),
+        )
+    else:
+        kernel, group, lanes = "gemm_local", (config.h0, config.v0, 1), 4
+    defines = {
+        "M0": config.m0,
+        "N0": config.n0,
+        "K0": config.k0,
+        "V0": config.v0,
+        "H0": config.h0,
+        **_operand_defines("LHS", a, lanes, device),
+        **_operand_defines("RHS", b, lanes, device),
+        **_product_defines(problem, device, lanes),
+    }
+    rows, cols = config.m0 * config.v0, config.n0 * config.h0
+    across, down = ceil_div(problem.n, cols), ceil_div(problem.m, rows)
+    if device.is_cpu and problem.flops >= _FLOPS_WORTH_A_THREAD:  # narrower blocks, as many for every core
+        others = down * problem.batch_size
+        across = round_up(across * others, device.compute_units) // others
+    return Launch(
+        assemble(kernel, defines),
+        ("a", "b", *_epilogue_buffers(problem)),
+        _sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
+        grid=(across * group[0], down * group[1], problem.batch_size),
+        group=group,
+        item_work=2 * min(rows, problem.m) * min(cols, problem.n) * problem.k // math.prod(group) + 1,
+    )
+
+
+def _default_group(problem: Product, config: OpenCLConfig, device: Description) -> tuple[int, int]:
+    across, down = ceil_div(problem.n, config.n0), ceil_div(problem.m, config.m0)
+    if not device.is_cpu:
+        rows = 1 if down == 1 else 16 if across <= 4 else 4
+        return 64 // rows, rows
+    # The items of a group run in turn, so all but the first find their panel of b in the cache.
+    if problem.flops < _FLOPS_WORTH_A_THREAD and across * down <= min(device.max_group_shape[:2]):
+        return across, down
+    groups_down = ceil_div(8 * device.compute_units, across * problem.batch_size)
+    # Two panels share each tile of a, if both stay in the cache and there are enough to go round.
+    panel_bytes = config.n0 * problem.k * problem.dtype.itemsize
+    in_pairs = down >= 64 and across >= 16 * device.compute_units and 2 * panel_bytes <= CACHED_BYTES
+    return 1 + in_pairs, ceil_div(down, max(groups_down, ceil_div(down, 64)))
+
+
+def _widest_vector(problem: Product, device: Description) -> int:
+    """A register of a CPU; on a GPU, the 16 bytes of its widest load."""
+    if device.is_cpu:
+        return max(1, device.float_lanes * 4 // problem.acc_dtype.itemsize)
+    return 16 // problem.dtype.itemsize
+
+
+def _operand_defines(side: str, operand: Operand, lanes: int, device: Description) -> Defines:
+    return {
+        f"{side}_K_FASTEST": operand.k_fastest,
+        f"{side}_GROUP": operand.layout.group if operand.layout else 0,
+        f"{side}_INTERLEAVE": bool(operand.layout and operand.layout.interleave),
+        f"{side}_LANES": lanes,
+        # A CPU reads JAX's own memory, whose alignment is not ours to choose.
+        f"{side}_ALIGNED": not device.is_cpu and operand.cols % lanes == 0,
+    }
+
+
+def _product_defines(problem: Product, device: Description, lanes: int) -> Defines:
+    dtypes = {
+        dtype.name for dtype in (problem.dtype, problem.c_dtype, *problem.result_dtypes) if dtype is not None
+    }
+    return {
+        "USE_FP16": device.fp16 and "float16" in dtypes,
+        "USE_CLANG": device.has_clang_vectors,
+        "USE_FP64": "float64" in dtypes,
+        "FORMAT": format_of(problem.dtype),
+        "C_FORMAT": format_of(problem.c_dtype) if problem.c_shape else None,
+        "OUT_FORMAT": format_of(problem.out_dtype),
+        "PREACTIVATION_FORMAT": format_of(problem.preactivation_dtype),
+        "SUM": _C_TYPES[sum_type(problem, device).itemsize],
+        "REAL": _C_TYPES[problem.acc_dtype.itemsize],
+        "LANES": lanes,
+        "OUT_ALIGNED": not device.is_cpu and problem.n % lanes == 0,
+        "BATCH_AXES": len(_batch_axes(problem)),
+        "ACTIVATION_LANES": lanes if device.is_cpu or problem.program is None else 1,
+        "ACTIVATION": activation_body(problem.program, problem.acc_dtype),
+    }
+
+
+def _epilogue_buffers(problem: Product) -> tuple[str | None, ...]:
+    return (
+        None if problem.c_shape is None else "c",
+        None if problem.alpha_batch is None else "alpha",
+        None if problem.beta_batch is None else "beta",
+        "out",
+        None if problem.preactivation_dtype is None else "preactivation",
+    )
+
+
+def _sizes(problem: Product, k_range: tuple[int, int], stored_shapes: tuple[int, ...]) -> bytes:
+    """The `Sizes` of product.cl."""
+    c_shape = problem.c_shape[-2:] if problem.c_shape else (1, 1)
+    axes = (number for axis in _batch_axes(problem) for number in axis)
+    return pack_sizes(
+        problem.m, problem.n, problem.k, problem.batch_size, *k_range, *stored_shapes, *c_shape, *axes
+    )
+
+
+def _batch_axes(problem: Product) -> list[list[int]]:
+    """For each axis, innermost first: its size, then the strides of a, b, c, alpha and beta in matrices."""
+    c_batch = problem.c_shape[:-2] if problem.c_shape else None
+    batches = problem.a_batch, problem.b_batch, c_batch, problem.alpha_batch, problem.beta_batch
+    axes: list[list[int]] = []
+    for axis, size in reversed(list(enumerate(problem.batch))):
+        strides = [math.prod(batch[axis + 1 :]) if batch and batch[axis] > 1 else 0 for batch in batches]
+        if axes and strides == [stride * axes[-1][0] for stride in axes[-1][1:]]:
+            axes[-1][0] *= size
+        elif size > 1:
+            axes.append([size, *strides])
+    return axes or [[1, 0, 0, 0, 0, 0]]

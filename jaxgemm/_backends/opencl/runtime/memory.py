@@ -1,0 +1,89 @@
+"""How arrays reach a device and come back, and the buffers that are kept between calls."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from jaxgemm._backends.opencl.description import Description
+
+POOL_BYTES = 256 << 20
+POOL_BUFFERS = 16
+
+
+class Transfer(enum.Enum):
+    SHARED = "no copy"  # USE_HOST_PTR: the kernel works in JAX's own memory
+    MAPPED = "mapped"  # ALLOC_HOST_PTR, filled through a mapping: on Mali, USE_HOST_PTR would copy twice
+    COPIED = "copied"  # to and from a GPU's own memory
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def choose_transfer(queue: cl.CommandQueue, device: Description) -> Transfer:
+    if not device.unified_memory:
+        return Transfer.COPIED
+    return Transfer.SHARED if device.is_cpu and _works_in_host_memory(queue) else Transfer.MAPPED
+
+
+def _works_in_host_memory(queue: cl.CommandQueue) -> bool:
+    """OpenCL lets a driver cache a USE_HOST_PTR buffer elsewhere, so see whether a write shows unasked."""
+    block = np.zeros(256, np.uint8)
+    start = -block.ctypes.data % 64 + 4  # less aligned than any array of JAX's
+    probe = block[start : start + 12]
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
+    cl.enqueue_fill_buffer(queue, buffer, np.uint8(1), 0, probe.size).wait()
+    return bool(probe.all())
+
+
+class Staging:
+    """Buffers that the driver allocates, with a bounded pool of idle ones. Not thread-safe."""
+
+    def __init__(self, queue: cl.CommandQueue, transfer: Transfer) -> None:
+        self._queue = queue
+        self._mapped = transfer is not Transfer.COPIED
+        self._idle: list[tuple[int, cl.Buffer]] = []  # with their sizes, the longest idle first
+
+    @property
+    def idle_sizes(self) -> list[int]:
+        return [size for size, _ in self._idle]
+
+    def allocate(self, size: int) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self._mapped else 0)
+        return cl.Buffer(self._queue.context, flags, size)
+
+    def borrow(self, size: int) -> cl.Buffer:
+        fitting = [(held, index) for index, held in enumerate(self.idle_sizes) if size <= held <= 2 * size]
+        return self._idle.pop(min(fitting)[1])[1] if fitting else self.allocate(size)
+
+    def give_back(self, buffer: cl.Buffer) -> None:
+        if (size := buffer.size) <= POOL_BYTES:
+            self._idle.append((size, buffer))
+        while len(self._idle) > POOL_BUFFERS or sum(self.idle_sizes) > POOL_BYTES:
+            del self._idle[0]
+
+    def upload(self, buffer: cl.Buffer, rows: np.ndarray, pitch: int) -> None:
+        """Writes a matrix of bytes with its rows `pitch` apart."""
+        if not self._mapped and pitch == rows.shape[1]:
+            cl.enqueue_copy(self._queue, buffer, rows)
+            return
+        with self._map(buffer, cl.map_flags.WRITE_INVALIDATE_REGION, (len(rows), pitch)) as mapped:
+            mapped[:, : rows.shape[1]] = rows
+
+    def download(self, buffer: cl.Buffer, out: np.ndarray) -> None:
+        if not self._mapped:
+            cl.enqueue_copy(self._queue, out, buffer)
+            return
+        with self._map(buffer, cl.map_flags.READ, out.shape) as mapped:
+            out[...] = mapped
+
+    @contextlib.contextmanager
+    def _map(self, buffer: cl.Buffer, flags: Any, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        mapping: Any = cl.enqueue_map_buffer(self._queue, buffer, flags, 0, shape, np.dtype(np.uint8))
+        array, _event = mapping
+        with array.base:
+            yield array

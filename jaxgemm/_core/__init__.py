@@ -1,0 +1,1 @@
+"""What every layer shares: problems, programs, layouts and the protocol of a backend."""

@@ -1,0 +1,54 @@
+"""Which products the kernels cover at all, whatever the device."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._core.problem import FLOAT_TYPES
+
+
+def beyond_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any]) -> str | None:
+    """What no kernel covers in a product with `lax.dot_general`'s keyword `options`, if anything."""
+    if any(map(jax.export.is_symbolic_dim, (*a.shape, *b.shape))):
+        return "symbolic shapes"
+    floats = [x.dtype for x in (a, b) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    if not floats or any(dtype not in FLOAT_TYPES for dtype in (*floats, out_dtype)):
+        return f"{a.dtype} times {b.dtype} giving {out_dtype}"
+    precision = _in_force(options.get("precision"))
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return f"the dot algorithm {precision}"
+    if options.get("reduction_order") is not None:
+        return "a fixed reduction_order"
+    wanted = options.get("out_sharding")
+    avals = [getattr(x, "aval", x) for x in (a, b)]
+    placements = [getattr(wanted, "spec", wanted)]
+    placements += [
+        x for aval in avals if hasattr(aval, "sharding") for x in (aval.sharding.spec, aval.manual_axis_type)
+    ]
+    if any(x is not None and (x.unreduced or x.reduced) for x in placements):
+        return "reduced or unreduced shardings"
+    return None
+
+
+def kernel_precision(precision: Any) -> lax.Precision:
+    """The one precision that serves both operands."""
+    precision = _in_force(precision)
+    pair = precision if isinstance(precision, tuple | list) and len(precision) == 2 else (precision,)
+    try:
+        return max(map(lax.Precision, pair), key=lambda one: one.value)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"Unknown precision {precision!r}. "
+            "Pass 'default', 'high', 'highest', a lax.Precision or a pair of them."
+        ) from None
+
+
+def _in_force(precision: Any) -> Any:
+    if precision is None:
+        precision = jax.default_matmul_precision.value
+    if isinstance(precision, str):
+        precision = lax.DotAlgorithmPreset.__members__.get(precision, precision)
+    return lax.Precision.DEFAULT if precision in (None, lax.DotAlgorithmPreset.DEFAULT) else precision

@@ -1,0 +1,204 @@
+"""Chooses the backend, kernel and config for a problem on a device. Needs no hardware to do it."""
+
+import functools
+import os
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from jaxgemm._backends import pallas
+from jaxgemm._backends.xla import XlaBackend
+from jaxgemm._core.backend import Backend, Config
+from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.opencl_config import OpenCLConfig
+from jaxgemm._core.problem import Problem, Product
+from jaxgemm._core.target import Target, find_target
+from jaxgemm._planning import records
+
+BACKENDS = ("pallas", "opencl", "xla")
+AnyProblem = TypeVar("AnyProblem", bound=Problem)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller asked for."""
+
+    backend: str | None = None
+    config: Config | None = None
+    strict: bool = True  # if not, what the backend cannot run stays on XLA
+
+    @classmethod
+    def parse(cls, backend: str | None, config: Config | None = None, *, strict: bool = True) -> "Request":
+        if backend is not None and not (isinstance(backend, str) and backend in BACKENDS):
+            raise ValueError(f"Unknown backend {backend!r}. Choose from {BACKENDS}, or None for the fastest.")
+        if config is not None:
+            implied = _backend_of(config)
+            if backend not in (None, implied):
+                raise ValueError(f"{config} is for backend {implied!r}, but backend={backend!r} was given.")
+            backend = implied
+        if backend is None:
+            return cls(_environment_backend(), strict=False)
+        if backend == "opencl" and strict:
+            from jaxgemm._backends.opencl.runtime.runtime import refuse_forked_child
+
+            refuse_forked_child()  # before any JAX operation, which would wait for threads that are gone
+        return cls(backend, config, strict)
+
+    @property
+    def must_use_kernel(self) -> bool:
+        return self.strict and self.backend not in (None, "xla")
+
+    def for_derivatives(self) -> "Request":
+        return replace(self, config=None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one product runs. `fused` says that it has an epilogue and that the kernel computes all of it."""
+
+    backend: str
+    kernel: str
+    config: Config | None
+    fused: bool
+    reason: str
+    product: str = ""
+    epilogue: str = ""
+    _problem: Problem | None = field(default=None, repr=False)  # None: no kernel could ever run it
+    _request: Request = field(default=Request(), repr=False)
+
+
+def open_backend(name: str, target: Target | None = None) -> Backend:
+    """The named backend for `target`, by default JAX's default device, or UnsupportedError."""
+    target = target or find_target()
+    if name == "pallas":
+        return pallas.open_backend(target)
+    if name == "opencl":
+        from jaxgemm._backends.opencl.backend import open_backend as open_opencl
+
+        return open_opencl(target.platform)
+    return XlaBackend(target)
+
+
+def is_interpreter(backend: Backend) -> bool:
+    return isinstance(backend, pallas.InterpreterBackend)
+
+
+def is_present(name: str, target: Target | None = None) -> bool:
+    try:
+        open_backend(name, target)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def is_for_this_machine(request: Request) -> bool:
+    """Whether a request can be judged while tracing. Pallas code may yet be lowered for another platform."""
+    if request.backend == "pallas" and request.config is not None:
+        return is_present("pallas") and isinstance(request.config, open_backend("pallas").config_type)
+    return request.backend == "opencl" and request.strict
+
+
+def available_backends(target: Target | None = None) -> list[Backend]:
+    return [open_backend(name, target) for name in BACKENDS if is_present(name, target)]
+
+
+def plan(problem: Problem, request: Request, target: Target, *, would_gather: bool = False) -> Plan:
+    """`would_gather`: the operands may be split over an automatic mesh, which only XLA can follow."""
+    if request.backend is None:
+        if would_gather:
+            chosen = on_xla("a kernel would gather its operands from the automatic mesh")
+        else:
+            chosen = _fastest(problem, target)
+    else:
+        try:
+            chosen = _named(problem, request, target)
+        except UnsupportedError as error:
+            if request.strict:
+                raise
+            chosen = on_xla(f"{request.backend} cannot run it: {error}")
+    return replace(chosen, _problem=problem, _request=request)
+
+
+def plan_without_kernel(why: str, request: Request) -> Plan:
+    """The plan for work that no kernel covers."""
+    if request.must_use_kernel:
+        raise UnsupportedError(
+            f"backend={request.backend!r} has no kernel for {why}. backend='xla' can run it."
+        )
+    return on_xla(f"no kernel covers {why}")
+
+
+def plan_empty(request: Request, target: Target) -> Plan:
+    if request.must_use_kernel:
+        assert request.backend is not None
+        return Plan(open_backend(request.backend, target).name, "none", None, False, "a size is 0")
+    return on_xla("a size is 0")
+
+
+def on_xla(reason: str) -> Plan:
+    return Plan("xla", "reference", None, False, reason)
+
+
+def as_seen_by(backend: Backend, problem: AnyProblem) -> AnyProblem:
+    if isinstance(problem, Product) and not backend.reads_layouts:
+        return replace(problem, a_layout=None, b_layout=None)
+    return problem
+
+
+def _named(problem: Problem, request: Request, target: Target) -> Plan:
+    assert request.backend is not None
+    backend = open_backend(request.backend, target)
+    problem = as_seen_by(backend, problem)
+    asked = "asked for" if request.strict else "preferred"
+    if request.config is not None:
+        if not isinstance(request.config, backend.config_type):
+            raise ValueError(f"{request.config} is not a config for the kernels of {backend.device}.")
+        return _on(backend, problem, request.config, f"{asked}, with this config")
+    if backend.name != "xla" and (tuned := records.lookup(problem, lambda _: backend, backend.name)):
+        return _on(backend, problem, tuned[1], f"{asked}; config from a tuning record")
+    return _on(backend, problem, None, asked)
+
+
+def _fastest(problem: Problem, target: Target) -> Plan:
+    def get_backend(name: str) -> Backend:
+        backend = open_backend(name, target)
+        if is_interpreter(backend):
+            raise UnsupportedError("Pallas only interprets its kernels here")
+        return backend
+
+    if tuned := records.lookup(problem, get_backend):
+        return _on(tuned[0], problem, tuned[1], "fastest in a tuning record")
+    # OpenCL is reached through the host, which never pays from an accelerator.
+    name = "opencl" if target.platform == "cpu" else "pallas"
+    if target.kind is None:
+        return on_xla(f"the {target.platform} device is not known")
+    try:
+        backend = get_backend(name)
+        seen = as_seen_by(backend, problem)
+        if isinstance(seen, Product) and seen.b_layout:
+            return _on(backend, seen, None, "b is packed for it")
+        if backend.beats_xla(seen):
+            return _on(backend, seen, None, f"fastest known on {backend.device}")
+    except (UnsupportedError, ValueError) as error:
+        return on_xla(f"{name} cannot run it: {error}")
+    return on_xla(f"{name} is not known to be faster on {backend.device}")
+
+
+def _on(backend: Backend, problem: Problem, config: Config | None, reason: str) -> Plan:
+    choice = backend.choose(problem, config)
+    return Plan(backend.name, choice.kernel, choice.config, False, reason)
+
+
+def _backend_of(config: Config) -> str:
+    if isinstance(config, OpenCLConfig):
+        return "opencl"
+    if pallas.is_config(config):
+        return "pallas"
+    raise TypeError(f"config must be an OpenCLConfig, or a config from explain or tune, not {config!r}.")
+
+
+@functools.cache
+def _environment_backend() -> str | None:
+    name = os.environ.get("JAXGEMM_BACKEND", "").strip() or None
+    if name not in (None, *BACKENDS):
+        raise ValueError(f"JAXGEMM_BACKEND is {name!r}. Choose from {BACKENDS}, or unset it.")
+    return name

@@ -1,0 +1,248 @@
+"""Tuning records: what `tune` found, in one JSON file that the planner reads once per process.
+
+The format is described in docs/tuning.md. Files of version 1 must open in every later release.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxgemm._core.backend import Backend, Config
+from jaxgemm._core.cache_folder import cache_folder
+from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.problem import Problem, Product
+
+VERSION = 1
+_LOCK_TIMEOUT_S = 30
+_REQUIRED_FIELDS = {"product": dict, "backend": str, "device": str, "kernel": str, "config": dict | None}
+
+Record = dict[str, Any]
+_Index = dict[str, list[Record]]  # by product
+
+_mutex = threading.RLock()
+
+
+def records_path() -> Path:
+    return cache_folder() / "tuning.json"
+
+
+def lookup(
+    problem: Problem, get_backend: Callable[[str], Backend], name: str | None = None
+) -> tuple[Backend, Config | None] | None:
+    """The tuned config of backend `name`, or with no name the backend that won here and its config.
+
+    `get_backend` raises UnsupportedError for a backend that is absent. It is called only for products that
+    have a record, so that planning opens no device needlessly. The config has passed `Backend.choose`.
+    """
+    if not isinstance(problem, Product):
+        return None
+    with _mutex:
+        index = _loaded()
+    if not index:
+        return None
+    plain = dataclasses.replace(problem, c_shape=None, c_dtype=None, program=None, preactivation_dtype=None)
+    for tuned_for in dict.fromkeys([problem, plain]):
+        for record in index.get(_key(describe(tuned_for)), ()):
+            try:
+                if not _is_wanted(record, get_backend, name):
+                    continue
+                backend = get_backend(record["backend"])
+                if backend.device == record["device"] and _carries_over(backend, tuned_for, problem):
+                    config = _config_of(record, backend)
+                    if backend.choose(problem, config).kernel == record["kernel"]:
+                        return backend, config
+            except (UnsupportedError, ValueError, TypeError):
+                continue  # another release's kernel, an edited config or a device that is gone
+    return None
+
+
+def make_record(
+    problem: Product,
+    backend: Backend,
+    config: Config | None,
+    *,
+    seconds: float,
+    default_seconds: float | None,
+    fastest_on: str | None,
+) -> Record:
+    """`fastest_on` is the XLA backend's device if this record beat every other backend there."""
+    return {
+        "product": describe(problem),
+        "backend": backend.name,
+        "device": backend.device,
+        "kernel": backend.choose(problem, config).kernel,
+        "config": None if config is None else dataclasses.asdict(config),
+        "fastest_on": fastest_on,
+        "microseconds": round(seconds * 1e6, 2),
+        "default_microseconds": None if default_seconds is None else round(default_seconds * 1e6, 2),
+    }
+
+
+def store(new: Iterable[Record]) -> None:
+    """Adds records to this process, and to the file unless it is unwritable or not ours to replace."""
+    new = list(new)
+    path = records_path()
+    with _mutex:
+        index = _loaded()
+        for record in new:
+            key = _key(record["product"])
+            index[key] = _merged(index.get(key, []), record)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+                records = _read(path)  # afresh: another process may have added to it
+                if records is not None:
+                    _write(path, functools.reduce(_merged, new, records))
+        except OSError as error:
+            _warn_once(path, f"cannot be written ({error.strerror or error})")
+
+
+def describe(problem: Product) -> dict[str, Any]:
+    """What decides a product's speed, as a record names it.
+
+    These names and values are the file format. Fields at their usual value are left out, so that a later
+    release can add one without changing the meaning of older records.
+    """
+    addend = None
+    if problem.c_shape is not None:
+        addend = "vector" if 1 in problem.c_shape[-2:] else "matrix"
+    optional: dict[str, Any] = {
+        "out_dtype": problem.out_dtype != problem.dtype and problem.out_dtype.name,
+        "batch": problem.batch_size > 1 and list(problem.batch),
+        "a_batch": problem.a_batch != problem.batch and list(problem.a_batch),
+        "b_batch": problem.b_batch != problem.batch and list(problem.b_batch),
+        "transpose_a": problem.transpose_a,
+        "transpose_b": problem.transpose_b,
+        "precision": problem.dtype == "float32"
+        and problem.precision.name != "DEFAULT"
+        and problem.precision.name.lower(),
+        "half_sums": problem.half_sums,
+        "c": addend,
+        "activation": problem.program is not None,
+        "keeps_preactivation": problem.preactivation_dtype is not None,
+    }
+    for field, layout in ("a_layout", problem.a_layout), ("b_layout", problem.b_layout):
+        optional[field] = layout and {
+            "block": layout.block,
+            "k0": layout.k0,
+            "group": layout.group,
+            "k_fastest": layout.k_fastest,
+            "interleave": layout.interleave,
+        }
+    sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "dtype": problem.dtype.name}
+    return sizes | {field: value for field, value in optional.items() if value}
+
+
+def forget() -> None:
+    """Makes the next lookup read the file again."""
+    _loaded.cache_clear()
+    _warned.clear()
+
+
+def _key(product: dict[str, Any]) -> str:
+    return json.dumps(product, sort_keys=True)
+
+
+def _is_wanted(record: Record, get_backend: Callable[[str], Backend], name: str | None) -> bool:
+    if name is None:
+        return record.get("fastest_on") == get_backend("xla").device
+    return record["backend"] == name
+
+
+def _carries_over(backend: Backend, tuned_for: Product, problem: Product) -> bool:
+    """A bare product's record also serves it with an epilogue, where the backend treats the two alike.
+
+    XLA's win does not carry over: it pays a second pass for the epilogue, and the kernels do not.
+    """
+    return tuned_for == problem or (
+        backend.name != "xla" and backend.choose(tuned_for).config == backend.choose(problem).config
+    )
+
+
+def _config_of(record: Record, backend: Backend) -> Config | None:
+    if record["config"] is None:
+        return None
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in record["config"].items()}
+    return backend.config_type(**fields)
+
+
+def _merged(records: list[Record], new: Record) -> list[Record]:
+    """`records` with `new` in place of its predecessor, and at most one winner per product and device."""
+    kept = []
+    for old in records:
+        if old["product"] == new["product"]:
+            if (old["backend"], old["device"]) == (new["backend"], new["device"]):
+                # Tuning one backend by name does not reopen the contest between backends.
+                new = new | {"fastest_on": new["fastest_on"] or old.get("fastest_on")}
+                continue
+            if new["fastest_on"] and old.get("fastest_on") == new["fastest_on"]:
+                old = old | {"fastest_on": None}
+        kept.append(old)
+    return [*kept, new]
+
+
+@functools.cache
+def _loaded() -> _Index:
+    index: _Index = {}
+    for record in _read(records_path()) or ():
+        index.setdefault(_key(record["product"]), []).append(record)
+    return index
+
+
+def _read(path: Path) -> list[Record] | None:
+    """The file's records, or None if it exists but cannot be understood and must be left alone."""
+    try:
+        return _parse(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        _warn_once(path, f"cannot be read ({error.strerror})")
+    except (ValueError, RecursionError) as error:
+        _warn_once(path, f"is ignored and left as it is ({error}); repair or remove it")
+    return None
+
+
+def _parse(data: bytes) -> list[Record]:
+    document = json.loads(data)
+    version = document.get("version") if isinstance(document, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError("it has no whole number as its version")
+    if version > VERSION:
+        raise ValueError(f"it has version {version}, from a newer jaxgemm; this one reads up to {VERSION}")
+    records = document.get("records")
+    if not isinstance(records, list):
+        raise ValueError("it has no list of records")
+    for number, record in enumerate(records, 1):
+        for field, kind in _REQUIRED_FIELDS.items():
+            if not (isinstance(record, dict) and isinstance(record.get(field, ...), kind)):  # type: ignore[arg-type]
+                raise ValueError(f"record {number} has no valid {field!r}")
+    return records
+
+
+def _write(path: Path, records: list[Record]) -> None:
+    """Replaces the file in one step, so that readers need no lock. The caller holds the writers' lock."""
+    draft = path.with_suffix(".tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        json.dump({"version": VERSION, "records": records}, file, indent=1)
+        file.write("\n")
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+_warned: set[Path] = set()
+
+
+def _warn_once(path: Path, problem: str) -> None:
+    if path not in _warned:
+        _warned.add(path)
+        message = f"The jaxgemm tuning file {path} {problem}. New tuning results last for this process only."
+        warnings.warn(message, stacklevel=2)

@@ -1,0 +1,130 @@
+"""The primitive for `a + beta * b`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching
+
+from jaxgemm._core import affine
+from jaxgemm._core.backend import Backend
+from jaxgemm._core.problem import Addition, Shape
+from jaxgemm._core.target import Target
+from jaxgemm._planning import planner
+from jaxgemm._planning.planner import Plan, Request
+from jaxgemm._primitives import operation
+from jaxgemm._primitives.labels import Labels, Sizes, align, among, insert_label, new_label, shape_of, sum_to
+
+
+@dataclass(frozen=True)
+class Add(operation.Operation):
+    """The labels of a, b and beta are in the order of the result's."""
+
+    axes: tuple[Labels, ...]
+    out: Labels
+    request: Request
+
+    @property
+    def operand_labels(self) -> Sequence[Labels]:
+        return self.axes
+
+    @property
+    def result_labels(self) -> Labels:
+        return self.out
+
+    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
+        return shape_of(self.out, self.sizes(avals)), [avals[0].dtype]
+
+    def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan:
+        sizes = self.sizes(avals)
+        if any(map(jax.export.is_symbolic_dim, sizes.values())):
+            return planner.plan_without_kernel("symbolic shapes", self.request)
+        if 0 in sizes.values():
+            return planner.plan_empty(self.request, target)
+        return planner.plan(
+            self._problem(sizes, avals[0].dtype), self.request, target, would_gather=would_gather
+        )
+
+    def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
+        problem = plan._problem
+        if plan.backend == "xla" or not isinstance(problem, Addition):
+            return [self.in_plain_jax(*operands)]
+        shapes = (*problem.a_batch, problem.size), (*problem.b_batch, problem.size), problem.beta_batch
+        result = _launch(
+            planner.open_backend(plan.backend, target), problem, *map(jnp.reshape, operands, shapes)
+        )
+        return [result.reshape(self.results(operands)[0])]
+
+    def in_plain_jax(self, *operands: jax.Array) -> jax.Array:
+        a, b, beta = (align(x, labels, self.out) for x, labels in zip(operands, self.axes, strict=True))
+        return affine.combine(a.astype(beta.dtype), b, None, beta).astype(a.dtype)
+
+    def _problem(self, sizes: Sizes, dtype: np.dtype) -> Addition:
+        def holders(label: int) -> tuple[bool, ...]:
+            return tuple(label in labels for labels in self.axes)
+
+        groups = [tuple(group) for _, group in itertools.groupby(self.out, holders)]
+        elements = groups.pop() if groups and holders(groups[-1][0]) == (True, True, False) else ()
+        batch, a_batch, b_batch, beta_batch = (
+            tuple(math.prod(shape_of(among(group, labels), sizes)) for group in groups)
+            for labels in (self.out, *self.axes)
+        )
+        size = math.prod(shape_of(elements, sizes))
+        return Addition(
+            size=size, dtype=dtype, batch=batch, a_batch=a_batch, b_batch=b_batch, beta_batch=beta_batch
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _launch(backend: Backend, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
+    return backend.add(problem, a, b, beta)
+
+
+add_p = operation.define("add")
+
+
+def add(a: jax.Array, b: jax.Array, beta: Any, request: Request) -> jax.Array:
+    labels = tuple(range(a.ndim))
+    return operation.bind(add_p, Add((labels, labels, ()), labels, request), a, b, beta)[0]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Add) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The tangent is left to XLA, which fuses it with its neighbours; its transpose needs no sum at all."""
+    return add_p.bind(*primals, op=op), [operation.partial_jvp(op.in_plain_jax, primals, tangents)[1]]
+
+
+def _transpose(cotangents: Sequence[Any], a: Any, b: Any, beta: Any, *, op: Add) -> list[Any]:
+    def pulled(x: Any, labels: Labels, factor: Any, factor_labels: Labels) -> jax.Array | None:
+        if not ad.is_undefined_primal(x) or operation.is_zero(cotangents[0]):
+            return None
+        scaled = cotangents[0] if factor is None else cotangents[0] * align(factor, factor_labels, op.out)
+        return sum_to(scaled, op.out, labels).astype(x.aval.dtype)
+
+    a_labels, b_labels, beta_labels = op.axes
+    return [
+        pulled(a, a_labels, None, ()),
+        pulled(b, b_labels, beta, beta_labels),
+        pulled(beta, beta_labels, b, b_labels),
+    ]
+
+
+def _batch(
+    operands: Sequence[Any], axes: Sequence[int | None], *, op: Add
+) -> tuple[Sequence[Any], list[int]]:
+    label = new_label(op.out)
+    moved = [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in zip(operands, axes, strict=True)]
+    labels = tuple(
+        insert_label(own, None if axis is None else 0, label) for own, axis in zip(op.axes, axes, strict=True)
+    )
+    return operation.bind(add_p, replace(op, axes=labels, out=(label, *op.out)), *moved), [0]
+
+
+ad.primitive_jvps[add_p] = _jvp
+ad.primitive_transposes[add_p] = _transpose
+batching.primitive_batchers[add_p] = _batch

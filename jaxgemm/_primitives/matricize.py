@@ -1,0 +1,140 @@
+"""Arranges a product of labelled axes as the batched matrix product that kernels compute."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+
+from jaxgemm._core.layout import round_up
+from jaxgemm._core.problem import Shape
+from jaxgemm._primitives.labels import Labels, Packing, Sizes, among, reorder, shape_of, without
+
+# A rough model that weighs a copy against matrices so thin that they waste a kernel's tiles.
+_TILE = 64
+_PRODUCTS_PER_COPY = 128  # multiply-adds in the time of copying one element
+_COPIES_PER_LAUNCH = 1 << 18
+
+
+class Factor(NamedTuple):
+    """a or b."""
+
+    labels: Labels
+    packing: Packing | None
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """The labels that merge into each axis of the kernel's problem. Those of size 1 may be in none."""
+
+    sizes: Sizes
+    swapped: bool  # the kernel's a is the caller's b
+    batch: tuple[Labels, ...]
+    m: Labels
+    n: Labels
+    k: Labels
+    copied: int = 0  # elements that XLA has to move to make the arrays fit
+
+    def size(self, group: Labels) -> int:
+        return math.prod(shape_of(group, self.sizes))
+
+    def shape(self, labels: Labels, groups: Sequence[Labels]) -> Shape:
+        """The size of each group in an array with `labels`: 1 where the array is shared."""
+        return tuple(self.size(among(group, labels)) for group in groups)
+
+    def matrix_groups(self, labels: Labels, lines: Labels, k_first: bool) -> tuple[bool, tuple[Labels, ...]]:
+        """Whether to read a factor transposed, and its groups as it is then stored."""
+        usual = (*self.batch, *((self.k, lines) if k_first else (lines, self.k)))
+        flipped = (*self.batch, usual[-1], usual[-2])
+        if self.is_in_order(labels, usual):
+            return False, usual
+        # If it has to be copied anyway, keeping its last axis last makes that a copy of whole rows.
+        transposed = self.is_in_order(labels, flipped) or self._real(labels)[-1] in flipped[-1]
+        return transposed, flipped if transposed else usual
+
+    @property
+    def result_groups(self) -> tuple[Labels, ...]:
+        return (*self.batch, self.m, self.n)
+
+    def is_in_order(self, labels: Labels, groups: Sequence[Labels]) -> bool:
+        return self._real(labels) == self._real(among(itertools.chain(*groups), labels))
+
+    def reads_packed(self, factor: Factor, lines: Labels) -> bool:
+        return factor.packing is not None and (lines, self.k) == (factor.labels[-2:-1], factor.labels[-1:])
+
+    def merge(self, x: jax.Array, labels: Labels, groups: Sequence[Labels]) -> jax.Array:
+        if not self.is_in_order(labels, groups):
+            order = among(itertools.chain(*groups), labels)
+            x = reorder(x, labels, (*without(labels, order), *order))
+        return x.reshape(self.shape(labels, groups))
+
+    def merge_packed(self, x: jax.Array, labels: Labels) -> jax.Array:
+        order = among(itertools.chain(*self.batch), labels)
+        x = reorder(x, labels, (*without(labels[:-2], order), *order, *labels[-2:]))
+        return x.reshape(*self.shape(labels, self.batch), *x.shape[-2:])
+
+    def unmerge(self, x: jax.Array, labels: Labels) -> jax.Array:
+        if self.is_in_order(labels, self.result_groups):
+            return x.reshape(shape_of(labels, self.sizes))
+        order = tuple(itertools.chain(*self.result_groups))
+        order = (*without(labels, order), *order)
+        return reorder(x.reshape(shape_of(order, self.sizes)), order, labels)
+
+    def _real(self, labels: Labels) -> Labels:
+        return tuple(label for label in labels if self.sizes[label] > 1)
+
+
+def arrange(
+    a: Factor, b: Factor, c: Labels, scalars: Sequence[Labels], out: Labels, sizes: Sizes
+) -> Arrangement:
+    """The cheapest arrangement. `scalars` are the labels of alpha and beta."""
+    packed = [label for factor in (a, b) if factor.packing for label in factor.labels[-2:]]
+    kept = [label for label in sizes if sizes[label] > 1 or label in packed]
+    # Labels can merge only if every operand has all of them or none.
+    holders = {label: tuple(label in x for x in (a.labels, b.labels, c, *scalars)) for label in kept}
+
+    free = [label for label in among(out, kept) if not any(label in labels for labels in scalars)]
+    from_a, from_b = (list(_matrix_axes(without(free, other.labels), holders)) for other in (b, a))
+    summed = dict.fromkeys(without(among(factor.labels, kept), out) for factor in (a, b))
+
+    ranked = []
+    for a_lines, b_lines, k in itertools.product(from_a, from_b, summed):
+        batch = without(among(out, kept), a_lines + b_lines)
+        groups = tuple(tuple(group) for _, group in itertools.groupby(batch, holders.get))
+        for swapped, m, n in (False, a_lines, b_lines), (True, b_lines, a_lines):
+            option = Arrangement(sizes, swapped, groups, m, n, k)
+            unpacked, copied = _moves(option, *((b, a) if swapped else (a, b)), c, out)
+            rank = unpacked, _cost(option, copied), -option.size(m + n), swapped
+            ranked.append((rank, replace(option, copied=copied)))
+    return min(ranked, key=lambda pair: pair[0])[1]
+
+
+def _cost(option: Arrangement, copied: int) -> int:
+    tiled = round_up(option.size(option.m), _TILE) * round_up(option.size(option.n), _TILE)
+    products = math.prod(map(option.size, option.batch)) * tiled * option.size(option.k)
+    return products + _PRODUCTS_PER_COPY * (copied + _COPIES_PER_LAUNCH * bool(copied))
+
+
+def _moves(option: Arrangement, a: Factor, b: Factor, c: Labels, out: Labels) -> tuple[int, int]:
+    """How many factors have to be unpacked, and how many elements transposed."""
+    unpacked = 0
+    copied = sum(option.size(x) for x in (c, out) if not option.is_in_order(x, option.result_groups))
+    for factor, lines in (a, option.m), (b, option.n):
+        # Kernels read a packed a only beside a packed b.
+        if option.reads_packed(b, option.n) and option.reads_packed(factor, lines):
+            continue
+        unpacked += factor.packing is not None
+        if not option.is_in_order(factor.labels, option.matrix_groups(factor.labels, lines, False)[1]):
+            copied += option.size(factor.labels)
+    return unpacked, copied
+
+
+def _matrix_axes(free: Sequence[int], holders: Mapping[int, tuple[bool, ...]]) -> Iterator[Labels]:
+    """The ways to make m, or n, from the labels that only one factor has. The rest become batch axes."""
+    if not free:
+        yield ()
+    for kind in dict.fromkeys(holders[label] for label in reversed(free)):
+        alike = tuple(label for label in free if holders[label] == kind)
+        yield from (alike[start:] for start in range(len(alike)))

@@ -1,0 +1,155 @@
+"""The primitive that moves elements bit for bit: a transpose, a packed layout, or the undoing of one."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad, batching
+
+from jaxgemm._core.backend import Backend
+from jaxgemm._core.problem import Rearrangement, Shape
+from jaxgemm._core.target import Target
+from jaxgemm._planning import planner
+from jaxgemm._planning.planner import Plan, Request
+from jaxgemm._primitives import operation, sharding
+from jaxgemm._primitives.labels import Labels, Packing, Sizes
+
+_LINES, _K = -2, -1  # the labels of the matrix; batch axes count up from 0
+
+
+@dataclass(frozen=True)
+class Rearrange(operation.Operation):
+    """From `(..., k, lines)` if `k_first`, else `(..., lines, k)`, to the packed array; or back if `inverse`.
+
+    With no packing, the "packed" array is `(..., lines, k)`, so that `k_first` makes it a transpose.
+    """
+
+    batch_rank: int
+    packing: Packing | None
+    k_first: bool
+    request: Request
+    inverse: bool = False
+
+    @property
+    def operand_labels(self) -> Sequence[Labels]:
+        return [self._labels(packed=self.inverse)]
+
+    @property
+    def result_labels(self) -> Labels:
+        return self._labels(packed=not self.inverse)
+
+    def _labels(self, packed: bool) -> Labels:
+        return (*range(self.batch_rank), *((_K, _LINES) if self.k_first and not packed else (_LINES, _K)))
+
+    def sizes(self, avals: Sequence[Any]) -> Sizes:
+        matrix = {_LINES: self.packing.lines, _K: self.packing.k} if self.packing else {}
+        return {**super().sizes(avals), **matrix}
+
+    def split_units(self) -> Mapping[int, int]:
+        return dict(zip((_LINES, _K), self.packing.block_shape, strict=True)) if self.packing else {}
+
+    def on_shard(self, split: sharding.Split) -> "Rearrange":
+        return replace(
+            self, packing=self.packing and self.packing.shard(split.parts(_LINES), split.parts(_K))
+        )
+
+    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
+        shape = tuple(map(self.sizes(avals).__getitem__, self.result_labels))
+        if self.packing and not self.inverse:
+            shape = (*shape[:-2], *self.packing.layout.packed_shape(*shape[-2:]))
+        return shape, [avals[0].dtype]
+
+    def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan:
+        (x,) = avals
+        if self.inverse:
+            return planner.on_xla("only derivatives and `Packed.unpack` undo a layout")
+        if (bits := _bits_type(x.dtype)) is None:
+            return planner.plan_without_kernel(f"elements of type {x.dtype}", self.request)
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            return planner.plan_without_kernel("symbolic shapes", self.request)
+        if 0 in x.shape:
+            return planner.plan_empty(self.request, target)
+        problem = Rearrangement(
+            batch=math.prod(x.shape[:-2]),
+            rows=x.shape[-2],
+            cols=x.shape[-1],
+            dtype=bits,
+            layout=self.packing.layout if self.packing else None,
+            k_first=self.k_first and self.packing is not None,
+        )
+        return planner.plan(problem, self.request, target, would_gather=would_gather)
+
+    def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
+        (x,) = operands
+        bits, problem = _reinterpret(x, _bits_type(x.dtype) or x.dtype), plan._problem
+        if target.platform == "cpu" and x.dtype == jnp.bfloat16:
+            # Or XLA cancels the two bitcasts and moves the values as f32, which changes NaNs' payloads.
+            bits = lax.optimization_barrier(bits)
+        if plan.backend != "xla" and isinstance(problem, Rearrangement):
+            matrices = bits.reshape(problem.batch, problem.rows, problem.cols)
+            moved = _launch(planner.open_backend(plan.backend, target), problem, matrices)
+            moved = moved.reshape(self.results(operands)[0])
+        elif self.packing is None:
+            moved = bits.mT
+        elif self.inverse:
+            moved = self.packing.layout.unpack(bits, self.packing.lines, self.packing.k, k_first=self.k_first)
+        else:
+            moved = self.packing.layout.pack(bits, k_first=self.k_first)
+        return [_reinterpret(moved, x.dtype)]
+
+
+def _bits_type(dtype: np.dtype) -> np.dtype | None:
+    """The unsigned type of the same size. As floats, NaNs and subnormals might not survive the move."""
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    is_real = jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(f"u{dtype.itemsize}") if is_real and jax.dtypes.itemsize_bits(dtype) >= 8 else None
+
+
+def _reinterpret(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    if x.dtype == dtype:
+        return x
+    return x.astype(dtype) if "b" in (x.dtype.kind, dtype.kind) else lax.bitcast_convert_type(x, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _launch(backend: Backend, problem: Rearrangement, x: jax.Array) -> jax.Array:
+    return backend.rearrange(problem, x)
+
+
+rearrange_p = operation.define("rearrange")
+
+
+def rearrange(
+    x: Any, packing: Packing | None, k_first: bool, request: Request, *, inverse: bool = False
+) -> jax.Array:
+    return operation.bind(rearrange_p, Rearrange(x.ndim - 2, packing, k_first, request, inverse), x)[0]
+
+
+def _transpose(cotangents: Sequence[Any], x: Any, *, op: Rearrange) -> list[Any]:
+    """Packing copies each element to one place and fills the rest with 0, so its transpose is unpacking."""
+    if operation.is_zero(cotangents[0]):
+        return [None]
+    inverse = op.packing is not None and not op.inverse
+    return [rearrange(cotangents[0], op.packing, op.k_first, op.request, inverse=inverse)]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Rearrange) -> tuple[Any, Any]:
+    return rearrange_p.bind(*primals, op=op), rearrange_p.bind(*tangents, op=op)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int], *, op: Rearrange) -> tuple[Sequence[Any], list[int]]:
+    axis = axes[0] if axes[0] <= op.batch_rank else 0
+    x = jnp.moveaxis(operands[0], axes[0], axis)
+    return [rearrange(x, op.packing, op.k_first, op.request, inverse=op.inverse)], [axis]
+
+
+ad.primitive_jvps[rearrange_p] = _jvp
+ad.primitive_transposes[rearrange_p] = _transpose
+batching.primitive_batchers[rearrange_p] = _batch

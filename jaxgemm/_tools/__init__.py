@@ -1,0 +1,1 @@
+"""Measuring, tuning, benchmarks and the command line."""
