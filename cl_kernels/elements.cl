@@ -98,6 +98,10 @@
 #define LOAD(format, type, lanes, aligned, p) CONVERT(type, lanes, JOIN(load_, format)(lanes, aligned, p))
 #define STORE(format, lanes, aligned, value, p) JOIN(store_, format)(lanes, aligned, value, p)
 
+// Booleans are only loaded.
+#define stored_pred uchar
+#define load_pred(lanes, aligned, p) (VECTOR(uchar, lanes))READ(uchar, lanes, aligned, p)
+
 #define stored_f64 double
 #define load_f64(lanes, aligned, p) READ(double, lanes, aligned, p)
 #define store_f64(lanes, aligned, value, p) WRITE(double, lanes, aligned, CONVERT(double, lanes, value), p)

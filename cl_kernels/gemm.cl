@@ -11,7 +11,7 @@
 //   K_LEFTOVER    1: K0 does not divide k
 //   CARRY         1: k is too long for one launch, and the sums wait in `carry` between launches
 
-__kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMETER, EPILOGUE_PARAMETERS,
+__kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMETER, EPILOGUE_PARAMETERS
                           __global Sums *restrict carry, const Sizes sizes)
 {
     const uint x = get_global_id(0), y = get_global_id(1), z = get_global_id(2);
@@ -67,7 +67,7 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
     NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes.m); out_row++) {
         NO_UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
             if (out_row >= y * M0)
-                finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, out_row, col + v * LANES, x * N0, sums[0][0]);
+                finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col + v * LANES, x * N0, sums[0][0]);
             MOVE_LEFT(sums[0]);
         }
         MOVE_ROWS_UP(sums);

@@ -86,7 +86,7 @@ INLINE void prefetch_rhs(__global const Element *chunk, const size_t pitch, cons
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void gemm_blocked(__global const Element *restrict lhs, __global const Element *restrict rhs,
-                  EPILOGUE_PARAMETERS, const Sizes sizes)
+                  EPILOGUE_PARAMETERS const Sizes sizes)
 {
     __local Sums lhs_chunk[BLOCK_ROWS][CHUNK_VECTORS];
     __local Sums rhs_chunk[H0][K0 + 1][ROW_VECTORS];
@@ -130,7 +130,7 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
 
     for (int i = 0; i < rows; i++) {
         NO_UNROLL for (int v = 0; v * LANES < cols; v++) {
-            finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, row + i, col + v * LANES, 0,
+            finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col + v * LANES, 0,
                           sums[i / M0][v / ROW_VECTORS][i % M0][v % ROW_VECTORS]);
         }
     }

@@ -59,7 +59,7 @@ INLINE void deposit(__local Sums *chunk, const Sums *share, const int lines, con
 
 __kernel __attribute__((reqd_work_group_size(H0, V0, 1)))
 void gemm_local(__global const Element *restrict lhs, __global const Element *restrict rhs,
-                EPILOGUE_PARAMETERS, const Sizes sizes)
+                EPILOGUE_PARAMETERS const Sizes sizes)
 {
     __local Sums lhs_chunks[2][K0 * LOCAL_PITCH(BLOCK_ROWS)];
     __local Sums rhs_chunks[2][K0 * LOCAL_PITCH(BLOCK_COLS)];
@@ -99,7 +99,7 @@ void gemm_local(__global const Element *restrict lhs, __global const Element *re
     NO_UNROLL for (int done = 0; done < M0; done++) {
         const uint out_row = row + (done / 4 * V0 + y) * 4 + done % 4;
         NO_UNROLL for (int v = 0; v < ROW_VECTORS && out_row < sizes.m; v++) {
-            finish_vector(EPILOGUE_ARGUMENTS, &sizes, z, out_row, col + (v * H0 + x) * 4, 0, sums[0][0]);
+            finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col + (v * H0 + x) * 4, 0, sums[0][0]);
             MOVE_LEFT(sums[0]);
         }
         MOVE_ROWS_UP(sums);

@@ -11,7 +11,7 @@
 // For each of LHS_ and RHS_:
 //   K_FASTEST    as above. In place, it is 1 for A and for a transposed B
 //   GROUP        0: in place. Otherwise packed, with this many blocks side by side (Arm's v0 and h0)
-//   INTERLEAVE   1: the blocks of a group take turns, run by run
+//   INTERLEAVE   1: the blocks of a group alternate, run by run
 //   LANES        elements in one load; it divides a run
 //   ALIGNED      1: every load starts at a multiple of its size
 // and RHS_IMAGE  1: B is an image of four elements a pixel

@@ -1,16 +1,17 @@
 // What every GEMM kernel shares: its arguments, the batch, and the epilogue
 //
-//   out = activate(alpha * sums + beta * c)
+//   results = program(sums, inputs)
 //
-//   FORMAT, OUT_FORMAT      formats of both operands, and of the result
-//   C_FORMAT                format of c; undefined if there is none
-//   PREACTIVATION_FORMAT    if defined, the activation's input is stored too
-//   SUM, REAL               types of the sums, and of the epilogue
-//   LANES                   neighbouring columns in one vector of sums
-//   OUT_ALIGNED             1: n is a multiple of LANES, and the buffers are aligned to whole vectors
-//   BATCH_AXES              batch axes that remain after merging those which broadcast alike
-//   ACTIVATION              the body of a function of `Value x`
-//   ACTIVATION_LANES        lanes in a Value: LANES, or 1
+//   FORMAT            format of both operands
+//   SUM, REAL         types of the sums, and of the epilogue
+//   LANES             neighbouring columns in one vector of sums
+//   OUT_ALIGNED       1: n is a multiple of LANES, and the buffers are aligned to whole vectors
+//   BATCH_AXES        batch axes that remain after merging those which broadcast alike
+//   INPUTS, RESULTS   how many the program has
+//   EACH_INPUT(DO)    DO(index, format, 1 if it differs from row to row, 1 if from column to column) for each
+//   EACH_RESULT(DO)   DO(index, format) for each
+//   PROGRAM           statements that set `results[i]` from `accumulator` and `input0`, `input1` and so on
+//   PROGRAM_LANES     lanes in a Value: LANES, or 1
 
 typedef STORED(FORMAT) Element;
 typedef VECTOR(SUM, LANES) Sums;
@@ -25,7 +26,7 @@ typedef VECTOR(REAL, LANES) Reals;
 #define MOVE_LEFT(row) UNROLL for (int u = 0; u < ROW_VECTORS - 1; u++) row[u] = row[u + 1]
 #define MOVE_ROWS_UP(tile) EACH_VECTOR(i, v) tile[i][v] = tile[i + 1 < M0 ? i + 1 : i][v]
 
-enum { OF_LHS, OF_RHS, OF_C, OF_ALPHA, OF_BETA, OPERANDS };
+enum { OF_LHS, OF_RHS, OF_INPUTS, OPERANDS = OF_INPUTS + INPUTS };
 
 // Everything that can change without building a new program. A stack of matrices has under 2^31 rows.
 typedef struct {
@@ -33,14 +34,13 @@ typedef struct {
     uint k_begin, k_end;        // this launch's share of k
     uint lhs_rows, lhs_pitch;   // the stored shape of one matrix, packed or not
     uint rhs_rows, rhs_pitch;
-    uint c_rows, c_cols;        // 1 where c is broadcast
     struct {
         uint size;
         uint stride[OPERANDS];  // in matrices; 0 where the operand is shared
     } axis[BATCH_AXES];         // innermost first
 } Sizes;
 
-// Which of its matrices, or scalars, an operand supplies to matrix `z` of the result.
+// Which of its matrices an operand supplies to matrix `z` of the result.
 INLINE uint batch_index(const Sizes *sizes, const int operand, uint z)
 {
     uint index = 0;
@@ -51,54 +51,13 @@ INLINE uint batch_index(const Sizes *sizes, const int operand, uint z)
     return index + z * sizes->axis[BATCH_AXES - 1].stride[operand];
 }
 
-#ifdef C_FORMAT
-#define HAS_C 1
-#else
-#define HAS_C 0
-#define C_FORMAT f32
-#endif
-
-#ifdef PREACTIVATION_FORMAT
-#define HAS_PREACTIVATION 1
-#else
-#define HAS_PREACTIVATION 0
-#define PREACTIVATION_FORMAT f32
-#endif
-
-// Absent arrays are null. A null alpha or beta is 1.
-#define EPILOGUE_PARAMETERS \
-    __global const STORED(C_FORMAT) *c, \
-    __global const REAL *alpha, \
-    __global const REAL *beta, \
-    __global STORED(OUT_FORMAT) *out, \
-    __global STORED(PREACTIVATION_FORMAT) *preactivation
-#define EPILOGUE_ARGUMENTS c, alpha, beta, out, preactivation
-
-typedef VECTOR(REAL, ACTIVATION_LANES) Value;
-
-INLINE Value activation(const Value x)
-{
-    ACTIVATION
-}
-
-// Activates at least the first `count` lanes. A GPU takes them one by one: it gains nothing from vectors,
-// and would need registers for the temporaries of every lane.
-INLINE Reals activate(const Reals x, const int count)
-{
-#if ACTIVATION_LANES == LANES
-    return activation(x);
-#else
-    REAL lanes[LANES];
-    SCATTER(REAL, LANES, x, lanes, 0);
-    NO_UNROLL for (int current = 0; current < count; current++) {
-        REAL value = 0;
-        UNROLL for (int i = 0; i < LANES; i++) value = i == current ? lanes[i] : value;
-        value = activation(value);
-        UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i == current ? value : lanes[i];
-    }
-    return GATHER(REAL, LANES, lanes, 0);
-#endif
-}
+#define INPUT_PARAMETER(i, format, rows, cols) __global const STORED(format) *in##i,
+#define INPUT_ARGUMENT(i, format, rows, cols) in##i,
+#define RESULT_PARAMETER(i, format) __global STORED(format) *out##i,
+#define RESULT_ARGUMENT(i, format) out##i,
+// Each ends in a comma.
+#define EPILOGUE_PARAMETERS EACH_INPUT(INPUT_PARAMETER) EACH_RESULT(RESULT_PARAMETER)
+#define EPILOGUE_ARGUMENTS EACH_INPUT(INPUT_ARGUMENT) EACH_RESULT(RESULT_ARGUMENT)
 
 // The first `count` elements at `p`, which may be all LANES of them, and zeros after.
 #define LOAD_UP_TO(format, type, aligned, count, p, result) \
@@ -121,28 +80,62 @@ INLINE Reals activate(const Reals x, const int count)
             if (i >= (begin) && i < (end)) STORE(format, 1, 0, some[i], p + i); \
     }
 
+typedef VECTOR(REAL, PROGRAM_LANES) Value;
+
+// A program's roundings, in f32, to nearest with ties to even.
+#define AS_BITS(x) REINTERPRET(uint, PROGRAM_LANES, x)
+#define AS_VALUE(x) REINTERPRET(float, PROGRAM_LANES, x)
+#define ROUND_TO_BF16(x) ((x) != (x) ? (x) : AS_VALUE((AS_BITS(x) + 0x7fffu + (AS_BITS(x) >> 16 & 1u)) & 0xffff0000u))
+// Adding 2^13 times x's leading bit pushes the bits that f16 lacks out of an f32.
+#define F16_SHIFTER(x) (8192 * clamp(AS_VALUE(AS_BITS(x) & 0x7f800000u), 0x1p-14f, 0x1p15f))
+#define ROUND_TO_F16(x) \
+    copysign(fabs(x) >= 65520 ? (Value)INFINITY : fabs(x) + F16_SHIFTER(x) - F16_SHIFTER(x), x)
+
+// Runs the program on the lanes from (row, col) on, of which the first `count` lie within the matrix.
+INLINE void run_program(EACH_INPUT(INPUT_PARAMETER) const Sizes *sizes, const uint z, const uint row, const uint col,
+                        const int count, const Value accumulator, Value results[RESULTS])
+{
+#if PROGRAM_LANES == 1
+#define LOAD_LANES(format, p, result) result = LOAD(format, REAL, 1, 0, p);
+#else
+#define LOAD_LANES(format, p, result) LOAD_UP_TO(format, REAL, OUT_ALIGNED, count, p, result)
+#endif
+#define LOAD_INPUT(index, format, rows, cols) \
+    Value input##index; \
+    in##index += (size_t)(batch_index(sizes, OF_INPUTS + index, z) * (rows ? sizes->m : 1) + (rows ? row : 0)) \
+                 * (cols ? sizes->n : 1); \
+    if (cols) { LOAD_LANES(format, in##index + col, input##index) } \
+    else input##index = LOAD(format, REAL, 1, 0, in##index);
+    EACH_INPUT(LOAD_INPUT)
+    PROGRAM
+}
+
 // Finishes the vector of matrix `z` that starts at (row, col), but for columns before `first_col` or past n.
-INLINE void finish_vector(EPILOGUE_PARAMETERS, const Sizes *sizes, const uint z, const uint row,
+INLINE void finish_vector(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, const uint row,
                           const uint col, const uint first_col, const Sums sums)
 {
     const int begin = first_col - col, end = sizes->n - col;
     if (begin >= LANES || end <= 0) return;
 
-    Reals value = CONVERT(REAL, LANES, sums) * (alpha ? alpha[batch_index(sizes, OF_ALPHA, z)] : 1);
-    const REAL c_weight = HAS_C && beta ? beta[batch_index(sizes, OF_BETA, z)] : 1;
-    if (HAS_C && c_weight != 0) {  // with beta = 0, a NaN in c must not reach the result
-        const uint c_row = batch_index(sizes, OF_C, z) * sizes->c_rows + MIN(row, sizes->c_rows - 1);
-        c += (size_t)c_row * sizes->c_cols;
-        Reals addend;
-        if (sizes->c_cols == 1) addend = LOAD(C_FORMAT, REAL, 1, 0, c);
-        else LOAD_UP_TO(C_FORMAT, REAL, OUT_ALIGNED, end, c + col, addend)
-        value += c_weight * addend;
+    Reals results[RESULTS];
+#if PROGRAM_LANES == LANES
+    run_program(EACH_INPUT(INPUT_ARGUMENT) sizes, z, row, col, end, CONVERT(REAL, LANES, sums), results);
+#else
+    // A GPU takes lanes one by one: it gains nothing from vectors, and would need registers for the temporaries
+    // of every lane. Each result's lanes start as the sums, and are replaced in order.
+    REAL lanes[RESULTS][LANES];
+    UNROLL for (int r = 0; r < RESULTS; r++) SCATTER(REAL, LANES, CONVERT(REAL, LANES, sums), lanes[r], 0);
+    NO_UNROLL for (int current = 0; current < MIN(end, LANES); current++) {
+        REAL accumulator = 0, values[RESULTS];
+        UNROLL for (int i = 0; i < LANES; i++) accumulator = i == current ? lanes[0][i] : accumulator;
+        run_program(EACH_INPUT(INPUT_ARGUMENT) sizes, z, row, col + current, 1, accumulator, values);
+        UNROLL for (int r = 0; r < RESULTS; r++)
+            UNROLL for (int i = 0; i < LANES; i++) lanes[r][i] = i == current ? values[r] : lanes[r][i];
     }
+    UNROLL for (int r = 0; r < RESULTS; r++) results[r] = GATHER(REAL, LANES, lanes[r], 0);
+#endif
 
     const size_t offset = (size_t)(z * sizes->m + row) * sizes->n + col;
-    if (HAS_PREACTIVATION) {
-        STORE_BETWEEN(PREACTIVATION_FORMAT, begin, end, value, preactivation + offset)
-    }
-    value = activate(value, MIN(col + LANES, sizes->n) - col);
-    STORE_BETWEEN(OUT_FORMAT, begin, end, value, out + offset)
+#define STORE_RESULT(index, format) STORE_BETWEEN(format, begin, end, results[index], out##index + offset)
+    EACH_RESULT(STORE_RESULT)
 }

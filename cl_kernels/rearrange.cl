@@ -1,11 +1,11 @@
 // Moves matrices bit for bit: into Arm's packed layout, or into their transposes.
 //
-// Work item (x, y, z) moves tile (y, x) of matrix z. A tile never straddles two blocks of the layout,
+// Work item (x, y, z) moves tile (y, x) of matrix z. A tile never spans two blocks of the layout,
 // so its rows, or its columns, are evenly spaced runs in the destination.
 //
 //   BITS                   an unsigned type of the element's size
 //   TILE_ROWS, TILE_COLS   powers of two up to 16
-//   TURN                   1: a tile's columns are contiguous in the destination. 0: its rows are
+//   TRANSPOSE              1: a tile's columns are contiguous in the destination. 0: its rows are
 //   SOURCE_ALIGNED         1: every row of a tile starts at a multiple of its size
 //   DESTINATION_ALIGNED    likewise for the runs that are written
 //
@@ -20,8 +20,8 @@ typedef struct {
     uint out_rows, out_pitch;
 } Sizes;
 
-#define RUNS (TURN ? TILE_COLS : TILE_ROWS)
-#if TURN
+#define RUNS (TRANSPOSE ? TILE_COLS : TILE_ROWS)
+#if TRANSPOSE
 #define RUN_LANES TILE_ROWS
 #else
 #define RUN_LANES TILE_COLS
@@ -62,7 +62,7 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
             NO_UNROLL for (uint j = 0; j < TILE_COLS; j++) {
                 const bool inside = row + i < sizes.rows && col + j < sizes.cols;
                 if (IS_STORED(row + i, col + j))
-                    out[(TURN ? j : i) * RUN_STRIDE(sizes.out_pitch) + (TURN ? i : j)] =
+                    out[(TRANSPOSE ? j : i) * RUN_STRIDE(sizes.out_pitch) + (TRANSPOSE ? i : j)] =
                         inside ? source[(size_t)i * sizes.cols + j] : 0;
             }
         }
@@ -74,7 +74,7 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
         SCATTER(BITS, TILE_COLS, READ(BITS, TILE_COLS, SOURCE_ALIGNED, source), tile[i], 0);
     UNROLL for (int j = 0; j < RUNS; j++, out += RUN_STRIDE(sizes.out_pitch)) {
         BITS run[RUN_LANES];
-        UNROLL for (int i = 0; i < RUN_LANES; i++) run[i] = tile[TURN ? i : j][TURN ? j : i];
+        UNROLL for (int i = 0; i < RUN_LANES; i++) run[i] = tile[TRANSPOSE ? i : j][TRANSPOSE ? j : i];
         WRITE(BITS, RUN_LANES, DESTINATION_ALIGNED, GATHER(BITS, RUN_LANES, run, 0), out);
     }
 }

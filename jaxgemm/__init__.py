@@ -1,19 +1,15 @@
 """Fused matrix products for JAX, on Pallas and OpenCL kernels."""
 
-from jaxgemm import (
-    _pickles,  # noqa: F401
-    activations,
-    reference,
-)
+from jaxgemm import _pickles, activations, reference  # noqa: F401
 from jaxgemm._api.drop_ins import dot_general, matmul
 from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
 from jaxgemm._api.packed import Packed, prepack
 from jaxgemm._api.products import gemm, gemm_reshaped
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._tools.tuning.tune import tune
+from jaxgemm._transforms.accelerate import accelerate
 from jaxgemm._transforms.explain import explain
-from jaxgemm._transforms.rewrite import accelerate
 
 __all__ = [
     "OpenCLConfig",

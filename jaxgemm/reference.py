@@ -7,8 +7,7 @@ import jax.numpy as _jnp
 from jax.typing import ArrayLike as _ArrayLike
 from jax.typing import DTypeLike as _DTypeLike
 
-from jaxgemm._api import activation as _activation
-from jaxgemm._core import affine as _epilogue
+from jaxgemm._core import affine as _affine
 from jaxgemm._core import checks as _checks
 from jaxgemm._core import opencl_config as _config
 from jaxgemm._core import problem as _problem
@@ -34,7 +33,7 @@ def gemm(
     beta: _ArrayLike = 1.0,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    activation: _activation.ActivationLike = None,
+    activation: _checks.ActivationLike = None,
     precision: _Any = None,
     acc_dtype: _DTypeLike | None = None,
     out_dtype: _DTypeLike | None = None,
@@ -46,13 +45,13 @@ def gemm(
     a = (a.mT if transpose_a else a).astype(types.operands)
     b = (b.mT if transpose_b else b).astype(types.operands)
     alpha, beta = _checks.scalar("alpha", alpha, types.acc), _checks.scalar("beta", beta, types.acc)
-    total = _epilogue.combine(
+    total = _affine.combine(
         _jnp.matmul(a, b, precision=precision, preferred_element_type=types.acc),
         None if c is None else _checks.addend(c, shape),
         _jnp.asarray(alpha) if a.shape[-1] else None,
         _jnp.asarray(beta),
     )
-    return (total if activation is None else _activation.resolve(activation)(total)).astype(types.out)
+    return (total if activation is None else _checks.activation_function(activation)(total)).astype(types.out)
 
 
 def gemm_reshaped(
@@ -66,7 +65,7 @@ def gemm_reshaped(
     config: _config.OpenCLConfig,
     alpha: _ArrayLike = 1.0,
     beta: _ArrayLike = 1.0,
-    activation: _activation.ActivationLike = None,
+    activation: _checks.ActivationLike = None,
     acc_dtype: _DTypeLike | None = None,
     out_dtype: _DTypeLike | None = None,
 ) -> _jax.Array:
@@ -86,7 +85,7 @@ def matrix_add(a: _ArrayLike, b: _ArrayLike, *, beta: _ArrayLike = 1.0) -> _jax.
     a, b = _checks.summands(a, b)
     acc_dtype = _problem.accumulator_type(a.dtype)
     beta = _jnp.asarray(_checks.scalar("beta", beta, acc_dtype))
-    return _epilogue.combine(a.astype(acc_dtype), b, None, beta).astype(a.dtype)
+    return _affine.combine(a.astype(acc_dtype), b, None, beta).astype(a.dtype)
 
 
 def transpose(x: _ArrayLike) -> _jax.Array:

@@ -10,9 +10,12 @@ import jaxgemm
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the sharding tests
 os.environ.pop("JAXGEMM_BACKEND", None)
+os.environ.pop("JAXGEMM_OPENCL_AS", None)
 # The user's tuning records must not steer the tests, nor the tests write to them.
+# xdist's workers inherit the folder, and so share the programs that any of them builds.
 _cache = tempfile.TemporaryDirectory(prefix="jaxgemm-tests-")
-os.environ["JAXGEMM_CACHE_DIR"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAXGEMM_CACHE_DIR"] = _cache.name
 
 
 def pytest_addoption(parser):
@@ -57,13 +60,19 @@ def opencl(request):
     return _present("opencl", request.config)
 
 
+@pytest.fixture
+def rehearsal(opencl, monkeypatch):
+    """The OpenCL device at hand stands in for a Mali."""
+    monkeypatch.setenv("JAXGEMM_OPENCL_AS", "Mali-G610")
+    jax.clear_caches()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
-def _settings_of_the_shared_suite(request):
-    """Exact f32, which on a GPU is not the default; and quick compiles, which take most of the time."""
-    if request.path.parent.name != "core":
+def _exact_f32(request):
+    """Which on a GPU is not the default."""
+    is_shared = request.path.parent.name in ("api", "planning", "primitives", "transforms", "tpu")
+    with jax.default_matmul_precision("highest" if is_shared else None):
         yield
-        return
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    with jax.default_matmul_precision("highest"):
-        yield
-    jax.config.update("jax_disable_most_optimizations", False)

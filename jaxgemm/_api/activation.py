@@ -1,126 +1,89 @@
-"""An activation, from what the user passed to what a kernel can fuse."""
+"""`gemm`'s activation: plain JAX code after the product, in a scope that folds it into the kernel."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxgemm._core.program import COMPARISONS, Program
-from jaxgemm._fusion.translate import NotFusable, flatten
+from jaxgemm._core import checks
+from jaxgemm._core.checks import Function
+from jaxgemm._core.problem import BF16, F32
+from jaxgemm._core.program import COMPARISONS
+from jaxgemm._fusion.graph import Graph, Scope
+from jaxgemm._fusion.scope import enter
+from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES, RESHAPES
+from jaxgemm._primitives import gemm
+from jaxgemm._primitives.product import Gemm
 
-Function = Callable[[jax.Array], jax.Array]
-ActivationLike = str | Function | None
-
-# The functions of `jax.nn` that take one array and keep its shape.
-NAMES = tuple(
-    name
-    for name in (
-        *("celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity"),
-        *("leaky_relu", "log1mexp", "log_sigmoid", "log_softmax", "mish", "relu", "relu6", "selu"),
-        *("sigmoid", "silu", "soft_sign", "softmax", "softplus", "sparse_plus", "sparse_sigmoid"),
-        *("squareplus", "standardize", "swish", "tanh"),
-    )
-    if hasattr(jax.nn, name)
-)
+_KINKS = COMPARISONS | {"max", "min", "abs", "sign", "clamp"}
+_JUMPS = frozenset({"floor", "ceil", "round"})
 
 
-@dataclass(frozen=True)
-class Activation:
-    """Kernels run `program`. Derivatives come from `function`, which keeps any custom rules.
-
-    Two activations can share a program and differ in their rules, so `function` counts in equality, and is
-    dropped only where nothing will be differentiated again.
-    """
-
-    program: Program
-    function: Function | None
-    name: str = "activation"
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def values_only(self) -> "Activation":
-        return Activation(self.program, None)
-
-    def batched(self, **vmap_options: Any) -> "Activation":
-        assert self.function is not None
-        return replace(self, function=jax.vmap(self.function, **vmap_options))
-
-    @functools.cached_property
-    def is_smooth_away_from_zero(self) -> bool:
-        """Whether rounding the input, which keeps its sign, cannot move it across a kink."""
-        steps = self.program.steps
-
-        def is_input_or_zero(position: int) -> bool:
-            return position == 0 or (steps[position].op == "constant" and steps[position].value == 0)
-
-        return all(
-            step.op not in {"floor", "ceil", "round"} and all(map(is_input_or_zero, step.args))
-            for step in steps
-            if step.op in COMPARISONS | {"max", "min", "abs", "floor", "ceil", "round"}
-        )
+def activated(
+    op: Gemm, acc_dtype: np.dtype, activation: str | Function, operands: Sequence[Any]
+) -> jax.Array:
+    checks.activation_function(activation)
+    # A name's meaning cannot change, so its trace can be kept. A callable may close over anything.
+    return (_with_named if isinstance(activation, str) else _activated)(op, acc_dtype, activation, *operands)
 
 
-@dataclass(frozen=True)
-class Unfused:
-    """An activation that has to run after the kernel."""
-
-    function: Function
-    reason: str
-
-
-def resolve(activation: str | Function) -> Function:
-    if isinstance(activation, str):
-        if activation not in NAMES:
-            raise ValueError(
-                f"Unknown activation {activation!r}. Pass a callable or one of: {', '.join(NAMES)}."
-            )
-        return getattr(jax.nn, activation)
-    if not callable(activation):
-        raise TypeError(
-            f"activation must be None, the name of a jax.nn function or a callable, not {activation!r}."
-        )
-    return activation
-
-
-def trace(activation: str | Function, aval: Any) -> Activation | Unfused:
-    """Calls the activation once, on a tracer of type `aval`."""
-    if isinstance(activation, str):
-        return _trace_named(activation, aval, jax.enable_x64.value, jax.sharding.get_abstract_mesh())
-    return _trace(activation, aval)
-
-
-@functools.lru_cache(maxsize=256)
-def _trace_named(name: str, aval: Any, *settings: Any) -> Activation | Unfused:
-    """A name's meaning cannot change, except with the `settings` that a jaxpr records."""
-    return _trace(name, aval)
-
-
-def _trace(activation: str | Function, aval: Any) -> Activation | Unfused:
-    function = resolve(activation)
+def _activated(op: Gemm, acc_dtype: np.dtype, activation: str | Function, *operands: Any) -> jax.Array:
     name = activation if isinstance(activation, str) else getattr(activation, "__name__", "activation")
 
-    # A fresh function each time, or JAX's trace cache would hide a change in what `function` closes over.
-    def checked(x: jax.Array) -> jax.Array:
-        y = function(x)
+    def checked(z: jax.Array) -> jax.Array:
+        y = checks.activation_function(activation)(z)
         if not isinstance(y, jax.Array):
             raise TypeError(f"The activation {name} must return one JAX array, but returned {y!r}.")
-        if y.shape != x.shape:
-            raise ValueError(f"The activation {name} must keep the shape {x.shape}, but gave {y.shape}.")
+        if y.shape != z.shape:
+            raise ValueError(f"The activation {name} must keep the shape {z.shape}, but gave {y.shape}.")
         if jnp.iscomplexobj(y):
             raise TypeError(f"The activation {name} must give real values, not {y.dtype}.")
-        return y.astype(x.dtype)
+        return y.astype(z.dtype)
 
-    jaxpr = jax.make_jaxpr(checked)(aval)
+    def layer(*operands: Any) -> list[jax.Array]:
+        z = gemm.bind(replace(op, out_dtype=acc_dtype, activation=name), *operands)
+        narrow = op.out_dtype == BF16 and acc_dtype == F32
+        function = _with_bf16_derivative(checked, jax.typeof(z), op.cotangent_dtype) if narrow else checked
+        return [function(z).astype(op.out_dtype)]
 
-    def traced(x: jax.Array) -> jax.Array:
-        return jaxpr_as_fun(jaxpr)(x)[0]
+    return enter(Scope(activation=name), layer, operands)[0]
 
-    try:
-        return Activation(flatten(jaxpr), traced, name)
-    except NotFusable as why:
-        return Unfused(traced, f"{name} runs after the kernel, not fused: {why}")
+
+_with_named = jax.jit(_activated, static_argnums=(0, 1, 2), inline=True)
+
+
+def _with_bf16_derivative(activation: Function, aval: Any, cotangent_dtype: np.dtype) -> Function:
+    """The same function, but its backward pass reads z and writes z's cotangent in bf16.
+
+    bf16 has f32's range, so that halves the traffic at the cost of a rounding that the result has anyway.
+    """
+    traced = jax.make_jaxpr(activation)(aval)
+    graph = Graph(traced, Scope(marks_results=False))
+
+    def function(z: jax.Array) -> jax.Array:
+        return jaxpr_as_fun(traced)(z)[0]
+
+    if traced.consts or not all(node.name in ELEMENTWISE | IDENTITIES | RESHAPES for node in graph.nodes):
+        return function
+    # Rounding keeps z's sign, so it cannot move z across a kink at 0. It could across any other.
+    is_smooth = not any(
+        node.name in _JUMPS
+        or (node.name in _KINKS and not all(x in graph.inputs or x.scalar == 0 for x in node.inputs))
+        for node in graph.nodes
+    )
+    wrapped: Any = jax.custom_jvp(function)
+
+    @wrapped.defjvp
+    def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (z,), (dz,) = primals, tangents
+        if cotangent_dtype == BF16:  # without the barrier, XLA writes the cotangent out in f32 too
+            dz = lax.optimization_barrier(dz.astype(BF16)).astype(F32)
+        y, _ = jax.vjp(function, z)  # not `function(z)`: a custom rule has its own forward part
+        return y, jax.jvp(function, (z.astype(BF16).astype(F32) if is_smooth else z,), (dz,))[1]
+
+    return wrapped

@@ -1,7 +1,6 @@
 """`matmul` and `dot_general`, which stand in for JAX's own."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +14,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgemm._api.multiply import Labelled, multiply
 from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._api.products import factor, label_matrices
-from jaxgemm._core import checks
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core import checks, jax_compat
+from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_kernels
 from jaxgemm._planning.planner import Request
 from jaxgemm._primitives import sharding
-from jaxgemm._primitives.labels import Labels, without
-
-_JAX_HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
+from jaxgemm._primitives.labels import Labels
+from jaxgemm._primitives.product import label_dot
 
 
 def matmul(
@@ -71,27 +69,17 @@ def dot_general(
     )
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
     on_xla = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
-    return _product(
-        on_xla, lhs, rhs, label_dot(lhs, rhs, numbers), result.dtype, result.weak_type, options, request
-    )
-
-
-def label_dot(
-    lhs: jax.Array | Packed, rhs: jax.Array | Packed, numbers: Any
-) -> tuple[Labelled, Labelled, Labels]:
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
-    paired = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True))
-    lhs_labels = tuple(range(lhs.ndim))
-    rhs_labels = tuple(paired.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
-    out = (*lhs_batch, *without(lhs_labels + rhs_labels, tuple(paired.values())))
-    return Labelled.of(lhs, lhs_labels), Labelled.of(rhs, rhs_labels), out
+    *labels, out = label_dot(lhs.ndim, rhs.ndim, numbers)
+    labelled = Labelled.of(lhs, labels[0]), Labelled.of(rhs, labels[1]), out
+    with jax.numpy_dtype_promotion("standard"):  # lax takes mixed types whatever that setting is
+        return _product(on_xla, lhs, rhs, labelled, result.dtype, result.weak_type, options, request)
 
 
 def _options(precision: Any, preferred: Any, out_sharding: Any, reduction_order: Any) -> dict[str, Any]:
     options = {"precision": precision, "preferred_element_type": preferred, "out_sharding": out_sharding}
     if reduction_order is None:
         return options
-    if not _JAX_HAS_REDUCTION_ORDER:
+    if not jax_compat.HAS_REDUCTION_ORDER:
         raise UnsupportedError(
             f"No backend honours reduction_order on JAX {jax.__version__}. A newer JAX's XLA does."
         )

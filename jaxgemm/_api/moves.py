@@ -4,11 +4,10 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxgemm._core import checks
-from jaxgemm._core.layout import Layout
+from jaxgemm._core.layout import Layout, Packing
 from jaxgemm._core.problem import accumulator_type
 from jaxgemm._planning.planner import Request
 from jaxgemm._primitives.add import add
-from jaxgemm._primitives.labels import Packing
 from jaxgemm._primitives.rearrange import rearrange
 
 
@@ -56,7 +55,7 @@ def reshape_lhs(
 ) -> jax.Array:
     """Packs `(..., m, k)` in zero-padded blocks of m0 by k0, v0 blocks down the matrix to a packed row.
 
-    `transpose` stores each block by columns; `interleave` makes the v0 blocks take turns.
+    `transpose` stores each block by columns; `interleave` makes the v0 blocks alternate.
     """
     request = Request.parse(backend)
     return _pack(
@@ -76,7 +75,7 @@ def reshape_rhs(
 ) -> jax.Array:
     """Packs `(..., k, n)` in zero-padded blocks of k0 by n0, h0 blocks across the matrix to a packed row.
 
-    `transpose` stores each block by columns; `interleave` makes the h0 blocks take turns.
+    `transpose` stores each block by columns; `interleave` makes the h0 blocks alternate.
     """
     request = Request.parse(backend)
     return _pack(checks.array("b", b, 2), checks.rhs_layout(n0, k0, h0, transpose, interleave), True, request)

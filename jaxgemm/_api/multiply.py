@@ -1,6 +1,6 @@
 """From checked arguments to the product primitive: the one road that every public product takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._api import activation as _activation
-from jaxgemm._api.packed import Packed, sealed
+from jaxgemm._api.activation import activated
+from jaxgemm._api.packed import Packed
 from jaxgemm._core import checks
-from jaxgemm._core.origin import Origin
+from jaxgemm._core.layout import Packing
 from jaxgemm._core.problem import FLOAT_TYPES
+from jaxgemm._fusion.graph import Scope
+from jaxgemm._fusion.scope import enter
 from jaxgemm._planning.coverage import kernel_precision
 from jaxgemm._planning.planner import Request
-from jaxgemm._primitives import operation
-from jaxgemm._primitives.gemm import gemm_p
-from jaxgemm._primitives.labels import Labels, Packing
+from jaxgemm._primitives import gemm
+from jaxgemm._primitives.labels import Labels
 from jaxgemm._primitives.product import Axes, Gemm
 
 
@@ -29,7 +30,7 @@ class Labelled:
     data: jax.Array
     labels: Labels
     packing: Packing | None = None
-    origin: Origin | None = None  # of packed weights that are known while tracing
+    embed: Callable[[], jax.Array] | None = None  # gives `data` in a form that a device can keep a copy of
 
     @classmethod
     def of(cls, x: jax.Array | Packed, labels: Sequence[int]) -> "Labelled":
@@ -37,8 +38,7 @@ class Labelled:
             return cls(x, tuple(labels))
         if x._packing and not x._transposed:
             labels = (*labels[:-2], labels[-1], labels[-2])
-        origin = Origin.of(x._data)
-        return cls(sealed(x) if origin else x._data, tuple(labels), x._packing, origin)
+        return cls(x._checked(), tuple(labels), x._packing, x._embedding())
 
     def drop(self, labels: Sequence[int]) -> "Labelled":
         """Without these axes of size 1: an operand is shared along an axis by not having it."""
@@ -64,7 +64,7 @@ def multiply(
     c: Labelled | None = None,
     alpha: Any = 1.0,
     beta: Any = 1.0,
-    activation: _activation.ActivationLike | _activation.Activation = None,
+    activation: checks.ActivationLike = None,
     weak_type: bool = False,
     wanted: Any = None,
 ) -> jax.Array:
@@ -90,20 +90,20 @@ def multiply(
         request=request,
         a_packing=a.packing,
         b_packing=b.packing,
-        b_origin=b.origin if b.data.dtype == types.operands else None,
         precision=kernel_precision(precision),
         half_sums=types.half_sums,
         weak_type=weak_type,
     )
-    operands = operation.agree(op, [x.data for x in given if x], wanted)
-    if activation is not None and not isinstance(activation, _activation.Activation):
-        (result,) = operation.result_avals(op, [jax.typeof(x) for x in operands])
-        traced = _activation.trace(activation, result.update(dtype=types.acc, weak_type=False))
-        if isinstance(traced, _activation.Unfused):
-            (total,) = gemm_p.bind(*operands, op=replace(op, out_dtype=types.acc, unfused=traced.reason))
-            return traced.function(total).astype(types.out)
-        activation = traced
-    return gemm_p.bind(*operands, op=replace(op, activation=activation))[0]
+
+    def launch(*operands: Any) -> jax.Array:
+        if activation is None:
+            return gemm.bind(op, *operands, wanted=wanted)
+        return activated(op, types.acc, activation, operands)
+
+    lhs, rhs, *others = (x.data for x in given if x)
+    if (embed := b.embed) and rhs is b.data:
+        return enter(Scope(), lambda lhs, *others: [launch(lhs, embed(), *others)], (lhs, *others))[0]
+    return launch(lhs, rhs, *others)
 
 
 def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -9,14 +9,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxgemm._core import checks
-from jaxgemm._core.backend import Config
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core import checks, weights
+from jaxgemm._core.backend import Config, UnsupportedError
+from jaxgemm._core.layout import Packing
 from jaxgemm._core.problem import Product, Shape
 from jaxgemm._core.target import find_target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Request
-from jaxgemm._primitives.labels import Packing
 from jaxgemm._primitives.rearrange import rearrange
 
 _TYPICAL_ROWS = 128  # of the a that weights will meet
@@ -39,7 +38,7 @@ class Packed:
         if self._packing is None:
             return self._data.shape
         n, k = self._packing.lines, self._packing.k
-        return (*self._data.shape[:-2], *((n, k) if self._transposed else (k, n)))
+        return (*self._checked().shape[:-2], *((n, k) if self._transposed else (k, n)))
 
     @property
     def dtype(self) -> np.dtype:
@@ -53,34 +52,71 @@ class Packed:
         """The array that was packed."""
         if self._packing is None:
             return self._data
-        return rearrange(self._data, self._packing, not self._transposed, Request(), inverse=True)
+        leaf = embed() if (embed := self._embedding()) else self._checked()
+        return rearrange(leaf, self._packing, not self._transposed, Request(), inverse=True)
 
     def __repr__(self) -> str:
-        holds = f"{self.dtype}{list(self.shape)}" if hasattr(self._data, "shape") else repr(self._data)
+        whole = hasattr(self._data, "dtype") and (self._packing is None or _fits(self._data, self._packing))
+        holds = f"{self.dtype}{list(self.shape)}" if whole else repr(self._data)
         return f"Packed({holds}, {self._packing.layout if self._packing else 'as given'})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        leaf = self._data
+        if self._packing and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+            self.__dict__["_data"] = leaf.copy()  # an unpickled array may lie in a buffer of the caller's
+            weights.track(self._data)
 
     def tree_flatten(self) -> tuple[tuple[Any], tuple[Packing | None, bool]]:
         return (self._data,), (self._packing, self._transposed)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Packing | None, bool], leaves: tuple[Any]) -> "Packed":
-        return cls(leaves[0], *static)
+        """Takes any leaf, such as a norm or a sharding. Its shape is checked when it is used as weights."""
+        (leaf,), packing = leaves, static[0]
+        axis = getattr(leaf, "batch_dim", None) if isinstance(leaf, jax.core.Tracer) else None
+        # Only here can `vmap` over a packed axis be seen, if a batch axis of the same size takes its place.
+        maps_a_packed_axis = isinstance(axis, int) and axis > leaf.ndim - 2
+        if packing and maps_a_packed_axis and _fits(leaf, packing) and _fits(leaf.val, packing):
+            raise ValueError("vmap can map a Packed only over its batch axes. Call .unpack() first.")
+        return cls(leaf, *static)
+
+    def _checked(self) -> Any:
+        if self._packing and not _fits(self._data, self._packing):
+            expected = self._packing.layout.packed_shape(self._packing.lines, self._packing.k)
+            raise ValueError(
+                f"The leaf of this Packed is {np.shape(self._data)}, but its layout ends in {expected}. "
+                "Only its batch axes can be sliced, mapped or moved: call .unpack() for anything else."
+            )
+        return self._data
+
+    def _embedding(self) -> Callable[[], jax.Array] | None:
+        """Puts the leaf into the program being traced, where lowering can tell which array it is.
+
+        As one of the jaxpr's constants it could be swapped for another, behind the back of a device's copy.
+        """
+        if not (self._is_worth_naming() and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)):
+            return None
+        leaf = self._checked()
+        return _embeddings.setdefault(self, jax.jit(lambda: leaf))
+
+    def _is_worth_naming(self) -> bool:
+        """Whether a device could keep a copy of the leaf, and would otherwise get one at every call."""
+        if not (weights.is_tracked(self._data) and planner.is_present("opencl")):
+            return False
+        return planner.open_backend("opencl").copies_operands
+
+
+# One function for each `Packed`, so that a program holds its weights once however often it uses them.
+_embeddings: weakref.WeakKeyDictionary[Packed, Callable[[], jax.Array]] = weakref.WeakKeyDictionary()
+
+
+def _fits(leaf: Any, packing: Packing) -> bool:
+    return getattr(leaf, "shape", ())[-2:] == packing.layout.packed_shape(packing.lines, packing.k)
 
 
 def unpacked(x: Any) -> Any:
     return x.unpack() if isinstance(x, Packed) else x
-
-
-# One function for each `Packed`, so that a program holds its weights once however often it uses them.
-_seals: weakref.WeakKeyDictionary[Packed, Callable[[], jax.Array]] = weakref.WeakKeyDictionary()
-
-
-def sealed(packed: Packed) -> jax.Array:
-    """The leaf, kept out of the constants of a jaxpr being traced, since its caller may swap those."""
-    data = packed._data
-    if not isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
-        return data
-    return _seals.setdefault(packed, jax.jit(lambda: data))()
 
 
 def prepack(
@@ -98,18 +134,19 @@ def prepack(
     if b.size == 0:
         return Packed(b, None, bool(transpose))
     try:
-        opencl = _reader(Product(m=_TYPICAL_ROWS, n=n, k=k, dtype=b.dtype, out_dtype=b.dtype), request)
+        opencl = _reader(Product.plain(_TYPICAL_ROWS, n, k, b.dtype), request)
         layout = opencl and opencl.weight_layout(k, n, b.dtype, config)
     except UnsupportedError:
         if request.strict:
             raise
         layout = None
-    if layout is None:
+    # Nothing would show that a square leaf had been transposed.
+    if layout is None or (config is None and len(set(layout.packed_shape(n, k))) == 1):
         return Packed(b, None, bool(transpose))
     packing = Packing(layout, n, k)
     data = rearrange(b, packing, not transpose, Request("opencl", strict=request.strict))
     if not isinstance(data, jax.core.Tracer):
-        opencl.retain(data)
+        weights.track(data)
     return Packed(data, packing, bool(transpose))
 
 

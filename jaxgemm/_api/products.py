@@ -6,16 +6,17 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm import reference
-from jaxgemm._api.activation import ActivationLike
 from jaxgemm._api.multiply import Labelled, broadcasting, multiply
 from jaxgemm._api.packed import Packed, unpacked
 from jaxgemm._core import checks
 from jaxgemm._core.backend import Config
+from jaxgemm._core.checks import ActivationLike
+from jaxgemm._core.layout import Packing
 from jaxgemm._core.opencl_config import OpenCLConfig, lhs_layout, rhs_layout
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_kernels
 from jaxgemm._planning.planner import Request
-from jaxgemm._primitives.labels import Labels, Packing
+from jaxgemm._primitives.labels import Labels
 
 
 def gemm(
@@ -42,7 +43,7 @@ def gemm(
         c: broadcasts to the result: `(n,)` is a bias. With beta = 0 it cannot reach the result.
         alpha, beta: Python or traced scalars.
         activation: the name of a `jax.nn` function, or a JAX callable that keeps the shape. An elementwise
-            one is fused into the kernel.
+            one is fused into the kernel, with the arrays that it closes over.
         precision: as in `jnp.matmul`.
         acc_dtype: `float16` permits f16 operands to be summed in f16. By default 16-bit types sum in f32.
         out_dtype: by default `jnp.result_type(a, b)`.

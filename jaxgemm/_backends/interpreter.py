@@ -5,22 +5,21 @@ grid step when a BlockSpec cuts it. The last tile of an axis is moved back to en
 is padded; it rewrites a few results with the same values.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core import affine, checks
-from jaxgemm._core.backend import Choice, Config
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import Backend, Kernel, UnsupportedError
 from jaxgemm._core.layout import ceil_div
-from jaxgemm._core.problem import Addition, Operands, Problem, Product, Rearrangement, Shape
+from jaxgemm._core.problem import Addition, Problem, Product, Rearrangement, Shape
 
 _MAX_TILE = 8192
 _MAX_INDEX = 2**31 - 1
@@ -38,137 +37,103 @@ class InterpreterConfig:
             checks.integer(name, tile, 1, _MAX_TILE)
 
 
-@dataclass(frozen=True)
-class InterpreterBackend:
-    name: ClassVar[str] = "pallas"
-    config_type: ClassVar[type] = InterpreterConfig
-    reads_layouts: ClassVar[bool] = False
-
-    @property
-    def device(self) -> str:
-        return "CPU (Pallas interpreter)"
-
-    def choose(self, problem: Problem, config: Config | None = None) -> Choice:
-        match problem:
-            case Product(m=m, n=n, k=k):
-                _check_indices(*problem.out_shape, k, problem.batch_size)
-                default = InterpreterConfig(_even_tile(m, 1024), _even_tile(n, 1024), min(k, 4096))
-                return Choice("tiled_gemm", config or default)
-            case Addition():
-                _check_indices(problem.size)
-                return Choice("tiled_add")
-        _check_indices(problem.rows, problem.cols, *problem.out_shape)
-        return Choice("tiled_pack" if problem.layout else "tiled_transpose")
-
-    def candidates(self, problem: Product) -> Iterable[Config]:
-        tiles = itertools.product((1024, 512, 2048, 256), (1024, 512, 2048, 256), (4096, 1024))
-        return dict.fromkeys(
-            InterpreterConfig(_even_tile(problem.m, m), _even_tile(problem.n, n), min(problem.k, k))
-            for m, n, k in tiles
-        )
-
-    def beats_xla(self, problem: Problem) -> bool:
-        return False
-
-    def gemm(self, problem: Product, config: Config, operands: Operands) -> Sequence[jax.Array]:
-        tile_m, tile_n = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
-        kernel = functools.partial(_gemm_kernel, problem, tile_m, tile_n, min(config.tile_k, problem.k))
-        grid = (*problem.batch, ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n))
-        return _launch(kernel, grid, problem.out_shape, problem.result_dtypes, operands)
-
-    def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
-        tile = _even_tile(problem.size, _ELEMENTS_PER_STEP)
-        grid = (*problem.batch, ceil_div(problem.size, tile))
-        kernel = functools.partial(_add_kernel, problem, tile)
-        return _launch(kernel, grid, (*problem.batch, problem.size), [problem.dtype], a, b, beta)[0]
-
-    def rearrange(self, problem: Rearrangement, x: jax.Array) -> jax.Array:
-        if problem.layout is None:
-            tiles = _even_tile(problem.rows, 512), _even_tile(problem.cols, 512)
-            kernel = functools.partial(_transpose_kernel, problem, *tiles)
-            grid = (problem.batch, ceil_div(problem.rows, tiles[0]), ceil_div(problem.cols, tiles[1]))
-            return _launch(kernel, grid, problem.out_shape, [problem.dtype], x)[0]
-        _, packed_rows, packed_cols = problem.out_shape
-        tile = max(1, min(packed_rows, _ELEMENTS_PER_STEP // packed_cols))
-        kernel = functools.partial(_pack_kernel, problem, tile)
-        return _launch(
-            kernel, (problem.batch, ceil_div(packed_rows, tile)), problem.out_shape, [problem.dtype], x
-        )[0]
+def _candidates(_: Backend, problem: Product) -> Iterable[InterpreterConfig]:
+    tiles = itertools.product((1024, 512, 2048, 256), (1024, 512, 2048, 256), (4096, 1024))
+    return dict.fromkeys(
+        InterpreterConfig(_even_tile(problem.m, m), _even_tile(problem.n, n), min(problem.k, k))
+        for m, n, k in tiles
+    )
 
 
-def _gemm_kernel(
-    problem: Product, tile_m: int, tile_n: int, tile_k: int, refs: Operands, *out_refs: Any
-) -> None:
-    *batch, i, j = _grid_position(len(problem.batch) + 2)
-    rows, cols = _tile(i, tile_m, problem.m), _tile(j, tile_n, problem.n)
+def _gemm(
+    _: Backend, problem: Product, config: InterpreterConfig, *arguments: jax.Array
+) -> Sequence[jax.Array]:
+    tile_m, tile_n = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
+    tile_k = min(config.tile_k, problem.k)
 
-    def partial_product(ks: Any) -> jax.Array:
-        a = _load(refs.a, *batch, *((ks, rows) if problem.transpose_a else (rows, ks)))
-        b = _load(refs.b, *batch, *((cols, ks) if problem.transpose_b else (ks, cols)))
-        contracted = (0 if problem.transpose_a else 1,), (1 if problem.transpose_b else 0,)
-        a, b = a.astype(problem.acc_dtype), b.astype(problem.acc_dtype)
-        return lax.dot_general(a, b, (contracted, ((), ())), precision=problem.precision)
+    def kernel(a_ref: Any, b_ref: Any, input_refs: Sequence[Any], *out_refs: Any) -> None:
+        *batch, i, j = _grid_position(len(problem.batch) + 2)
+        rows, cols = _tile(i, tile_m, problem.m), _tile(j, tile_n, problem.n)
 
-    steps, leftover = divmod(problem.k, tile_k)
-    acc = partial_product(pl.ds(0, tile_k))
-    if steps > 1:
-        acc = lax.fori_loop(
-            1, steps, lambda step, acc: acc + partial_product(pl.ds(step * tile_k, tile_k)), acc
-        )
-    if leftover:
-        acc += partial_product(pl.ds(steps * tile_k, leftover))
+        def partial_product(ks: Any) -> jax.Array:
+            a = _load(a_ref, *batch, *((rows, ks) if problem.a.k_major else (ks, rows)))
+            b = _load(b_ref, *batch, *((cols, ks) if problem.b.k_major else (ks, cols)))
+            contracted = (int(problem.a.k_major),), (int(problem.b.k_major),)
+            a, b = a.astype(problem.acc_dtype), b.astype(problem.acc_dtype)
+            return lax.dot_general(a, b, (contracted, ((), ())), precision=problem.precision)
 
-    c = None if refs.c is None else _load(refs.c, *batch, rows, cols)
-    alpha, beta = (None if ref is None else _load(ref, *batch) for ref in (refs.alpha, refs.beta))
-    total = affine.combine(acc, c, alpha, beta)
-    results = (problem.program.evaluate(total) if problem.program else total, total)
-    for out_ref, result in zip(out_refs, results, strict=False):
-        out_ref[(*batch, rows, cols)] = result.astype(out_ref.dtype)
+        steps, leftover = divmod(problem.k, tile_k)
+        acc = partial_product(pl.ds(0, tile_k))
+        if steps > 1:
+            acc = lax.fori_loop(
+                1, steps, lambda step, acc: acc + partial_product(pl.ds(step * tile_k, tile_k)), acc
+            )
+        if leftover:
+            acc += partial_product(pl.ds(steps * tile_k, leftover))
+        results = problem.finish(acc, [_load(ref, *batch, rows, cols) for ref in input_refs])
+        for out_ref, result in zip(out_refs, results, strict=True):
+            out_ref[(*batch, rows, cols)] = result
 
-
-def _add_kernel(problem: Addition, tile: int, a_ref: Any, b_ref: Any, beta_ref: Any, out_ref: Any) -> None:
-    *batch, i = _grid_position(len(problem.batch) + 1)
-    here = (*batch, _tile(i, tile, problem.size))
-    a, b = _load(a_ref, *here).astype(beta_ref.dtype), _load(b_ref, *here)
-    out_ref[here] = affine.combine(a, b, None, _load(beta_ref, *batch)).astype(out_ref.dtype)
+    grid = (*problem.batch, ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n))
+    return _launch(kernel, grid, problem, *arguments[:2], arguments[2:])
 
 
-def _transpose_kernel(
-    problem: Rearrangement, tile_rows: int, tile_cols: int, x_ref: Any, out_ref: Any
-) -> None:
-    batch, i, j = _grid_position(3)
-    rows, cols = _tile(i, tile_rows, problem.rows), _tile(j, tile_cols, problem.cols)
-    out_ref[batch, cols, rows] = x_ref[batch, rows, cols].T
+def _add(_: Backend, problem: Addition, __: None, *arguments: jax.Array) -> Sequence[jax.Array]:
+    tile = _even_tile(problem.size, _ELEMENTS_PER_STEP)
+
+    def kernel(a_ref: Any, b_ref: Any, beta_ref: Any, out_ref: Any) -> None:
+        *batch, i = _grid_position(len(problem.batch) + 1)
+        here = (*batch, _tile(i, tile, problem.size))
+        a, b = _load(a_ref, *here).astype(beta_ref.dtype), _load(b_ref, *here)
+        out_ref[here] = affine.combine(a, b, None, _load(beta_ref, *batch)).astype(out_ref.dtype)
+
+    return _launch(kernel, (*problem.batch, ceil_div(problem.size, tile)), problem, *arguments)
 
 
-def _pack_kernel(problem: Rearrangement, tile: int, x_ref: Any, out_ref: Any) -> None:
-    """Writes `tile` packed rows. The last step has fewer lines to read, and `Layout.pack` pads them."""
-    layout = problem.layout
+def _transpose(_: Backend, problem: Rearrangement, __: None, x: jax.Array) -> Sequence[jax.Array]:
+    tile_rows, tile_cols = _even_tile(problem.rows, 512), _even_tile(problem.cols, 512)
+
+    def kernel(x_ref: Any, out_ref: Any) -> None:
+        batch, i, j = _grid_position(3)
+        rows, cols = _tile(i, tile_rows, problem.rows), _tile(j, tile_cols, problem.cols)
+        out_ref[batch, cols, rows] = x_ref[batch, rows, cols].T
+
+    grid = problem.batch, ceil_div(problem.rows, tile_rows), ceil_div(problem.cols, tile_cols)
+    return _launch(kernel, grid, problem, x)
+
+
+def _pack(_: Backend, problem: Rearrangement, __: None, x: jax.Array) -> Sequence[jax.Array]:
+    """A step writes `tile` packed rows. The last has fewer lines to read, and `Layout.pack` pads them."""
+    layout, (batches, packed_rows, packed_cols) = problem.layout, problem.out_shape
     assert layout is not None
-    batch, step = _grid_position(2)
-    lines = problem.cols if problem.k_first else problem.rows
+    tile = max(1, min(packed_rows, _ELEMENTS_PER_STEP // packed_cols))
     lines_per_step = tile * layout.block * layout.group
-    whole_steps, leftover = divmod(lines, lines_per_step)
+    whole_steps, leftover = divmod(problem.cols if problem.k_first else problem.rows, lines_per_step)
 
-    def pack(count: int) -> None:
-        span = pl.ds(step * lines_per_step, count)
-        packed = layout.pack(
-            x_ref[batch, :, span] if problem.k_first else x_ref[batch, span, :], k_first=problem.k_first
-        )
-        out_ref[batch, pl.ds(step * tile, packed.shape[0]), :] = packed
+    def kernel(x_ref: Any, out_ref: Any) -> None:
+        batch, step = _grid_position(2)
 
-    if whole_steps:
-        pl.when(step < whole_steps)(lambda: pack(lines_per_step))
-    if leftover:
-        pl.when(step == whole_steps)(lambda: pack(leftover))
+        def pack(count: int) -> None:
+            span = pl.ds(step * lines_per_step, count)
+            lines = x_ref[batch, :, span] if problem.k_first else x_ref[batch, span, :]
+            packed = layout.pack(lines, k_first=problem.k_first)
+            out_ref[batch, pl.ds(step * tile, packed.shape[0]), :] = packed
+
+        if whole_steps:
+            pl.when(step < whole_steps)(lambda: pack(lines_per_step))
+        if leftover:
+            pl.when(step == whole_steps)(lambda: pack(leftover))
+
+    return _launch(kernel, (batches, ceil_div(packed_rows, tile)), problem, x)
 
 
 def _launch(
-    kernel: Callable[..., None], grid: Shape, shape: Shape, dtypes: Sequence[Any], *operands: Any
+    kernel: Callable[..., None], grid: Shape, problem: Problem, *arguments: Any
 ) -> Sequence[jax.Array]:
-    untyped = jax.sharding.ManualAxisType()
-    out_shape = [jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=untyped) for dtype in dtypes]
-    return pl.pallas_call(kernel, out_shape, grid=grid, interpret=True)(*operands)
+    results = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in problem.results]
+    return pl.pallas_call(kernel, results, grid=grid, cost_estimate=cost_estimate(problem), interpret=True)(
+        *arguments
+    )
 
 
 def _grid_position(rank: int) -> list[jax.Array]:
@@ -190,8 +155,22 @@ def _even_tile(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, most))
 
 
-def _check_indices(*sizes: int) -> None:
-    if max(sizes) > _MAX_INDEX:
+def _check_indices(_: Backend, problem: Problem, __: object) -> None:
+    sizes = [size for x in (*problem.arguments, *problem.results) for size in x.shape]
+    longest = max(*sizes, problem.batch_size if isinstance(problem, Product) else 1)
+    if longest > _MAX_INDEX:
         raise UnsupportedError(
-            f"Pallas indexes an axis up to {_MAX_INDEX}, not {max(sizes)}. Use backend='xla'."
+            f"Pallas indexes an axis up to {_MAX_INDEX}, not {longest}. Use backend='xla'."
         )
+
+
+@dataclass(frozen=True)
+class InterpreterBackend(Backend):
+    name = "pallas"
+    device = "CPU (Pallas interpreter)"
+    kernels = (
+        Kernel("tiled_gemm", Product, _gemm, InterpreterConfig, check=_check_indices, candidates=_candidates),
+        Kernel("tiled_add", Addition, _add, check=_check_indices),
+        Kernel("tiled_pack", Rearrangement, _pack, selects=lambda p, _: bool(p.layout), check=_check_indices),
+        Kernel("tiled_transpose", Rearrangement, _transpose, check=_check_indices),
+    )

@@ -1,4 +1,4 @@
-"""`alpha * product + beta * c` in plain JAX, for XLA and for the kernels that take whole tiles."""
+"""`alpha * product + beta * c` in differentiable JAX: for the reference, for derivatives and for addition."""
 
 import functools
 from typing import Any
@@ -43,6 +43,6 @@ def combine(
     *,
     in_kernel: bool = False,
 ) -> jax.Array:
-    """The input of the activation, in the product's type. The others broadcast against the product."""
+    """In the product's type. The others broadcast against the product."""
     total = product if alpha is None else alpha * product
     return total if c is None else total + addend(c, beta, product.dtype, in_kernel=in_kernel)

@@ -1,14 +1,44 @@
-"""The interface between the planner and a set of kernels."""
+"""The contract between the planner and the kernels: a backend is a device and a list of named kernels."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxgemm._core.problem import Addition, Operands, Problem, Product, Rearrangement
+from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
 
 # A frozen dataclass of ints, bools, strings and tuples, so that a tuning record can hold its fields.
+# It refuses senseless fields with a ValueError when constructed.
 Config = Any
+
+
+class UnsupportedError(NotImplementedError):
+    """The named backend cannot do this here. The message says why, and what can."""
+
+    __module__ = "jaxgemm"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Each function takes the backend first."""
+
+    name: str  # as `explain` and tuning records give it
+    problem_type: type
+    launch: Callable[..., Sequence[jax.Array]]  # (backend, problem, config, *problem.arguments) -> results
+    config_type: type = NoneType
+    # Where kernels share those two types, whether this is the one for (problem, config).
+    selects: Callable[[Any, Config], bool] = lambda problem, config: True
+    # Raises UnsupportedError for a problem that it cannot run, and ValueError for a config that does not fit.
+    check: Callable[[Any, Any, Config], None] = lambda backend, problem, config: None
+    # The configs worth timing, the default first.
+    candidates: Callable[[Any, Any], Iterable[Config]] = lambda backend, problem: ()
+    variant: Callable[[Config], str] = lambda config: ""  # added to the name
 
 
 class Choice(NamedTuple):
@@ -16,34 +46,76 @@ class Choice(NamedTuple):
     config: Config | None = None
 
 
-class Backend(Protocol):
-    """The kernels for one device. Hashable, and equal for equal devices, so it can be static under `jit`."""
+class Backend(ABC):
+    """A frozen dataclass that is equal for equal devices, so that it can be static under `jit`."""
 
     name: ClassVar[str]  # what `backend=` calls it
-    config_type: ClassVar[type]  # refuses senseless fields with a ValueError when constructed
-    reads_layouts: ClassVar[bool]  # if not, packed operands are unpacked before it sees them
+    kernels: ClassVar[Sequence[Kernel]]
+    dtypes: ClassVar[Sequence[np.dtype]] = FLOAT_TYPES  # that its kernels compute with
+    reads_layouts: ClassVar[bool] = False  # if not, packed operands are unpacked before it sees them
 
     @property
+    @abstractmethod
     def device(self) -> str:
         """The device and its driver, as shown to users and as tuning records are keyed."""
 
-    def choose(self, problem: Problem, config: Config | None = None) -> Choice:
-        """The kernel and config for `problem`: the given config if it fits, by default a rule of the shapes.
+    @property
+    def copies_operands(self) -> bool:
+        """Whether each call moves its operands to the device."""
+        return False
 
-        Raises UnsupportedError for what the device cannot do and ValueError for a config that does not fit.
-        """
+    def choose(self, problem: Problem, config: Config | None = None) -> Choice:
+        """The kernel and config for `problem`: the given config if it fits, or else the default."""
+        if isinstance(problem, Rearrangement):
+            used = [np.dtype(np.float64)] if problem.dtype == np.uint64 else []
+        else:
+            used = [x.dtype for x in (*problem.arguments[:2], *problem.results)]
+        if lacking := [dtype for dtype in used if dtype not in self.dtypes]:
+            kind = "64-bit types such as float64" if lacking[0] == np.float64 else lacking[0]
+            raise UnsupportedError(f"The kernels for {self.device} have no {kind}. Use backend='xla'.")
+        if config is None and isinstance(problem, Product):
+            config = self.default_config(problem)
+        kernel = self._kernel(problem, config)
+        kernel.check(self, problem, config)
+        return Choice(kernel.name + kernel.variant(config), config)
+
+    def takes(self, config: Config) -> bool:
+        return any(isinstance(config, kernel.config_type) for kernel in self.kernels)
+
+    def default_config(self, problem: Product) -> Config | None:
+        return next(iter(self.candidates(problem)), None)
 
     def candidates(self, problem: Product) -> Iterable[Config]:
         """Configs worth timing, the most promising first."""
+        offers = dict.fromkeys(kernel.candidates for kernel in self.kernels)
+        return itertools.chain.from_iterable(offer(self, problem) for offer in offers)
+
+    def launch(self, problem: Problem, config: Config | None, *arguments: jax.Array) -> Sequence[jax.Array]:
+        return self._kernel(problem, config).launch(self, problem, config, *arguments)
 
     def beats_xla(self, problem: Problem) -> bool:
         """Whether `backend=None` should come here."""
+        return False
 
-    def gemm(self, problem: Product, config: Config, operands: Operands) -> Sequence[jax.Array]:
-        """One array of `problem.out_shape` for each of `problem.result_dtypes`."""
+    def obstacle(self, problem: Problem, config: Config | None, *, may_run: bool) -> str | None:
+        """Why a kernel that nobody demanded would fail here after all. Unlike planning, this tries it out."""
+        return None
 
-    def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
-        """An array of shape `(*problem.batch, problem.size)`."""
+    def caveats(self, problem: Product) -> Iterable[str]:
+        """For `explain`: what makes this product slower here than it need be."""
+        return ()
 
-    def rearrange(self, problem: Rearrangement, x: jax.Array) -> jax.Array:
-        """An array of `problem.out_shape`."""
+    def _kernel(self, problem: Problem, config: Config | None) -> Kernel:
+        for kernel in self.kernels:
+            typed = isinstance(problem, kernel.problem_type) and isinstance(config, kernel.config_type)
+            if typed and kernel.selects(problem, config):
+                return kernel
+        raise ValueError(f"{config} is not a config for the kernels of {self.device}.")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def launch_once(
+    backend: Backend, problem: Problem, config: Config, *arguments: jax.Array
+) -> Sequence[jax.Array]:
+    """`Backend.launch` under `jit`, so that the equal layers of a model trace and lower one kernel."""
+    return backend.launch(problem, config, *arguments)

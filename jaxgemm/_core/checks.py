@@ -1,6 +1,7 @@
-"""Turns what users pass into canonical values, or says what is wrong with it."""
+"""Converts what users pass into canonical values, or says what is wrong with it."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,22 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.problem import FLOAT_TYPES, Shape, accumulator_type
+from jaxgemm._core.problem import F64, FLOAT_TYPES, Shape, accumulator_type
 
+Function = Callable[[jax.Array], jax.Array]
+ActivationLike = str | Function | None
+
+# The functions of `jax.nn` that take one array and keep its shape.
+ACTIVATION_NAMES = tuple(
+    name
+    for name in (
+        *("celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity"),
+        *("leaky_relu", "log1mexp", "log_sigmoid", "log_softmax", "mish", "relu", "relu6", "selu"),
+        *("sigmoid", "silu", "soft_sign", "softmax", "softplus", "sparse_plus", "sparse_sigmoid"),
+        *("squareplus", "standardize", "swish", "tanh"),
+    )
+    if hasattr(jax.nn, name)
+)
 _MAX_BLOCK = 4096
 _MAX_GROUP = 65536
 
@@ -19,9 +34,8 @@ def array(name: str, x: Any, min_rank: int = 0) -> jax.Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
         x, "__jax_array__"
     ):
-        raise TypeError(
-            f"{name} must be a JAX or NumPy array, not {type(x).__name__}. Use jnp.asarray({name})."
-        )
+        remedy = f"{name}.unpack()" if hasattr(x, "unpack") else f"jnp.asarray({name})"
+        raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}. Use {remedy}.")
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     if x.ndim < min_rank:
         raise ValueError(f"{name} must have at least {min_rank} axes, but has shape {x.shape}.")
@@ -77,7 +91,7 @@ def gemm_types(a: Any, b: Any, acc_dtype: DTypeLike | None, out_dtype: DTypeLike
     out = given if out_dtype is None else float_type("out_dtype", out_dtype)
     asked = accumulator_type(given) if acc_dtype is None else float_type("acc_dtype", acc_dtype)
     half_sums = asked == given == np.float16
-    if asked.itemsize < accumulator_type(given).itemsize and not half_sums:
+    if asked not in (accumulator_type(given), F64) and not half_sums:
         raise ValueError(
             f"acc_dtype={asked} cannot sum {given} operands. "
             f"Leave it out for {accumulator_type(given)}; float16 is for float16 operands only."
@@ -106,6 +120,20 @@ def addend(c: Any, shape: Shape) -> jax.Array:
     ):
         raise ValueError(f"c has shape {c.shape}, which does not broadcast to the result's {shape}.")
     return c
+
+
+def activation_function(activation: str | Function) -> Function:
+    if isinstance(activation, str):
+        if activation not in ACTIVATION_NAMES:
+            raise ValueError(
+                f"Unknown activation {activation!r}. Pass a callable or one of {', '.join(ACTIVATION_NAMES)}."
+            )
+        return getattr(jax.nn, activation)
+    if not callable(activation):
+        raise TypeError(
+            f"activation must be None, the name of a jax.nn function or a callable, not {activation!r}."
+        )
+    return activation
 
 
 def summands(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:

@@ -27,7 +27,7 @@ class Layout:
     k0: int
     group: int = 1  # Arm's v0 or h0
     k_fastest: bool = False  # a block is `block` runs along k; otherwise it is k0 runs across the lines
-    interleave: bool = False  # the blocks of a group take turns, run by run
+    interleave: bool = False  # the blocks of a group alternate, run by run
 
     @classmethod
     def lhs(cls, m0: int, k0: int, v0: int, transpose: bool, interleave: bool) -> "Layout":
@@ -76,6 +76,26 @@ class Layout:
         padded = blocks.reshape(*batch, round_up(lines, self.block * self.group), round_up(k, self.k0))
         x = padded[..., :lines, :k]
         return x.mT if k_first else x
+
+
+@dataclass(frozen=True)
+class Packing:
+    """An array's last two axes hold a `(lines, k)` matrix in `layout`."""
+
+    layout: Layout
+    lines: int
+    k: int
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """The smallest piece of the matrix that is a rectangle in the packed array too."""
+        return self.layout.block * self.layout.group, self.layout.k0
+
+    def shard(self, line_parts: int, k_parts: int) -> "Packing":
+        return Packing(self.layout, self.lines // line_parts, self.k // k_parts)
+
+    def unpack(self, x: jax.Array) -> jax.Array:
+        return self.layout.unpack(x, self.lines, self.k, k_first=False)
 
 
 def _permute_last(x: jax.Array, order: tuple[int, ...]) -> jax.Array:

@@ -1,60 +1,140 @@
 """What a backend is asked to compute: static, hashable, and free of anything JAX traces.
 
-Every `*_batch` shape has the rank of `batch`, with 1 on the axes along which that operand is shared.
+An array's `batch` has the rank of its problem's, with 1 on the axes along which the array is shared.
 No size is 0: empty problems are settled before a backend sees them.
 """
 
+import enum
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.origin import Origin
 from jaxgemm._core.program import Program
+from jaxgemm._core.weights import Origin
 
 Shape = tuple[int, ...]
-FLOAT_TYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64))
+FLOAT_TYPES = F32, F16, BF16, F64 = tuple(
+    map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64))
+)
+HALF_TYPES = F16, BF16
+BOOL = np.dtype(bool)
+# What every kernel's epilogue can hold. Hopper sets these: it stages each matrix in shared memory.
+MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS = 12, 3, 3
 
 
 def accumulator_type(*dtypes: np.dtype) -> np.dtype:
-    return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+    return F64 if F64 in dtypes else F32
+
+
+class Major(enum.Enum):
+    """Which side of a plain matrix is contiguous."""
+
+    K = "k"  # a as (m, k), or b as (n, k)
+    MN = "m or n"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """a or b: a stack of matrices whose lines, the rows of a or the columns of b, are k long."""
+
+    dtype: np.dtype
+    storage: Major | Layout
+    batch: Shape = ()
+    origin: Origin | None = None  # it is this very array, which the device may hold already
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.storage if isinstance(self.storage, Layout) else None
+
+    @property
+    def k_major(self) -> bool:
+        return self.storage is Major.K
+
+    def shape(self, lines: int, k: int) -> Shape:
+        if self.layout:
+            return (*self.batch, *self.layout.packed_shape(lines, k))
+        return (*self.batch, *((lines, k) if self.k_major else (k, lines)))
+
+    def as_lines(self, x: jax.Array, lines: int, k: int) -> jax.Array:
+        """The stored array as `(*batch, lines, k)`."""
+        return self.layout.unpack(x, lines, k, k_first=False) if self.layout else x if self.k_major else x.mT
+
+
+class Input(NamedTuple):
+    """An array that the epilogue reads."""
+
+    shape: Shape  # (*batch, m or 1, n or 1)
+    dtype: np.dtype  # one of FLOAT_TYPES, or bool
+
+    @property
+    def batch(self) -> Shape:
+        return self.shape[:-2]
+
+    @property
+    def kind(self) -> Literal["scalar", "row", "column", "matrix"]:
+        rows, cols = self.shape[-2:]
+        return ("scalar" if cols == 1 else "row") if rows == 1 else ("column" if cols == 1 else "matrix")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
-    """`program(alpha * a @ b + beta * c)`, of shape `(*batch, m, n)`."""
+    """`program(a @ b, *inputs)`. Each result has the shape `(*batch, m, n)`."""
 
     m: int
     n: int
     k: int
-    dtype: np.dtype  # of both a and b
-    out_dtype: np.dtype
+    a: Operand
+    b: Operand
+    result_dtypes: tuple[np.dtype, ...]
     batch: Shape = ()
-    a_batch: Shape = ()
-    b_batch: Shape = ()
-    transpose_a: bool = False  # a is stored (k, m)
-    transpose_b: bool = False  # b is stored (n, k)
-    a_layout: Layout | None = None  # a is stored packed, and `transpose_a` is False
-    b_layout: Layout | None = None
-    c_shape: Shape | None = None  # (*batch or 1, m or 1, n or 1); None: there is no c
-    c_dtype: np.dtype | None = None  # one of FLOAT_TYPES
-    alpha_batch: Shape | None = None  # None: alpha is 1
-    beta_batch: Shape | None = None  # None: beta is 1
-    program: Program | None = None
-    preactivation_dtype: np.dtype | None = None  # if set, the program's input is a second result
+    program: Program = field(default_factory=Program)
+    inputs: tuple[Input, ...] = ()
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
     half_sums: bool = False  # f16 operands may be summed in f16
     in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
-    b_origin: Origin | None = None  # b has the bytes of this array, which the device may hold already
+
+    @classmethod
+    def plain(cls, m: int, n: int, k: int, dtype: DTypeLike) -> "Product":
+        """`(m, k) @ (k, n)`."""
+        dtype = np.dtype(dtype)
+        return cls(
+            m=m, n=n, k=k, a=Operand(dtype, Major.K), b=Operand(dtype, Major.MN), result_dtypes=(dtype,)
+        )
+
+    def stored_as(self, a: Major | Layout | None = None, b: Major | Layout | None = None) -> "Product":
+        a, b = a or self.a.storage, b or self.b.storage
+        return replace(self, a=replace(self.a, storage=a), b=replace(self.b, storage=b))
+
+    def unpacked(self) -> "Product":
+        return self.stored_as(self.a.layout and Major.K, self.b.layout and Major.MN)
+
+    def without_epilogue(self) -> "Product":
+        return replace(self, program=Program(), inputs=(), result_dtypes=self.result_dtypes[:1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That in which a and b are multiplied."""
+        return self.a.dtype
 
     @property
     def acc_dtype(self) -> np.dtype:
-        """The type of alpha, beta and the epilogue, and of the sums unless `half_sums` is taken up."""
-        return accumulator_type(self.dtype, self.out_dtype)
+        """The type of the epilogue, and of the accumulator unless `half_sums` is taken up."""
+        return accumulator_type(self.dtype, *self.result_dtypes)
+
+    @property
+    def transpose_a(self) -> bool:
+        return self.a.storage is Major.MN
+
+    @property
+    def transpose_b(self) -> bool:
+        return self.b.storage is Major.K
 
     @property
     def batch_size(self) -> int:
@@ -65,43 +145,49 @@ class Product:
         return 2 * self.batch_size * self.m * self.n * self.k
 
     @property
-    def summary(self) -> str:
-        """`batch x MxNxK dtype`, and whether a and b are stored normally, transposed or packed."""
-        batch = f"{self.batch_size} x " if self.batch_size > 1 else ""
-        a = "P" if self.a_layout else "T" if self.transpose_a else "N"
-        b = "P" if self.b_layout else "T" if self.transpose_b else "N"
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype} {a}{b}"
-
-    @property
-    def result_dtypes(self) -> tuple[np.dtype, ...]:
-        extra = () if self.preactivation_dtype is None else (self.preactivation_dtype,)
-        return (self.out_dtype, *extra)
-
-    @property
     def a_shape(self) -> Shape:
-        if self.a_layout:
-            return (*self.a_batch, *self.a_layout.packed_shape(self.m, self.k))
-        return (*self.a_batch, *((self.k, self.m) if self.transpose_a else (self.m, self.k)))
+        return self.a.shape(self.m, self.k)
 
     @property
     def b_shape(self) -> Shape:
-        if self.b_layout:
-            return (*self.b_batch, *self.b_layout.packed_shape(self.n, self.k))
-        return (*self.b_batch, *((self.n, self.k) if self.transpose_b else (self.k, self.n)))
+        return self.b.shape(self.n, self.k)
 
     @property
     def out_shape(self) -> Shape:
         return (*self.batch, self.m, self.n)
 
+    @property
+    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+        """What a kernel is launched on: a, b and the inputs."""
+        pairs = (self.a_shape, self.a.dtype), (self.b_shape, self.b.dtype), *self.inputs
+        return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in pairs]
 
-class Operands(NamedTuple):
-    """The arrays of a `Product`, in its shapes. Where beta is 0, c must not reach the result."""
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.out_shape, dtype) for dtype in self.result_dtypes]
 
-    a: jax.Array
-    b: jax.Array
-    c: jax.Array | None = None
-    alpha: jax.Array | None = None
-    beta: jax.Array | None = None
+    @property
+    def nbytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in (*self.arguments, *self.results))
+
+    @property
+    def has_addend(self) -> bool:
+        """Whether the epilogue reads more than scalar factors, as a BLAS call with a bias or a c would."""
+        affine = (self.program.steps[position].op for position in self.program.affine)
+        return any(x.kind != "scalar" for x in self.inputs) or not {"add", "sub"}.isdisjoint(affine)
+
+    @property
+    def summary(self) -> str:
+        """`batch x MxNxK dtype`, and whether a and b are stored normally, transposed or packed."""
+        batch = f"{self.batch_size} x " if self.batch_size > 1 else ""
+        a = "P" if self.a.layout else "T" if self.transpose_a else "N"
+        b = "P" if self.b.layout else "T" if self.transpose_b else "N"
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype} {a}{b}"
+
+    def finish(self, accumulator: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """The epilogue, in plain JAX."""
+        results = self.program.evaluate(accumulator, inputs)
+        return [x.astype(dtype) for x, dtype in zip(results, self.result_dtypes, strict=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +203,17 @@ class Addition:
     a_batch: Shape = ()
     b_batch: Shape = ()
     beta_batch: Shape = ()
+
+    @property
+    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+        a, b = (
+            jax.ShapeDtypeStruct((*batch, self.size), self.dtype) for batch in (self.a_batch, self.b_batch)
+        )
+        return [a, b, jax.ShapeDtypeStruct(self.beta_batch, accumulator_type(self.dtype))]
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((*self.batch, self.size), self.dtype)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +236,14 @@ class Rearrangement:
             return self.batch, self.cols, self.rows
         lines, k = (self.cols, self.rows) if self.k_first else (self.rows, self.cols)
         return (self.batch, *self.layout.packed_shape(lines, k))
+
+    @property
+    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((self.batch, self.rows, self.cols), self.dtype)]
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.out_shape, self.dtype)]
 
 
 Problem = Product | Addition | Rearrangement

@@ -1,63 +1,58 @@
-"""An elementwise function as a flat list of scalar steps: the form in which kernels fuse it."""
+"""An epilogue as a flat list of scalar steps: the one form in which every kernel fuses it."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Every backend has all of these, with JAX's meaning: `max` and `min` pass NaN on, `round` ties to even.
+
+def _round_to_f16(x: jax.Array) -> jax.Array:
+    """By arithmetic, since XLA may drop a pair of casts and TPUs have no f16."""
+    power = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & 0x7F80_0000, jnp.float32)
+    spacing = jnp.clip(power, 2.0**-14, 2.0**15) * 2.0**-10
+    nearest = jnp.round(x / spacing) * spacing
+    return jnp.where(jnp.abs(nearest) > 65504, nearest * jnp.inf, nearest)
+
+
+# Every backend has all of these, with JAX's meaning: `max` and `min` pass NaN on, and ties round to even.
 OPERATIONS: Mapping[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    **{name: getattr(jnp, name) for name in ("abs", "exp", "exp2", "expm1", "log", "log1p", "tanh", "sqrt")},
+    **{name: getattr(jnp, name) for name in ("sin", "cos", "floor", "ceil", "round")},
+    **{name: getattr(lax, name) for name in ("logistic", "erf", "erfc", "rsqrt")},
     "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": jnp.abs,
     "max": jnp.maximum,
     "min": jnp.minimum,
     "pow": jnp.power,
-    "exp": jnp.exp,
-    "exp2": jnp.exp2,
-    "expm1": jnp.expm1,
-    "log": jnp.log,
-    "log1p": jnp.log1p,
-    "tanh": jnp.tanh,
-    "logistic": lax.logistic,
-    "erf": lax.erf,
-    "erfc": lax.erfc,
-    "sqrt": jnp.sqrt,
-    "rsqrt": lax.rsqrt,
-    "sin": jnp.sin,
-    "cos": jnp.cos,
-    "floor": jnp.floor,
-    "ceil": jnp.ceil,
-    "round": jnp.round,
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
     "select": jnp.where,  # (predicate, if true, if false)
+    "round_to_bfloat16": lambda x: lax.reduce_precision(x, 8, 7),  # these two are for f32 programs only
+    "round_to_float16": _round_to_f16,
 }
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"and", "or", "not"}  # these give booleans; all others give floats
+ROUNDINGS = frozenset({"round_to_bfloat16", "round_to_float16"})
+_STEPS_OF_BETA = 3  # in `Builder.affine`
+ACCUMULATOR = 0  # the position of the step that stands for `a @ b`
 
 
-@dataclass(frozen=True)
-class Step:
-    """`op` is "input", "constant" or a key of OPERATIONS; `args` are positions of earlier steps."""
+class Step(NamedTuple):
+    """`op` is "accumulator", "input", "constant" or a key of OPERATIONS. `args` are earlier positions."""
 
     op: str
     args: tuple[int, ...] = ()
     literal: str = ""  # a constant's `float.hex()`: as text, NaN equals itself and -0.0 is not 0.0
+    input: int = 0  # which one it reads. All are read as floats, booleans as 0 or 1
 
     @property
     def value(self) -> float:
@@ -66,27 +61,114 @@ class Step:
 
 @dataclass(frozen=True)
 class Program:
-    """The first step is the input and the last is the result. Equal programs compute equal values."""
+    """From the accumulator and any inputs to one or more results. Equal programs compute equal values."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Step, ...] = (Step("accumulator"),)
+    results: tuple[int, ...] = (ACCUMULATOR,)
 
-    @classmethod
-    def pruned(cls, steps: Sequence[Step], result: int) -> "Program":
-        """The program of the step at position `result`, without the steps that it does not need."""
-        needed = {0, result}
-        for position in range(result, 0, -1):
-            if position in needed:
-                needed.update(steps[position].args)
-        renumbered = {old: new for new, old in enumerate(sorted(needed))}
-        kept = (steps[old] for old in renumbered)
-        return cls(tuple(Step(s.op, tuple(renumbered[arg] for arg in s.args), s.literal) for s in kept))
-
-    def evaluate(self, x: jax.Array, operations: Mapping[str, Callable[..., Any]] = OPERATIONS) -> jax.Array:
-        """Applies the program to every element of `x`, in the type of `x`."""
-        values: list[Any] = [x]
+    def evaluate(
+        self,
+        accumulator: jax.Array,
+        inputs: Sequence[jax.Array] = (),
+        operations: Mapping[str, Callable[..., Any]] = OPERATIONS,
+    ) -> list[jax.Array]:
+        """The results, in the accumulator's type and shape. The inputs broadcast against it."""
+        values: list[Any] = [accumulator]
         for step in self.steps[1:]:
             if step.op == "constant":
-                values.append(jnp.asarray(step.value, x.dtype))
+                values.append(jnp.asarray(step.value, accumulator.dtype))
+            elif step.op == "input":
+                values.append(inputs[step.input].astype(accumulator.dtype))
             else:
                 values.append(operations[step.op](*(values[arg] for arg in step.args)))
-        return jnp.broadcast_to(values[-1], x.shape)
+        return [jnp.broadcast_to(values[result], accumulator.shape) for result in self.results]
+
+    @functools.cached_property
+    def dependent(self) -> frozenset[int]:
+        """The steps that depend on the accumulator."""
+        found = {ACCUMULATOR}
+        for position, step in enumerate(self.steps):
+            if found.intersection(step.args):
+                found.add(position)
+        return frozenset(found)
+
+    @functools.cached_property
+    def affine(self) -> frozenset[int]:
+        """The steps that only scale, shift and round the accumulator. Other dependent ones activate it."""
+        found = {ACCUMULATOR}
+        for position, step in enumerate(self.steps):
+            dependent = [arg for arg in step.args if arg in self.dependent]
+            if step.op in {"add", "sub", "mul", *ROUNDINGS} and len(dependent) == 1 and dependent[0] in found:
+                found.add(position)
+        return frozenset(found)
+
+    @property
+    def has_activation(self) -> bool:
+        return self.activation_length > 0
+
+    @functools.cached_property
+    def input_steps(self) -> frozenset[int]:
+        """The steps that compute on inputs alone, as `gelu'(z)` does. `beta * c` does not count."""
+        own = {position for position, step in enumerate(self.steps) if step.args} - self.dependent
+        return frozenset(own if len(own) > _STEPS_OF_BETA else ())
+
+    @functools.cached_property
+    def activation_length(self) -> int:
+        """The steps that are not affine, with the values that they read: the measure of its cost."""
+        own = (self.dependent - self.affine) | self.input_steps
+        return len(own.union(*(self.steps[position].args for position in own)))
+
+
+class Builder:
+    """Makes a program step by step. Values are positions, and equal steps share one."""
+
+    def __init__(self) -> None:
+        self.steps = [Step("accumulator")]
+        self._positions = {self.steps[0]: ACCUMULATOR}
+
+    def append(self, step: Step) -> int:
+        if step not in self._positions:
+            self._positions[step] = len(self.steps)
+            self.steps.append(step)
+        return self._positions[step]
+
+    def apply(self, op: str, *args: int) -> int:
+        return self.append(Step(op, args))
+
+    def constant(self, value: float) -> int:
+        return self.append(Step("constant", literal=float(value).hex()))
+
+    def input(self, index: int) -> int:
+        return self.append(Step("input", input=index))
+
+    def affine(self, c: int | None, alpha: int | None, beta: int | None) -> int:
+        """`alpha * accumulator + beta * c`. None leaves a part out. Where beta is 0, c is ignored."""
+        total = ACCUMULATOR if alpha is None else self.apply("mul", ACCUMULATOR, alpha)
+        if c is not None and beta is not None:
+            zero = self.constant(0)
+            c = self.apply("select", self.apply("eq", beta, zero), zero, self.apply("mul", beta, c))
+        return total if c is None else self.apply("add", total, c)
+
+    def copy(
+        self, program: Program, replace: Callable[[int, Step], int | None] = lambda *_: None
+    ) -> list[int]:
+        """Applies a program's steps anew, but for those that `replace` stands in for. Returns its results."""
+        positions: list[int] = []
+        for position, step in enumerate(program.steps):
+            step = step._replace(args=tuple(positions[arg] for arg in step.args))
+            if (new := replace(position, step)) is None:
+                new = self.apply(step.op, *step.args) if step.args else self.append(step)
+            positions.append(new)
+        return [positions[result] for result in program.results]
+
+    def finish(self, *results: int) -> Program:
+        """The program of these results, without the steps that they do not need."""
+        needed = {ACCUMULATOR, *results}
+        for position in range(max(results), 0, -1):
+            if position in needed:
+                needed.update(self.steps[position].args)
+        new = {old: position for position, old in enumerate(sorted(needed))}
+        steps = (
+            self.steps[old]._replace(args=tuple(new[arg] for arg in self.steps[old].args)) for old in new
+        )
+        return Program(tuple(steps), tuple(new[result] for result in results))

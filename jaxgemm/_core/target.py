@@ -1,7 +1,7 @@
 """The device that code is being prepared for, which need not be present."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.extend.backend import get_default_device
@@ -15,6 +15,15 @@ class Target:
 
     def __str__(self) -> str:
         return self.kind or self.platform
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a computation is being planned for, and what for."""
+
+    platform: str | None = None  # None: that of JAX's default device
+    devices: int = 1  # that the enclosing `jit` spans
+    purpose: Literal["run", "export", "explain"] = "run"
 
 
 def find_target(platform: str | None = None, mesh: Any = None) -> Target:

@@ -1,1 +1,1 @@
-"""Finds the steps that each product's kernel can take over, once JAX has finished transforming them."""
+"""Folds the steps after a product into its kernel, once no transformation can follow."""

@@ -1,179 +1,123 @@
-"""Turns the jaxpr of an elementwise function into a `Program`, or says why it cannot."""
+"""Turns elementwise equations into the steps of a `Program`, with the roundings that their types imply."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax import lax
+from jax.extend.core import JaxprEqn
 
-from jaxgemm._core.problem import accumulator_type
-from jaxgemm._core.program import COMPARISONS, OPERATIONS, PREDICATES, Program, Step
+from jaxgemm._core.problem import BF16, BOOL, F16, F32, F64, HALF_TYPES
+from jaxgemm._core.program import COMPARISONS, OPERATIONS, PREDICATES, Builder
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
+IDENTITIES = frozenset({"copy", "stop_gradient", "name", "pvary"})
+RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+ELEMENTWISE = frozenset(OPERATIONS).difference({"select"}) | {
+    *("add_any", "clamp", "convert_element_type", "integer_pow", "is_finite", "one_minus_square"),
+    *("reduce_precision", "select_n", "sign", "square", "xor"),
 }
-_KEEP_VALUES = frozenset({"copy", "copy_p", "stop_gradient", "name", "pvary"})
-_RESHAPE = frozenset({"broadcast_in_dim", "reshape", "squeeze", "reshard"})
-# With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.
-_FOLDED: dict[str, np.ufunc] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "exp": np.exp,
-    "log": np.log,
-    "sqrt": np.sqrt,
+# A 16-bit function rounds after every step. Leaving that out only makes the result more accurate, except
+# before a step that jumps or magnifies its argument's error...
+_SENSITIVE = COMPARISONS | {
+    *("ceil", "convert_element_type", "cos", "div", "exp", "exp2", "expm1", "floor", "is_finite", "log"),
+    *("log1p", "pow", "reduce_precision", "round", "rsqrt", "sign", "sin", "sqrt"),
 }
-_MAX_STEPS = 1000  # kernels repeat the program for every register of a tile
+# ...and in f16, whose range is not f32's, after any step but these.
+_BOUNDED = frozenset({"abs", "clamp", "erf", "max", "min", "neg", "select_n", "sign", "tanh"})
 
 
-class NotFusable(Exception):
-    """The message completes "not fused: ..."."""
+class Term(NamedTuple):
+    position: int
+    owed: np.dtype | None = None  # the function has rounded this value to that type; the program has not yet
+    urgent: bool = False  # and must before any use
+
+    @classmethod
+    def of_type(cls, position: int, dtype: np.dtype, may_overflow: bool = True) -> "Term":
+        return cls(position, dtype if dtype in HALF_TYPES else None, dtype == F16 and may_overflow)
 
 
-def flatten(jaxpr: ClosedJaxpr) -> Program:
-    """The program of a jaxpr from one array to one array."""
-    builder = ProgramBuilder(jaxpr.in_avals[0])
-    return builder.finish(*builder.call(jaxpr, [builder.INPUT]))
+def refusal(eqn: JaxprEqn, dtypes: Sequence[np.dtype], acc_dtype: np.dtype) -> str | None:
+    """Why kernels cannot take this step on values of `dtypes`. It completes "not fused: ..."."""
+    name, params, out = eqn.primitive.name, eqn.params, getattr(eqn.outvars[0].aval, "dtype", None)
+    if name not in ELEMENTWISE or (name == "select_n" and len(eqn.invars) != 3):
+        return f"{name} is not an elementwise step that kernels have"
+    for dtype in (*dtypes, out):
+        if dtype not in ((F64, BOOL) if acc_dtype == F64 else (F32, F16, BF16, BOOL)):
+            return f"it computes {name} in {dtype}"
+    if name in OPERATIONS and (out == BOOL) != (name in PREDICATES):
+        return f"it computes {name} in {out}"
+    if name == "round" and params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN:
+        return "it rounds ties away from zero"
+    if name == "reduce_precision" and (params["exponent_bits"], params["mantissa_bits"]) != _bits(out):
+        return "it rounds to a type of its own"
+    return None
 
 
-class ProgramBuilder:
-    """Values are positions in `steps`, or NumPy scalars while they do not depend on the input."""
+def _bits(dtype: Any) -> tuple[int, int]:
+    return jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant
 
-    INPUT = 0
 
-    def __init__(self, aval: Any) -> None:
-        self.shape = aval.shape
-        self.dtypes = {np.dtype(bool), aval.dtype, accumulator_type(aval.dtype)}
-        self.steps = [Step("input")]
-        self.positions: dict[Step, int] = {}
+class Translator(Builder):
+    def step(self, eqn: JaxprEqn, terms: Sequence[Term]) -> Term:
+        """For an equation that has no `refusal`."""
+        name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+        args = [self.read(term, exactly=name in _SENSITIVE) for term in terms]
+        position = self._operation(name, eqn.params, args)
+        if dtype == BOOL:
+            return Term(self._as_predicate(position))
+        return Term.of_type(self._as_float(position), dtype, name not in _BOUNDED)
 
-    def call(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-        consts = [constant_scalar(const) for const in getattr(jaxpr, "consts", ())]
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+    def read(self, term: Term, *, exactly: bool) -> int:
+        if term.owed is None or not (exactly or term.urgent):
+            return term.position
+        return self.apply(f"round_to_{term.owed}", term.position)
 
-        def read(atom: Any) -> Any:
-            return (
-                constant_scalar(atom.val, getattr(atom.aval, "dtype", None))
-                if isinstance(atom, Literal)
-                else values[atom]
-            )
-
-        for eqn in jaxpr.eqns:
-            values.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars]), strict=True))
-        return [read(x) for x in jaxpr.outvars]
-
-    def equation(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        name = eqn.primitive.name
-        if eqn.effects:
-            raise NotFusable(f"{name} has side effects")
-        if name in CALLS:
-            return self.call(eqn.params[CALLS[name]], args)
-        if name in _KEEP_VALUES:
-            return args
-        out: Any = eqn.outvars[0].aval
-        constant = not any(isinstance(arg, int) for arg in args)
-        if name in _RESHAPE and (constant or out.shape == self.shape):
-            order = eqn.params.get("broadcast_dimensions") or eqn.params.get("dimensions") or ()
-            if not constant and list(order) != sorted(order):
-                raise NotFusable(f"{name} reorders axes")
-            return args[:1]
-        if name == "convert_element_type" and jnp.issubdtype(out.dtype, jnp.complexfloating):
-            raise NotFusable("it computes in complex numbers")
-        if constant and name == "convert_element_type":
-            with np.errstate(over="ignore"):
-                return [np.asarray(args[0]).astype(out.dtype)[()]]
-        if constant and out.dtype == np.float64 and name in _FOLDED:
-            with np.errstate(all="ignore"):
-                return [_FOLDED[name](*args)]
-        if out.dtype not in self.dtypes:
-            raise NotFusable(f"it computes {name} in {out.dtype}")
-        if out.shape != self.shape and not (constant or math.prod(out.shape) == 1):
-            raise NotFusable(f"{name} is not elementwise")
-        return [self.operation(name, eqn.params, args, out.dtype)]
-
-    def operation(self, name: str, params: dict[str, Any], args: list[Any], dtype: np.dtype) -> int:
-        emit, zero, one = self.emit, np.float64(0), np.float64(1)
+    def _operation(self, name: str, params: dict[str, Any], args: list[int]) -> int:
+        emit, constant = self._emit, self.constant
         match name, args:
-            case "convert_element_type", [x]:
-                return self.as_predicate(x) if dtype.kind == "b" else self.as_float(x)
+            case "convert_element_type" | "reduce_precision", [x]:
+                return x
+            case "add_any", _:
+                return emit("add", *args)
             case "select_n", [which, if_false, if_true]:
-                chosen = emit("select", which, if_true, if_false)
-                return self.as_predicate(chosen) if dtype.kind == "b" else chosen
+                return emit("select", which, if_true, if_false)
             case "square", [x]:
                 return emit("mul", x, x)
+            case "one_minus_square", [x]:
+                return emit("mul", emit("add", constant(1), x), emit("sub", constant(1), x))
             case "integer_pow", [x]:
-                return self.integer_power(x, params["y"])
+                return self._integer_power(x, params["y"])
             case "clamp", [low, x, high]:
                 return emit("min", emit("max", x, low), high)
             case "sign", [x]:
-                return emit("select", emit("gt", x, zero), one, emit("select", emit("lt", x, zero), -one, x))
+                otherwise = emit("select", emit("lt", x, constant(0)), constant(-1), x)
+                return emit("select", emit("gt", x, constant(0)), constant(1), otherwise)
             case "is_finite", [x]:
-                return emit("lt", emit("abs", x), np.float64(math.inf))
+                return emit("lt", emit("abs", x), constant(math.inf))
             case "xor", _:
                 return emit("ne", *args)
-            case "round", _ if params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-                raise NotFusable("it rounds ties away from zero")
-        if name not in OPERATIONS or (dtype.kind == "b") != (name in PREDICATES):
-            raise NotFusable(f"{name} is not an elementwise step that kernels have")
         return emit(name, *args)
 
-    def integer_power(self, x: Any, exponent: int) -> int:
+    def _integer_power(self, x: int, exponent: int) -> int:
         if exponent < 0:
-            return self.emit("div", np.float64(1), self.integer_power(x, -exponent))
+            return self._emit("div", self.constant(1), self._integer_power(x, -exponent))
         if exponent < 2:
-            return self.as_float(x if exponent else np.float64(1))
-        root = self.integer_power(x, exponent // 2)
-        square = self.emit("mul", root, root)
-        return self.emit("mul", square, x) if exponent % 2 else square
+            return x if exponent else self.constant(1)
+        root = self._integer_power(x, exponent // 2)
+        square = self._emit("mul", root, root)
+        return self._emit("mul", square, x) if exponent % 2 else square
 
-    def emit(self, op: str, *args: Any) -> int:
+    def _emit(self, op: str, *args: int) -> int:
         predicates = len(args) if op in PREDICATES - COMPARISONS else int(op == "select")
-        converted = (self.as_predicate(x) if i < predicates else self.as_float(x) for i, x in enumerate(args))
-        return self.append(Step(op, tuple(converted)))
+        return self.apply(
+            op, *map(self._as_predicate, args[:predicates]), *map(self._as_float, args[predicates:])
+        )
 
-    def append(self, step: Step) -> int:
-        if step not in self.positions:
-            if len(self.steps) >= _MAX_STEPS:
-                raise NotFusable(f"it has more than {_MAX_STEPS} steps")
-            self.positions[step] = len(self.steps)
-            self.steps.append(step)
-        return self.positions[step]
+    def _as_float(self, x: int) -> int:
+        is_predicate = self.steps[x].op in PREDICATES
+        return self.apply("select", x, self.constant(1), self.constant(0)) if is_predicate else x
 
-    def is_predicate(self, x: Any) -> bool:
-        return isinstance(x, int) and self.steps[x].op in PREDICATES
-
-    def as_float(self, x: Any) -> int:
-        if self.is_predicate(x):
-            return self.emit("select", x, np.float64(1), np.float64(0))
-        return x if isinstance(x, int) else self.append(Step("constant", literal=float(x).hex()))
-
-    def as_predicate(self, x: Any) -> int:
-        return x if self.is_predicate(x) else self.emit("ne", x, np.float64(0))
-
-    def finish(self, result: Any) -> Program:
-        position = self.as_float(result)
-        return Program.pruned(self.steps, position)
-
-
-def constant_scalar(value: Any, dtype: np.dtype | None = None) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        raise NotFusable("it closes over a traced value")
-    if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):
-        raise NotFusable("it closes over a random key")
-    if np.size(value) != 1:
-        raise NotFusable(f"it closes over an array of shape {np.shape(value)}")
-    if jnp.issubdtype(jnp.result_type(value), jnp.complexfloating):
-        raise NotFusable("it has a complex constant")
-    return np.asarray(value, dtype).reshape(())[()]
+    def _as_predicate(self, x: int) -> int:
+        return x if self.steps[x].op in PREDICATES else self.apply("ne", x, self.constant(0))

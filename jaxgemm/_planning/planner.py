@@ -1,14 +1,18 @@
-"""Chooses the backend, kernel and config for a problem on a device. Needs no hardware to do it."""
+"""Chooses the backend, kernel and config for a problem on a device. `plan` builds and runs nothing."""
 
 import functools
 import os
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from jaxgemm._backends import pallas
+from jaxgemm._backends.hopper.backend import open_backend as open_hopper
+from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
+from jaxgemm._backends.interpreter import InterpreterBackend, InterpreterConfig
+from jaxgemm._backends.opencl.description import may_have_mali
 from jaxgemm._backends.xla import XlaBackend
-from jaxgemm._core.backend import Backend, Config
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import Backend, Config, UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._core.problem import Problem, Product
 from jaxgemm._core.target import Target, find_target
@@ -69,17 +73,28 @@ class Plan:
 def open_backend(name: str, target: Target | None = None) -> Backend:
     """The named backend for `target`, by default JAX's default device, or UnsupportedError."""
     target = target or find_target()
-    if name == "pallas":
-        return pallas.open_backend(target)
+    if name == "xla":
+        return XlaBackend(target)
+    # Imported on demand: each loads a driver or a compiler that the other platforms do not need.
     if name == "opencl":
         from jaxgemm._backends.opencl.backend import open_backend as open_opencl
 
         return open_opencl(target.platform)
-    return XlaBackend(target)
+    if target.platform == "cuda":
+        return open_hopper(target.kind or "NVIDIA H100", target.cores)
+    if target.platform == "tpu":
+        from jaxgemm._backends.tpu.backend import TpuBackend
+
+        return TpuBackend(target.kind or "TPU")
+    if target.platform == "cpu":
+        return InterpreterBackend()
+    raise UnsupportedError(
+        f"There are Pallas kernels for Hopper, TPU and CPU, not {target}. Use backend='xla'."
+    )
 
 
 def is_interpreter(backend: Backend) -> bool:
-    return isinstance(backend, pallas.InterpreterBackend)
+    return isinstance(backend, InterpreterBackend)
 
 
 def is_present(name: str, target: Target | None = None) -> bool:
@@ -93,7 +108,7 @@ def is_present(name: str, target: Target | None = None) -> bool:
 def is_for_this_machine(request: Request) -> bool:
     """Whether a request can be judged while tracing. Pallas code may yet be lowered for another platform."""
     if request.backend == "pallas" and request.config is not None:
-        return is_present("pallas") and isinstance(request.config, open_backend("pallas").config_type)
+        return is_present("pallas") and open_backend("pallas").takes(request.config)
     return request.backend == "opencl" and request.strict
 
 
@@ -101,21 +116,41 @@ def available_backends(target: Target | None = None) -> list[Backend]:
     return [open_backend(name, target) for name in BACKENDS if is_present(name, target)]
 
 
-def plan(problem: Problem, request: Request, target: Target, *, would_gather: bool = False) -> Plan:
+def plan(
+    problem: Problem, request: Request, target: Target, *, would_gather: bool = False, exported: bool = False
+) -> Plan:
     """`would_gather`: the operands may be split over an automatic mesh, which only XLA can follow."""
+
+    def get_backend(name: str) -> Backend:
+        if name == "opencl" and exported:
+            raise UnsupportedError("OpenCL runs in a host callback, which jax.export cannot store")
+        return open_backend(name, target)
+
     if request.backend is None:
-        if would_gather:
-            chosen = on_xla("a kernel would gather its operands from the automatic mesh")
-        else:
-            chosen = _fastest(problem, target)
+        gathers = on_xla("a kernel would gather its operands from the automatic mesh")
+        chosen = gathers if would_gather else _fastest(problem, target, get_backend)
     else:
         try:
-            chosen = _named(problem, request, target)
+            chosen = _named(problem, request, get_backend(request.backend))
         except UnsupportedError as error:
             if request.strict:
                 raise
             chosen = on_xla(f"{request.backend} cannot run it: {error}")
     return replace(chosen, _problem=problem, _request=request)
+
+
+def try_out(chosen: Plan, target: Target, *, may_run: bool) -> Plan:
+    """The plan, or XLA in its place if a kernel that nobody demanded would fail."""
+    if chosen.backend == "xla" or chosen._problem is None or chosen._request.must_use_kernel:
+        return chosen
+    backend = open_backend(chosen.backend, target)
+    obstacle = backend.obstacle(as_seen_by(backend, chosen._problem), chosen.config, may_run=may_run)
+    if obstacle is None:
+        return chosen
+    reason = f"{backend.name} cannot run it: {obstacle}"
+    if may_run:
+        warnings.warn(f"jaxgemm leaves a product to XLA, since {reason}.", stacklevel=2)
+    return replace(chosen, backend="xla", kernel="reference", config=None, fused=False, reason=reason)
 
 
 def plan_without_kernel(why: str, request: Request) -> Plan:
@@ -140,41 +175,36 @@ def on_xla(reason: str) -> Plan:
 
 def as_seen_by(backend: Backend, problem: AnyProblem) -> AnyProblem:
     if isinstance(problem, Product) and not backend.reads_layouts:
-        return replace(problem, a_layout=None, b_layout=None)
+        return problem.unpacked()  # type: ignore[return-value]
     return problem
 
 
-def _named(problem: Problem, request: Request, target: Target) -> Plan:
-    assert request.backend is not None
-    backend = open_backend(request.backend, target)
-    problem = as_seen_by(backend, problem)
+def _named(problem: Problem, request: Request, backend: Backend) -> Plan:
     asked = "asked for" if request.strict else "preferred"
+    if backend.name == "xla":
+        return on_xla(asked)
+    problem = as_seen_by(backend, problem)
     if request.config is not None:
-        if not isinstance(request.config, backend.config_type):
-            raise ValueError(f"{request.config} is not a config for the kernels of {backend.device}.")
         return _on(backend, problem, request.config, f"{asked}, with this config")
-    if backend.name != "xla" and (tuned := records.lookup(problem, lambda _: backend, backend.name)):
+    if tuned := records.lookup(problem, lambda _: backend, backend.name):
         return _on(backend, problem, tuned[1], f"{asked}; config from a tuning record")
     return _on(backend, problem, None, asked)
 
 
-def _fastest(problem: Problem, target: Target) -> Plan:
-    def get_backend(name: str) -> Backend:
-        backend = open_backend(name, target)
-        if is_interpreter(backend):
-            raise UnsupportedError("Pallas only interprets its kernels here")
-        return backend
-
-    if tuned := records.lookup(problem, get_backend):
+def _fastest(problem: Problem, target: Target, get_backend: Callable[[str], Backend]) -> Plan:
+    if (tuned := records.lookup(problem, get_backend)) and not is_interpreter(tuned[0]):
         return _on(tuned[0], problem, tuned[1], "fastest in a tuning record")
-    # OpenCL is reached through the host, which never pays from an accelerator.
-    name = "opencl" if target.platform == "cpu" else "pallas"
     if target.kind is None:
         return on_xla(f"the {target.platform} device is not known")
+    # OpenCL is reached through the host, which never pays from an accelerator.
+    name = "opencl" if target.platform == "cpu" else "pallas"
+    is_packed = name == "opencl" and isinstance(problem, Product) and problem.b.layout is not None
+    if name == "opencl" and not may_have_mali() and not is_packed:
+        return on_xla("opencl is not known to be faster on this CPU")
     try:
         backend = get_backend(name)
         seen = as_seen_by(backend, problem)
-        if isinstance(seen, Product) and seen.b_layout:
+        if is_packed:
             return _on(backend, seen, None, "b is packed for it")
         if backend.beats_xla(seen):
             return _on(backend, seen, None, f"fastest known on {backend.device}")
@@ -191,7 +221,9 @@ def _on(backend: Backend, problem: Problem, config: Config | None, reason: str) 
 def _backend_of(config: Config) -> str:
     if isinstance(config, OpenCLConfig):
         return "opencl"
-    if pallas.is_config(config):
+    from jaxgemm._backends.tpu.gemm import TpuConfig
+
+    if isinstance(config, InterpreterConfig | GemmConfig | GemvConfig | TpuConfig):
         return "pallas"
     raise TypeError(f"config must be an OpenCLConfig, or a config from explain or tune, not {config!r}.")
 

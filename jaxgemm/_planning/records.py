@@ -15,10 +15,9 @@ from typing import Any
 
 import filelock
 
-from jaxgemm._core.backend import Backend, Config
+from jaxgemm._core.backend import Backend, Config, UnsupportedError
 from jaxgemm._core.cache_folder import cache_folder
-from jaxgemm._core.errors import UnsupportedError
-from jaxgemm._core.problem import Problem, Product
+from jaxgemm._core.problem import F32, Problem, Product
 
 VERSION = 1
 _LOCK_TIMEOUT_S = 30
@@ -48,14 +47,18 @@ def lookup(
         index = _loaded()
     if not index:
         return None
-    plain = dataclasses.replace(problem, c_shape=None, c_dtype=None, program=None, preactivation_dtype=None)
-    for tuned_for in dict.fromkeys([problem, plain]):
-        for record in index.get(_key(describe(tuned_for)), ()):
+    own, bare = _key(describe(problem)), _key(describe(problem.without_epilogue()))
+    # Where only the backward pass reads a result, the kernel stores the activation's input and nothing else.
+    in_full = _key(describe(problem) | {"activation": True, "keeps_preactivation": True})
+    for key in dict.fromkeys((own, in_full, bare)):
+        for record in index.get(key, ()):
             try:
                 if not _is_wanted(record, get_backend, name):
                     continue
                 backend = get_backend(record["backend"])
-                if backend.device == record["device"] and _carries_over(backend, tuned_for, problem):
+                if backend.device == record["device"] and (
+                    key == own or _carries_over(backend, problem, key == bare)
+                ):
                     config = _config_of(record, backend)
                     if backend.choose(problem, config).kernel == record["kernel"]:
                         return backend, config
@@ -79,7 +82,7 @@ def make_record(
         "backend": backend.name,
         "device": backend.device,
         "kernel": backend.choose(problem, config).kernel,
-        "config": None if config is None else dataclasses.asdict(config),
+        "config": config and {name: getattr(config, field) for name, field in _stored_names(config).items()},
         "fastest_on": fastest_on,
         "microseconds": round(seconds * 1e6, 2),
         "default_microseconds": None if default_seconds is None else round(default_seconds * 1e6, 2),
@@ -111,25 +114,25 @@ def describe(problem: Product) -> dict[str, Any]:
     These names and values are the file format. Fields at their usual value are left out, so that a later
     release can add one without changing the meaning of older records.
     """
-    addend = None
-    if problem.c_shape is not None:
-        addend = "vector" if 1 in problem.c_shape[-2:] else "matrix"
+    (out_dtype, *others), matrices = problem.result_dtypes, sum(x.kind == "matrix" for x in problem.inputs)
     optional: dict[str, Any] = {
-        "out_dtype": problem.out_dtype != problem.dtype and problem.out_dtype.name,
+        "out_dtype": out_dtype != problem.dtype and out_dtype.name,
         "batch": problem.batch_size > 1 and list(problem.batch),
-        "a_batch": problem.a_batch != problem.batch and list(problem.a_batch),
-        "b_batch": problem.b_batch != problem.batch and list(problem.b_batch),
+        "a_batch": problem.a.batch != problem.batch and list(problem.a.batch),
+        "b_batch": problem.b.batch != problem.batch and list(problem.b.batch),
         "transpose_a": problem.transpose_a,
         "transpose_b": problem.transpose_b,
-        "precision": problem.dtype == "float32"
+        "precision": problem.dtype == F32
         and problem.precision.name != "DEFAULT"
         and problem.precision.name.lower(),
         "half_sums": problem.half_sums,
-        "c": addend,
-        "activation": problem.program is not None,
-        "keeps_preactivation": problem.preactivation_dtype is not None,
+        "c": problem.has_addend and ("matrix" if matrices else "vector"),
+        "matrix_inputs": matrices > 1 and matrices,
+        "activation": problem.program.has_activation,
+        "keeps_preactivation": bool(others),
+        "results": len(others) > 1 and 1 + len(others),
     }
-    for field, layout in ("a_layout", problem.a_layout), ("b_layout", problem.b_layout):
+    for field, layout in ("a_layout", problem.a.layout), ("b_layout", problem.b.layout):
         optional[field] = layout and {
             "block": layout.block,
             "k0": layout.k0,
@@ -157,21 +160,39 @@ def _is_wanted(record: Record, get_backend: Callable[[str], Backend], name: str 
     return record["backend"] == name
 
 
-def _carries_over(backend: Backend, tuned_for: Product, problem: Product) -> bool:
-    """A bare product's record also serves it with an epilogue, where the backend treats the two alike.
+def _carries_over(backend: Backend, problem: Product, from_bare: bool) -> bool:
+    """Whether a record serves its product with another epilogue. A bare one must have the same default.
 
     XLA's win does not carry over: it pays a second pass for the epilogue, and the kernels do not.
     """
-    return tuned_for == problem or (
-        backend.name != "xla" and backend.choose(tuned_for).config == backend.choose(problem).config
+    return backend.name != "xla" and (
+        not from_bare or backend.choose(problem.without_epilogue()).config == backend.choose(problem).config
     )
+
+
+def _stored_names(config_type: Any) -> dict[str, str]:
+    return {
+        field.metadata.get("stored_as", field.name): field.name for field in dataclasses.fields(config_type)
+    }
 
 
 def _config_of(record: Record, backend: Backend) -> Config | None:
     if record["config"] is None:
         return None
-    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in record["config"].items()}
-    return backend.config_type(**fields)
+    for kernel in backend.kernels:
+        if record["kernel"].startswith(kernel.name):
+            names, retired = (
+                _stored_names(kernel.config_type),
+                getattr(kernel.config_type, "retired_fields", ()),
+            )
+            stored = {name: value for name, value in record["config"].items() if name not in retired}
+            return kernel.config_type(
+                **{
+                    names.get(name, name): tuple(v) if isinstance(v, list) else v
+                    for name, v in stored.items()
+                }
+            )
+    raise ValueError(f"there is no kernel {record['kernel']!r}")
 
 
 def _merged(records: list[Record], new: Record) -> list[Record]:

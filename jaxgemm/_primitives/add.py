@@ -1,6 +1,5 @@
 """The primitive for `a + beta * b`."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,8 +12,8 @@ import numpy as np
 from jax.interpreters import ad, batching
 
 from jaxgemm._core import affine
-from jaxgemm._core.backend import Backend
-from jaxgemm._core.problem import Addition, Shape
+from jaxgemm._core.backend import launch_once
+from jaxgemm._core.problem import Addition, Shape, accumulator_type
 from jaxgemm._core.target import Target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
@@ -41,28 +40,27 @@ class Add(operation.Operation):
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
         return shape_of(self.out, self.sizes(avals)), [avals[0].dtype]
 
-    def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan:
+    def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
         sizes = self.sizes(avals)
         if any(map(jax.export.is_symbolic_dim, sizes.values())):
             return planner.plan_without_kernel("symbolic shapes", self.request)
         if 0 in sizes.values():
             return planner.plan_empty(self.request, target)
-        return planner.plan(
-            self._problem(sizes, avals[0].dtype), self.request, target, would_gather=would_gather
-        )
+        return planner.plan(self._problem(sizes, avals[0].dtype), self.request, target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         problem = plan._problem
         if plan.backend == "xla" or not isinstance(problem, Addition):
             return [self.in_plain_jax(*operands)]
-        shapes = (*problem.a_batch, problem.size), (*problem.b_batch, problem.size), problem.beta_batch
-        result = _launch(
-            planner.open_backend(plan.backend, target), problem, *map(jnp.reshape, operands, shapes)
-        )
+        arguments = (x.reshape(like.shape) for x, like in zip(operands, problem.arguments, strict=True))
+        (result,) = launch_once(planner.open_backend(plan.backend, target), problem, None, *arguments)
         return [result.reshape(self.results(operands)[0])]
 
     def in_plain_jax(self, *operands: jax.Array) -> jax.Array:
-        a, b, beta = (align(x, labels, self.out) for x, labels in zip(operands, self.axes, strict=True))
+        a, b, beta = (
+            align(x, labels, self.out)
+            for x, labels in zip(operation.as_arrays(operands), self.axes, strict=True)
+        )
         return affine.combine(a.astype(beta.dtype), b, None, beta).astype(a.dtype)
 
     def _problem(self, sizes: Sizes, dtype: np.dtype) -> Addition:
@@ -79,11 +77,6 @@ class Add(operation.Operation):
         return Addition(
             size=size, dtype=dtype, batch=batch, a_batch=a_batch, b_batch=b_batch, beta_batch=beta_batch
         )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _launch(backend: Backend, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
-    return backend.add(problem, a, b, beta)
 
 
 add_p = operation.define("add")
@@ -103,7 +96,9 @@ def _transpose(cotangents: Sequence[Any], a: Any, b: Any, beta: Any, *, op: Add)
     def pulled(x: Any, labels: Labels, factor: Any, factor_labels: Labels) -> jax.Array | None:
         if not ad.is_undefined_primal(x) or operation.is_zero(cotangents[0]):
             return None
-        scaled = cotangents[0] if factor is None else cotangents[0] * align(factor, factor_labels, op.out)
+        scaled = jnp.asarray(cotangents[0], accumulator_type(jnp.result_type(cotangents[0])))
+        if factor is not None:
+            scaled *= align(factor, factor_labels, op.out).astype(scaled.dtype)
         return sum_to(scaled, op.out, labels).astype(x.aval.dtype)
 
     a_labels, b_labels, beta_labels = op.axes

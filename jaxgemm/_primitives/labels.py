@@ -1,37 +1,15 @@
 """Axis labels, as in einsum: axes with the same label have the same size and move together."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import Shape
 
 Labels = tuple[int, ...]
 Sizes = Mapping[int, int]
-
-
-@dataclass(frozen=True)
-class Packing:
-    """An array's last two axes hold a `(lines, k)` matrix in `layout`, and carry its two labels."""
-
-    layout: Layout
-    lines: int
-    k: int
-
-    @property
-    def block_shape(self) -> tuple[int, int]:
-        """The smallest piece of the matrix that is a rectangle in the packed array too."""
-        return self.layout.block * self.layout.group, self.layout.k0
-
-    def shard(self, line_parts: int, k_parts: int) -> "Packing":
-        return Packing(self.layout, self.lines // line_parts, self.k // k_parts)
-
-    def unpack(self, x: jax.Array) -> jax.Array:
-        return self.layout.unpack(x, self.lines, self.k, k_first=False)
 
 
 def new_label(*used: Iterable[int]) -> int:

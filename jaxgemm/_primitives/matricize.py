@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgemm._core.layout import round_up
+from jaxgemm._core.layout import Packing, round_up
 from jaxgemm._core.problem import Shape
-from jaxgemm._primitives.labels import Labels, Packing, Sizes, among, reorder, shape_of, without
+from jaxgemm._primitives.labels import Labels, Sizes, among, reorder, shape_of, without
 
 # A rough model that weighs a copy against matrices so thin that they waste a kernel's tiles.
 _TILE = 64
@@ -47,12 +47,12 @@ class Arrangement:
     def matrix_groups(self, labels: Labels, lines: Labels, k_first: bool) -> tuple[bool, tuple[Labels, ...]]:
         """Whether to read a factor transposed, and its groups as it is then stored."""
         usual = (*self.batch, *((self.k, lines) if k_first else (lines, self.k)))
-        flipped = (*self.batch, usual[-1], usual[-2])
+        other_way = (*self.batch, usual[-1], usual[-2])
         if self.is_in_order(labels, usual):
             return False, usual
         # If it has to be copied anyway, keeping its last axis last makes that a copy of whole rows.
-        transposed = self.is_in_order(labels, flipped) or self._real(labels)[-1] in flipped[-1]
-        return transposed, flipped if transposed else usual
+        transposed = self.is_in_order(labels, other_way) or self._real(labels)[-1] in other_way[-1]
+        return transposed, other_way if transposed else usual
 
     @property
     def result_groups(self) -> tuple[Labels, ...]:
@@ -86,17 +86,14 @@ class Arrangement:
         return tuple(label for label in labels if self.sizes[label] > 1)
 
 
-def arrange(
-    a: Factor, b: Factor, c: Labels, scalars: Sequence[Labels], out: Labels, sizes: Sizes
-) -> Arrangement:
-    """The cheapest arrangement. `scalars` are the labels of alpha and beta."""
+def arrange(a: Factor, b: Factor, inputs: Sequence[Labels], out: Labels, sizes: Sizes) -> Arrangement:
+    """The cheapest arrangement. `inputs` are the labels of what the epilogue reads."""
     packed = [label for factor in (a, b) if factor.packing for label in factor.labels[-2:]]
     kept = [label for label in sizes if sizes[label] > 1 or label in packed]
     # Labels can merge only if every operand has all of them or none.
-    holders = {label: tuple(label in x for x in (a.labels, b.labels, c, *scalars)) for label in kept}
+    holders = {label: tuple(label in x for x in (a.labels, b.labels, *inputs)) for label in kept}
 
-    free = [label for label in among(out, kept) if not any(label in labels for labels in scalars)]
-    from_a, from_b = (list(_matrix_axes(without(free, other.labels), holders)) for other in (b, a))
+    from_a, from_b = (list(_matrix_axes(without(among(out, kept), x.labels), holders)) for x in (b, a))
     summed = dict.fromkeys(without(among(factor.labels, kept), out) for factor in (a, b))
 
     ranked = []
@@ -105,7 +102,7 @@ def arrange(
         groups = tuple(tuple(group) for _, group in itertools.groupby(batch, holders.get))
         for swapped, m, n in (False, a_lines, b_lines), (True, b_lines, a_lines):
             option = Arrangement(sizes, swapped, groups, m, n, k)
-            unpacked, copied = _moves(option, *((b, a) if swapped else (a, b)), c, out)
+            unpacked, copied = _moves(option, *((b, a) if swapped else (a, b)), (*inputs, out))
             rank = unpacked, _cost(option, copied), -option.size(m + n), swapped
             ranked.append((rank, replace(option, copied=copied)))
     return min(ranked, key=lambda pair: pair[0])[1]
@@ -117,10 +114,10 @@ def _cost(option: Arrangement, copied: int) -> int:
     return products + _PRODUCTS_PER_COPY * (copied + _COPIES_PER_LAUNCH * bool(copied))
 
 
-def _moves(option: Arrangement, a: Factor, b: Factor, c: Labels, out: Labels) -> tuple[int, int]:
+def _moves(option: Arrangement, a: Factor, b: Factor, others: Sequence[Labels]) -> tuple[int, int]:
     """How many factors have to be unpacked, and how many elements transposed."""
     unpacked = 0
-    copied = sum(option.size(x) for x in (c, out) if not option.is_in_order(x, option.result_groups))
+    copied = sum(option.size(x) for x in others if not option.is_in_order(x, option.result_groups))
     for factor, lines in (a, option.m), (b, option.n):
         # Kernels read a packed a only beside a packed b.
         if option.reads_packed(b, option.n) and option.reads_packed(factor, lines):

@@ -3,18 +3,21 @@
 Each primitive has one parameter, `op`, an `Operation` that labels the axes of its operands and results.
 """
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from jaxgemm._core.problem import Shape
-from jaxgemm._core.target import Target, find_target
+from jaxgemm._core.target import Site, Target, find_target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
 from jaxgemm._primitives import sharding
@@ -25,6 +28,7 @@ class Operation(ABC):
     """A frozen dataclass. `plan` and `run` see one device's shards."""
 
     request: Request
+    decided: Plan | None = None  # while lowering, if the plan is known already
 
     @property
     @abstractmethod
@@ -38,7 +42,8 @@ class Operation(ABC):
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]: ...
 
     @abstractmethod
-    def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan: ...
+    def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
+        """`conditions` are those of `planner.plan`."""
 
     @abstractmethod
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]: ...
@@ -52,10 +57,6 @@ class Operation(ABC):
         return {}
 
     def on_shard(self, split: sharding.Split) -> "Operation":
-        return self
-
-    def values_only(self) -> "Operation":
-        """This operation without what an eager call ignores, so that equal work shares a compilation."""
         return self
 
     @property
@@ -76,63 +77,88 @@ def define(name: str) -> Primitive:
 
     def run_eagerly(*operands: jax.Array, op: Operation) -> Sequence[jax.Array]:
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            results = compiled(op.values_only(), *operands)
+            results = compiled(op, *operands)
         # Those checks would rerun the `jit` eagerly, and so come back here. A copy lets JAX make them.
         return [x.copy() for x in results] if jax.debug_nans.value or jax.debug_infs.value else results
 
     primitive.def_impl(run_eagerly)
-    mlir.register_lowering(primitive, _lower)
     # A rule for each platform, so that an export for several gets a choice for each.
-    for platform in ("cpu", "cuda", "tpu"):
+    for platform in (None, "cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, functools.partial(_lower), platform=platform)
     return primitive
 
 
+def site_of(ctx: mlir.LoweringRuleContext) -> Site:
+    """Its platform is None if there are several."""
+    module = ctx.module_context
+    platform, *others = ctx.platforms or module.platforms
+    devices, exported = getattr(module.axis_context, "num_devices", 1), module.lowering_parameters.for_export
+    return Site(None if others else platform, devices, "export" if exported else "run")
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """The user's strictness is for the user's code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def bind(primitive: Primitive, op: Operation, *operands: Any, wanted: Any = None) -> Sequence[jax.Array]:
     """Binds on operands whose shardings agree. `wanted` is the result's sharding, if that is known."""
-    return primitive.bind(*agree(op, operands, wanted), op=op)
+    split = _split(op, [jax.typeof(x) for x in operands], wanted)
+    return primitive.bind(*sharding.agree(operands, op.operand_labels, split), op=op)
 
 
-def agree(op: Operation, operands: Sequence[Any], wanted: Any = None) -> Sequence[Any]:
-    avals = [jax.typeof(x) for x in operands]
-    return sharding.agree(
-        operands, op.operand_labels, op.result_labels, op.sizes(avals), op.split_units(), wanted
+def plan_for(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None) -> Plan:
+    """The plan that each device follows."""
+    if op.decided:
+        return op.decided
+    chosen, target = _plan(op, avals, site, wanted)
+    return planner.try_out(chosen, target, may_run=site.purpose == "run")
+
+
+def _plan(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None) -> tuple[Plan, Target]:
+    split = _split(op, avals, wanted)
+    shards = [split.shard_of(aval, labels) for aval, labels in zip(avals, op.operand_labels, strict=True)]
+    target = find_target(site.platform, split.mesh)
+    conditions = {"would_gather": split.is_automatic(site.devices), "exported": site.purpose == "export"}
+    return op.on_shard(split).plan(shards, target, **conditions), target
+
+
+def _split(op: Operation, avals: Sequence[Any], wanted: Any = None) -> sharding.Split:
+    return sharding.Split.of(
+        avals, op.operand_labels, op.result_labels, op.sizes(avals), op.split_units(), wanted
     )
 
 
-def result_avals(op: Operation, avals: Sequence[Any]) -> list[Any]:
+def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
+    if not op.decided and planner.is_for_this_machine(op.request):
+        _plan(op, avals, Site())  # to refuse while tracing, and not only when lowering
     shape, dtypes = op.results(avals)
-    split = sharding.Split.of(avals, op.operand_labels)
-    placement = {"sharding": split.sharding(op.result_labels), "manual_axis_type": avals[0].manual_axis_type}
+    placement = {
+        "sharding": _split(op, avals).sharding(op.result_labels),
+        "manual_axis_type": avals[0].manual_axis_type,
+    }
     return [jax.core.ShapedArray(shape, dtype, op.weak_result, **placement) for dtype in dtypes]
 
 
-def plan_for(op: Operation, avals: Sequence[Any], platform: str | None = None, devices: int = 1) -> Plan:
-    """The plan that each device follows. `devices` is the number that the enclosing `jit` spans."""
-    split = sharding.Split.of(avals, op.operand_labels)
-    shards = [split.shard_of(aval, labels) for aval, labels in zip(avals, op.operand_labels, strict=True)]
-    return op.on_shard(split).plan(shards, find_target(platform, split.mesh), split.is_automatic(devices))
-
-
-def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
-    if planner.is_for_this_machine(op.request):
-        plan_for(op, avals)  # to refuse while tracing, and not only when lowering
-    return result_avals(op, avals)
-
-
+@usual_promotion()
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
-    platforms = ctx.platforms or ctx.module_context.platforms
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    split = sharding.Split.of(ctx.avals_in, op.operand_labels)
-    plan = plan_for(op, ctx.avals_in, platforms[0], devices)
-    run = functools.partial(op.on_shard(split).run, plan, find_target(platforms[0], split.mesh))
+    site = replace(site_of(ctx), platform=(ctx.platforms or ctx.module_context.platforms)[0])
+    split, plan = _split(op, ctx.avals_in), plan_for(op, ctx.avals_in, site)
+    run = functools.partial(op.on_shard(split).run, plan, find_target(site.platform, split.mesh))
     results = [op.result_labels] * len(ctx.avals_out)
-    on_mesh = split.map(run, op.operand_labels, results, devices, automatic_too=plan.backend != "xla")
-    # Kernels and callbacks do not track which mesh axes their values vary over; `result_avals` has.
-    avals = [
-        aval.update(manual_axis_type=jax.sharding.ManualAxisType(), weak_type=False) for aval in ctx.avals_in
-    ]  # type: ignore[attr-defined]
-    return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *args)
+    on_mesh = split.map(run, op.operand_labels, results, site.devices, automatic_too=plan.backend != "xla")
+    # Kernels and callbacks do not track which mesh axes their values vary over; `_abstract_eval` has.
+    untyped = {"manual_axis_type": jax.sharding.ManualAxisType(), "weak_type": False}
+    return mlir.lower_fun(on_mesh)(
+        ctx.replace(avals_in=[aval.update(**untyped) for aval in ctx.avals_in]), *args
+    )
+
+
+def as_arrays(operands: Sequence[Any]) -> list[Any]:
+    """Rules may be handed a Python scalar as the user gave it."""
+    return [jnp.asarray(x) if isinstance(x, float) else x for x in operands]
 
 
 def is_zero(tangent: Any) -> bool:

@@ -1,7 +1,8 @@
 """The operation behind every matrix product, and how one device runs it."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,26 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._api.activation import Activation
 from jaxgemm._backends.xla import XlaBackend
-from jaxgemm._core import affine
-from jaxgemm._core.origin import Origin
-from jaxgemm._core.problem import Operands, Shape, accumulator_type
+from jaxgemm._core.backend import launch_once
+from jaxgemm._core.layout import Packing
+from jaxgemm._core.problem import Input, Major, Operand, Product, Shape, accumulator_type
+from jaxgemm._core.program import Builder, Program
 from jaxgemm._core.target import Target
+from jaxgemm._core.weights import Origin
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
-from jaxgemm._primitives import detours, kernel_call, sharding
-from jaxgemm._primitives.labels import (
-    Labels,
-    Packing,
-    Sizes,
-    align,
-    among,
-    reorder,
-    shape_of,
-    sum_to,
-    without,
-)
+from jaxgemm._primitives import sharding
+from jaxgemm._primitives.labels import Labels, Sizes, align, among, reorder, shape_of, sum_to, without
 from jaxgemm._primitives.matricize import Arrangement, Factor, arrange
 from jaxgemm._primitives.operation import Operation
 
@@ -47,9 +39,29 @@ class Axes(NamedTuple):
     beta: Labels | None = None
 
 
+class Epilogue(NamedTuple):
+    program: Program
+    inputs: tuple[Labels, ...]  # of the operands after a and b
+    result_dtypes: tuple[np.dtype, ...]
+    name: str  # for people
+
+
+class Detour(NamedTuple):
+    """For a product that no kernel does well in one step: a bare one to run first, and what must follow."""
+
+    product: "Gemm"
+    complete: Callable[[jax.Array], jax.Array]
+    reason: str
+    kernels_only: bool = False  # XLA does better without it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gemm(Operation):
-    """`activation(alpha * a @ b + beta * c)` over labelled axes. a and b have one type."""
+    """`alpha * a @ b + beta * c` over labelled axes. a and b have one type.
+
+    Transformations see only that form, whose linearity they need. `fused` takes the place of c, alpha and
+    beta when none can follow any more.
+    """
 
     axes: Axes
     out: Labels
@@ -58,25 +70,37 @@ class Gemm(Operation):
     request: Request
     a_packing: Packing | None = None
     b_packing: Packing | None = None
-    b_origin: Origin | None = None  # a rule that puts anything else in b's place must clear this
-    activation: Activation | None = None
-    preactivation_dtype: np.dtype | None = None  # if set, the activation's input is a second result
+    b_origin: Origin | None = None  # like `fused`, set only where nothing can replace b any more
+    fused: Epilogue | None = None
     precision: lax.Precision = lax.Precision.DEFAULT
     half_sums: bool = False
     in_place: bool = False
     weak_type: bool = False
+    activation: str = ""  # for `explain`: the name of the one that follows
     unfused: str = ""  # for `explain`: why part of the epilogue runs after the kernel
     summed_over: sharding.MeshAxes = ()  # the mesh axes that split k, once this describes a shard
+    decided: Plan | None = None
 
     def __repr__(self) -> str:
         def spell(labels: Labels) -> str:
             return "".join(chr(ord("a") + label) for label in labels)
 
-        return f"{','.join(map(spell, self.operand_labels))}->{spell(self.out)} {self.epilogue}".rstrip()
+        return f"{','.join(map(spell, self.operand_labels))}->{spell(self.out)} {self.epilogue.name}".rstrip()
+
+    @functools.cached_property
+    def epilogue(self) -> Epilogue:
+        if self.fused:
+            return self.fused
+        builder, inputs = Builder(), tuple(labels for labels in self.axes[2:] if labels is not None)
+        positions = iter(map(builder.input, range(len(inputs))))
+        total = builder.affine(*(None if labels is None else next(positions) for labels in self.axes[2:]))
+        parts = [] if self.axes.alpha is None else ["alpha"]
+        parts += [] if self.axes.c is None else [addend_name(self.axes.c)]
+        return Epilogue(builder.finish(total), inputs, (self.out_dtype,), "+".join(parts))
 
     @property
     def operand_labels(self) -> Sequence[Labels]:
-        return [labels for labels in self.axes if labels is not None]
+        return [self.axes.a, self.axes.b, *self.epilogue.inputs]
 
     @property
     def result_labels(self) -> Labels:
@@ -87,33 +111,20 @@ class Gemm(Operation):
         return self.weak_type
 
     @property
-    def result_dtypes(self) -> tuple[np.dtype, ...]:
-        return (self.out_dtype, *(() if self.preactivation_dtype is None else (self.preactivation_dtype,)))
+    def factors(self) -> tuple[Factor, Factor]:
+        return Factor(self.axes.a, self.a_packing), Factor(self.axes.b, self.b_packing)
 
     @property
-    def epilogue(self) -> str:
-        parts = [] if self.axes.alpha is None else ["alpha"]
-        if self.axes.c is not None:
-            parts.append("bias" if len(self.axes.c) < 2 else "c")
-        if self.activation:
-            parts.append(self.activation.name)
-        return "+".join(parts)
+    def summed(self) -> Labels:
+        return without(self.axes.a, self.out)
 
-    def named(self, values: Sequence[Any]) -> Any:
-        """The primitive's flat arguments, or anything parallel to them, as `Operands`."""
-        given = iter(values)
-        return Operands(*(None if labels is None else next(given) for labels in self.axes))  # type: ignore[arg-type]
+    def acc_dtype(self, a: Any) -> np.dtype:
+        return accumulator_type(a.dtype, self.out_dtype)
 
     def bare(self, out_dtype: np.dtype, *, keep_alpha: bool = False) -> "Gemm":
         """The product without its epilogue."""
         axes = Axes(self.axes.a, self.axes.b, alpha=self.axes.alpha if keep_alpha else None)
-        return replace(
-            self, axes=axes, out_dtype=out_dtype, activation=None, preactivation_dtype=None, weak_type=False
-        )
-
-    def values_only(self) -> "Gemm":
-        activation = self.activation and self.activation.values_only()
-        return replace(self, activation=activation, unfused="", b_origin=None)
+        return replace(self, axes=axes, out_dtype=out_dtype, fused=None, weak_type=False, activation="")
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         sizes = dict(super().sizes(avals))
@@ -134,89 +145,205 @@ class Gemm(Operation):
             packing and packing.shard(*map(split.parts, labels[-2:])) for labels, packing in self.factors
         )
         summed_over = tuple(axis for label in self.summed for axis in split.axes.get(label, ()))
-        return replace(self, a_packing=a_packing, b_packing=b_packing, summed_over=summed_over)
+        origin = None if any(label in split.axes for label in self.axes.b) else self.b_origin
+        return replace(
+            self, a_packing=a_packing, b_packing=b_packing, b_origin=origin, summed_over=summed_over
+        )
 
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
-        return shape_of(self.out, self.sizes(avals)), self.result_dtypes
+        return shape_of(self.out, self.sizes(avals)), self.epilogue.result_dtypes
 
-    def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan:
-        sizes = self.sizes(avals)
+    def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
+        sizes, name = self.sizes(avals), self.epilogue.name
+        if _is_symbolic(sizes):
+            return replace(planner.plan_without_kernel("symbolic shapes", self.request), epilogue=name)
         if 0 in sizes.values():
-            return replace(planner.plan_empty(self.request, target), product="empty", epilogue=self.epilogue)
-        if detour := detours.find(self, sizes, self.acc_dtype(avals[0])):
-            inner = replace(detour.product, unfused=detour.reason if self.epilogue else self.unfused)
-            return replace(inner.plan(avals[:2], target, would_gather), epilogue=self.epilogue)
-        problem = kernel_call.problem(self, sizes, self.named(avals))
-        plan = planner.plan(problem, self.request, target, would_gather=would_gather)
+            return replace(planner.plan_empty(self.request, target), product="empty", epilogue=name)
+        if detour := self._detour(sizes, self.acc_dtype(avals[0])):
+            inner = replace(detour.product, unfused=detour.reason if name else self.unfused)
+            return replace(inner.plan(avals[:2], target, **conditions), epilogue=name)
+        arrangement = self._arrangement(sizes)
+        problem = self._problem(arrangement, avals)
+        plan = planner.plan(problem, self.request, target, **conditions)
+        caveats = planner.open_backend(plan.backend, target).caveats(self._with_origin(problem, arrangement))
         return replace(
             plan,
-            fused=plan.backend != "xla" and bool(self.epilogue) and not self.unfused,
-            reason="; ".join(filter(None, (plan.reason, self.unfused))),
+            fused=plan.backend != "xla" and bool(name) and not self.unfused,
+            reason="; ".join(filter(None, (plan.reason, self.unfused, *caveats))),
             product=problem.summary,
-            epilogue=self.epilogue,
+            epilogue=name,
         )
 
-    def run(self, plan: Plan, target: Target, *arrays: jax.Array) -> Sequence[jax.Array]:
-        operands, sizes = self.named(arrays), self.sizes(arrays)
-        acc_dtype = self.acc_dtype(operands.a)
+    def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
+        a, b, *inputs = operands
+        sizes, acc_dtype = self.sizes(operands), self.acc_dtype(a)
+        if _is_symbolic(sizes):
+            return self._finish(self._contract(a, b, acc_dtype), inputs)
         if 0 in sizes.values():
-            zeros = jnp.zeros(shape_of(self.out, sizes), acc_dtype)
-            return self.finish(zeros, operands._replace(alpha=None))
-        detour = detours.find(self, sizes, acc_dtype)
+            if self.axes.alpha is not None:  # an infinite alpha must not make the empty sum NaN
+                inputs[self.axes.c is not None] = jnp.ones_like(inputs[self.axes.c is not None])
+            return self._finish(jnp.zeros(shape_of(self.out, sizes), acc_dtype), inputs)
+        detour = self._detour(sizes, acc_dtype)
         if detour and not (detour.kernels_only and plan.backend == "xla"):
-            (product,) = detour.product.run(plan, target, *arrays[:2])
-            return self.finish(detour.complete(product), operands)
+            (product,) = detour.product.run(plan, target, a, b)
+            return self._finish(detour.complete(product), inputs)
         if plan.backend == "xla":
-            return self.finish(self._contract(operands, sizes, XlaBackend(target)), operands)
-        return kernel_call.run(self, sizes, operands, plan, target)
+            return self._finish(self._on_xla(a, b, sizes, XlaBackend(target)), inputs)
+        return self._on_kernel(operands, self._arrangement(sizes), plan, target)
 
-    def aligned(self, operands: Operands) -> tuple[Any, ...]:
-        """c, alpha and beta, each ready to broadcast against the result."""
-        pairs = zip(operands[2:], self.axes[2:], strict=True)
-        return tuple(
-            None if x is None or labels is None else align(x, labels, self.out) for x, labels in pairs
-        )
-
-    def finish(
-        self, product: jax.Array, operands: Operands, *, differentiable: bool = False
-    ) -> list[jax.Array]:
+    def _finish(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, outside the kernel."""
-        result = total = affine.combine(product, *self.aligned(operands))
-        if self.activation:
-            function = self.activation.function if differentiable else self.activation.program.evaluate
-            assert function is not None
-            result = function(total)
-        return [x.astype(dtype) for x, dtype in zip((result, total), self.result_dtypes, strict=False)]
+        program, labels, dtypes, _ = self.epilogue
+        results = program.evaluate(
+            product, [align(*pair, self.out) for pair in zip(inputs, labels, strict=True)]
+        )
+        return [x.astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
 
-    @property
-    def factors(self) -> tuple[Factor, Factor]:
-        return Factor(self.axes.a, self.a_packing), Factor(self.axes.b, self.b_packing)
+    # XLA takes the axes as they are: merging them would hide their shardings from it.
 
-    @property
-    def summed(self) -> Labels:
-        return without(self.axes.a, self.out)
-
-    def arrangement(self, sizes: Sizes) -> Arrangement:
-        scalars = self.axes.alpha or (), self.axes.beta or ()
-        return arrange(*self.factors, self.axes.c or (), scalars, self.out, sizes)
-
-    def acc_dtype(self, a: Any) -> np.dtype:
-        return accumulator_type(a.dtype, self.out_dtype)
-
-    def _contract(self, operands: Operands, sizes: Sizes, xla: XlaBackend) -> jax.Array:
-        """XLA's product, on the axes as they are: merging them would hide their shardings from it."""
-        a, b = (p.unpack(x) if p else x for x, (_, p) in zip(operands[:2], self.factors, strict=True))
+    def _on_xla(self, a: jax.Array, b: jax.Array, sizes: Sizes, xla: XlaBackend) -> jax.Array:
         free = without(self.axes.a, self.axes.b), without(self.axes.b, self.axes.a)
         m, n, k = (math.prod(shape_of(labels, sizes)) for labels in (*free, self.summed))
-        dtype = xla.dot_dtype(a.dtype, self.out_dtype, bare=not self.epilogue, m=m, n=n, k=k)
-        if xla.prefers_reduction(a.dtype, m=m, n=n):
+        bare = self.epilogue.program == Program()
+        dtype = xla.dot_dtype(a.dtype, self.epilogue.result_dtypes, bare=bare, m=m, n=n, k=k)
+        return self._contract(a, b, dtype, by_reduction=xla.prefers_reduction(a.dtype, m=m, n=n))
+
+    def _contract(self, a: jax.Array, b: jax.Array, dtype: np.dtype, by_reduction: bool = False) -> jax.Array:
+        a, b = (p.unpack(x) if p else x for x, (_, p) in zip((a, b), self.factors, strict=True))
+        if by_reduction:
             axes = self.out + self.summed
             terms = align(a.astype(dtype), self.axes.a, axes) * align(b.astype(dtype), self.axes.b, axes)
             return sum_to(terms, axes, self.out)
-        batch = among(among(self.out, self.axes.a), self.axes.b)
-        numbers: Any = tuple(
-            tuple(tuple(labels.index(label) for label in group) for labels, _ in self.factors)
-            for group in (self.summed, batch)
-        )
+        numbers, batch = self.dimension_numbers, among(among(self.out, self.axes.a), self.axes.b)
         product = lax.dot_general(a, b, numbers, precision=self.precision, preferred_element_type=dtype)
         return reorder(product, batch + without(self.axes.a + self.axes.b, batch + self.summed), self.out)
+
+    @property
+    def dimension_numbers(self) -> Any:
+        return tuple(
+            tuple(tuple(labels.index(label) for label in group) for labels, _ in self.factors)
+            for group in (self.summed, among(among(self.out, self.axes.a), self.axes.b))
+        )
+
+    # Kernels take stacks of matrices.
+
+    def _arrangement(self, sizes: Sizes) -> Arrangement:
+        return arrange(*self.factors, self.epilogue.inputs, self.out, sizes)
+
+    def _problem(self, arrangement: Arrangement, avals: Sequence[Any]) -> Product:
+        a, b = self.factors[::-1] if arrangement.swapped else self.factors
+        reads_layouts = arrangement.reads_packed(b, arrangement.n)  # a packed a only beside a packed b
+
+        def operand(factor: Factor, lines: Labels, k_first: bool) -> Operand:
+            batch = arrangement.shape(factor.labels, arrangement.batch)
+            if factor.packing and reads_layouts and arrangement.reads_packed(factor, lines):
+                return Operand(avals[0].dtype, factor.packing.layout, batch)
+            transposed, _ = arrangement.matrix_groups(factor.labels, lines, k_first)
+            return Operand(avals[0].dtype, Major.K if transposed == k_first else Major.MN, batch)
+
+        inputs = zip(self.epilogue.inputs, avals[2:], strict=True)
+        return Product(
+            m=arrangement.size(arrangement.m),
+            n=arrangement.size(arrangement.n),
+            k=arrangement.size(arrangement.k),
+            a=operand(a, arrangement.m, k_first=False),
+            b=operand(b, arrangement.n, k_first=True),
+            result_dtypes=self.epilogue.result_dtypes,
+            batch=arrangement.shape(self.out, arrangement.batch),
+            program=self.epilogue.program,
+            inputs=tuple(
+                Input(arrangement.shape(own, arrangement.result_groups), x.dtype) for own, x in inputs
+            ),
+            precision=self.precision,
+            half_sums=self.half_sums,
+            in_place=self.in_place,
+        )
+
+    def _with_origin(self, problem: Product, arrangement: Arrangement) -> Product:
+        """Names b's array, if the kernel gets it with no element moved."""
+        if arrangement.swapped or (self.b_packing and not problem.b.layout):
+            return problem
+        matrix = (arrangement.n, arrangement.k)[:: -1 if problem.b.storage is Major.MN else 1]
+        in_order = arrangement.is_in_order(self.axes.b, (*arrangement.batch, *matrix))
+        return replace(problem, b=replace(problem.b, origin=self.b_origin if in_order else None))
+
+    def _on_kernel(
+        self, operands: Sequence[jax.Array], arrangement: Arrangement, plan: Plan, target: Target
+    ) -> list[jax.Array]:
+        backend = planner.open_backend(plan.backend, target)
+        problem = planner.as_seen_by(backend, self._problem(arrangement, operands))
+
+        def matrix(x: jax.Array, factor: Factor, lines: Labels, operand: Operand) -> jax.Array:
+            if operand.layout:
+                return arrangement.merge_packed(x, factor.labels)
+            groups = (lines, arrangement.k) if operand.k_major else (arrangement.k, lines)
+            x = factor.packing.unpack(x) if factor.packing else x
+            return arrangement.merge(x, factor.labels, (*arrangement.batch, *groups))
+
+        a, b = list(zip(operands[:2], self.factors, strict=True))[:: -1 if arrangement.swapped else 1]
+        arguments = [matrix(*a, arrangement.m, problem.a), matrix(*b, arrangement.n, problem.b)]
+        for x, labels in zip(operands[2:], self.epilogue.inputs, strict=True):
+            arguments.append(arrangement.merge(x, labels, arrangement.result_groups))
+        if backend.reads_layouts:
+            problem = self._with_origin(problem, arrangement)
+        return [
+            arrangement.unmerge(x, self.out) for x in launch_once(backend, problem, plan.config, *arguments)
+        ]
+
+    def _detour(self, sizes: Sizes, acc_dtype: np.dtype) -> Detour | None:
+        bare = self.bare(acc_dtype)
+        if axes := self.summed_over:
+            reason = f"k is split over {axes}, so the epilogue follows the sum across devices"
+            return Detour(replace(bare, summed_over=()), lambda x: lax.psum(x, axes), reason)
+        if self.request.config is not None or len(self.summed) == 0 or (self.a_packing and self.b_packing):
+            return None
+        if self.a_packing or self.b_packing:
+            return bare._across_packed_matrices()
+        return bare._instead_of_copying(sizes) if len(self.summed) > 1 else None
+
+    def _across_packed_matrices(self) -> Detour | None:
+        """Weights with several input or output axes, as in attention, are packed as a stack of matrices."""
+        ((labels, packing),) = ((labels, packing) for labels, packing in self.factors if packing)
+        matrix, stack = labels[-2:], among(labels[:-2], self.summed)
+        reason = "the epilogue follows the kernel, since the sum runs across a stack of packed matrices"
+        if stack and not among(among(matrix, self.axes.a), self.axes.b):
+            # Each packed matrix serves as one long row of b, and the result comes out packed.
+            out = without(self.out, matrix) + matrix
+            inner = replace(self, out=out, a_packing=None, b_packing=None, in_place=True)
+            return Detour(inner, lambda x: reorder(packing.unpack(x), out, self.out), reason)
+        if stack and without(self.summed, stack) == matrix[1:]:
+            return self._summed_afterwards(stack, reason)
+        return None
+
+    def _instead_of_copying(self, sizes: Sizes) -> Detour | None:
+        """The gradient of a shared operand sums over the batch, whose axis need not lie next to k.
+
+        Joining the two would take a transposed copy. One result for each batch may well be smaller.
+        """
+        copied = self._arrangement(sizes).copied
+        for k in self.summed if copied else ():
+            stack = without(self.summed, (k,))
+            detour = self._summed_afterwards(stack, "the epilogue follows a sum over the batch")
+            partial_results = math.prod(shape_of(stack + self.out, sizes))
+            if partial_results <= 2 * copied and not detour.product._arrangement(sizes).copied:
+                return detour._replace(kernels_only=True)
+        return None
+
+    def _summed_afterwards(self, stack: Labels, reason: str) -> Detour:
+        return Detour(replace(self, out=stack + self.out), lambda x: x.sum(range(len(stack))), reason)
+
+
+def addend_name(labels: Labels) -> str:
+    return "bias" if len(labels) < 2 else "c"
+
+
+def label_dot(lhs_rank: int, rhs_rank: int, numbers: Any) -> tuple[Labels, Labels, Labels]:
+    """The labels of `lax.dot_general`'s operands and result."""
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
+    paired = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True))
+    lhs, rhs = tuple(range(lhs_rank)), tuple(paired.get(axis, lhs_rank + axis) for axis in range(rhs_rank))
+    return lhs, rhs, (*lhs_batch, *without(lhs + rhs, tuple(paired.values())))
+
+
+def _is_symbolic(sizes: Sizes) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes.values()))

@@ -1,6 +1,5 @@
 """The primitive that moves elements bit for bit: a transpose, a packed layout, or the undoing of one."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +11,15 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxgemm._core.backend import Backend
+from jaxgemm._core.backend import launch_once
+from jaxgemm._core.layout import Packing
 from jaxgemm._core.problem import Rearrangement, Shape
 from jaxgemm._core.target import Target
+from jaxgemm._core.weights import Origin
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
 from jaxgemm._primitives import operation, sharding
-from jaxgemm._primitives.labels import Labels, Packing, Sizes
+from jaxgemm._primitives.labels import Labels, Sizes
 
 _LINES, _K = -2, -1  # the labels of the matrix; batch axes count up from 0
 
@@ -35,6 +36,7 @@ class Rearrange(operation.Operation):
     k_first: bool
     request: Request
     inverse: bool = False
+    origin: Origin | None = None  # of the packed array. Set only while lowering, when nothing can replace it
 
     @property
     def operand_labels(self) -> Sequence[Labels]:
@@ -65,7 +67,15 @@ class Rearrange(operation.Operation):
             shape = (*shape[:-2], *self.packing.layout.packed_shape(*shape[-2:]))
         return shape, [avals[0].dtype]
 
-    def plan(self, avals: Sequence[Any], target: Target, would_gather: bool) -> Plan:
+    def packed_aval(self, aval: Any) -> Any:
+        """For an inverse: the type of the operand that gives a result of this type."""
+        assert self.packing is not None
+        shape = (*aval.shape[:-2], *self.packing.layout.packed_shape(self.packing.lines, self.packing.k))
+        spec = (*aval.sharding.spec.partitions, *(None,) * aval.ndim)[: aval.ndim]
+        spec = (*spec[:-2], *spec[-2:][:: -1 if self.k_first else 1])
+        return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P(*spec)))
+
+    def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
         (x,) = avals
         if self.inverse:
             return planner.on_xla("only derivatives and `Packed.unpack` undo a layout")
@@ -83,7 +93,7 @@ class Rearrange(operation.Operation):
             layout=self.packing.layout if self.packing else None,
             k_first=self.k_first and self.packing is not None,
         )
-        return planner.plan(problem, self.request, target, would_gather=would_gather)
+        return planner.plan(problem, self.request, target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         (x,) = operands
@@ -93,7 +103,7 @@ class Rearrange(operation.Operation):
             bits = lax.optimization_barrier(bits)
         if plan.backend != "xla" and isinstance(problem, Rearrangement):
             matrices = bits.reshape(problem.batch, problem.rows, problem.cols)
-            moved = _launch(planner.open_backend(plan.backend, target), problem, matrices)
+            (moved,) = launch_once(planner.open_backend(plan.backend, target), problem, None, matrices)
             moved = moved.reshape(self.results(operands)[0])
         elif self.packing is None:
             moved = bits.mT
@@ -116,11 +126,6 @@ def _reinterpret(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if x.dtype == dtype:
         return x
     return x.astype(dtype) if "b" in (x.dtype.kind, dtype.kind) else lax.bitcast_convert_type(x, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _launch(backend: Backend, problem: Rearrangement, x: jax.Array) -> jax.Array:
-    return backend.rearrange(problem, x)
 
 
 rearrange_p = operation.define("rearrange")

@@ -22,11 +22,29 @@ class Split:
     axes: Mapping[int, MeshAxes]
 
     @classmethod
-    def of(cls, avals: Sequence[Any], labels: Sequence[Labels]) -> "Split":
-        pairs = (
-            pair for aval, own in zip(avals, labels, strict=True) for pair in _splits(aval.sharding, own)
-        )
-        return cls(_mesh_of(avals), dict(pairs))
+    def of(
+        cls,
+        avals: Sequence[Any],
+        labels: Sequence[Labels],
+        result: Labels,
+        sizes: Sizes,
+        units: Mapping[int, int],
+        wanted: NamedSharding | None,
+    ) -> "Split":
+        """One split for each label. `units` are the multiples in which labels can be shared out.
+
+        A mesh axis can split only one label. The result's labels have the first claim to it, since they need
+        no communication; an operand that is split otherwise along that axis is gathered.
+        """
+        mesh, asked = _mesh_of(avals), [] if wanted is None else _splits(wanted, result)
+        claims = [x for aval, own in zip(avals, labels, strict=True) for x in _splits(aval.sharding, own)]
+        axes: dict[int, MeshAxes] = {}
+        for label, names in sorted(claims, key=lambda claim: (claim[0] not in result, claim not in asked)):
+            taken = {name for names in axes.values() for name in names}
+            step = units.get(label, 1) * math.prod(mesh.shape[name] for name in names)
+            if label not in axes and taken.isdisjoint(names) and sizes[label] % step == 0:
+                axes[label] = names
+        return cls(mesh, axes)
 
     def parts(self, label: int) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes.get(label, ()))
@@ -76,35 +94,12 @@ class Split:
         return on_shards
 
 
-def agree(
-    operands: Sequence[Any],
-    labels: Sequence[Labels],
-    result: Labels,
-    sizes: Sizes,
-    units: Mapping[int, int],
-    wanted: NamedSharding | None,
-) -> Sequence[Any]:
-    """Gives the operands one split for each label and, under `shard_map`, the same varying axes.
-
-    A mesh axis can split only one label. The result's labels have the first claim to it, since they need no
-    communication; an operand that is split otherwise along that axis is gathered.
-    """
-    avals = [jax.typeof(x) for x in operands]
+def agree(operands: Sequence[Any], labels: Sequence[Labels], split: Split) -> Sequence[Any]:
+    """Gives the operands this split and, under `shard_map`, the same varying axes."""
+    avals, mesh = [jax.typeof(x) for x in operands], split.mesh
     if any(aval.manual_axis_type.unreduced for aval in avals):
         raise TypeError(f"An operand holds unreduced sums: {avals}. Sum them with lax.psum first.")
-    mesh = _mesh_of(avals)
     if mesh.explicit_axes:
-        claims = [
-            pair for aval, own in zip(avals, labels, strict=True) for pair in _splits(aval.sharding, own)
-        ]
-        asked = [] if wanted is None else _splits(wanted, result)
-        axes: dict[int, MeshAxes] = {}
-        for label, names in sorted(claims, key=lambda claim: (claim[0] not in result, claim not in asked)):
-            taken = {name for names in axes.values() for name in names}
-            step = units.get(label, 1) * math.prod(mesh.shape[name] for name in names)
-            if label not in axes and taken.isdisjoint(names) and sizes[label] % step == 0:
-                axes[label] = names
-        split = Split(mesh, axes)
         operands = [reshard(x, split.sharding(own)) for x, own in zip(operands, labels, strict=True)]
     varying = [aval.manual_axis_type.varying for aval in avals]
     missing = [
@@ -122,6 +117,10 @@ def reshard(x: Any, sharding: NamedSharding) -> jax.Array:
         return x
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.reshard(x, sharding)
+
+
+def explicit(aval: Any) -> NamedSharding | None:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
 def _mesh_of(avals: Sequence[Any]) -> Any:

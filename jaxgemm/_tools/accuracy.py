@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 _MOST_FROM_HOST = 1 << 22  # elements that NumPy draws sooner than an accelerator compiles its generator
 
 
-class Operand(NamedTuple):
+class RandomArray(NamedTuple):
     """An array of normal values times `scale`, or of random bits if its type is an integer."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ def _make_on_device(shape: tuple[int, ...], dtype: np.dtype, seed: int, scale: f
     return (jax.random.normal(jax.random.key(seed), shape, jnp.float32) * scale).astype(dtype)
 
 
-def require_memory(arrays: Iterable[Operand]) -> None:
+def require_memory(arrays: Iterable[RandomArray]) -> None:
     """Refuses arrays that leave no room for a second copy, before the system kills the process for them."""
     needed = 2 * sum(array.nbytes for array in arrays)
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,4 +1,4 @@
-"""Timing for the benchmark and the tuner: rivals take turns under one timer, and the median counts."""
+"""Timing for the benchmark and the tuner: rivals alternate under one timer, and the median counts."""
 
 import statistics
 import time
@@ -8,28 +8,28 @@ from typing import Any, TypeVar
 import jax
 
 Call = Callable[[], Any]  # does the work, and returns once it is finished
-Timer = Callable[[Call], list[float]]  # one turn: the seconds that each of a few calls took
+Timer = Callable[[Call], list[float]]  # one sampling: the seconds that each of a few calls took
 Key = TypeVar("Key")
 _GLANCE_S = 0.0125  # longer than a tick of the kernel's accounting
 
 
-def wall_time(call: Call, turn_s: float = 0.06) -> list[float]:
-    """The first half of the turn is not counted: caches refill, and sleeping threads wake."""
+def wall_time(call: Call, span_s: float = 0.06) -> list[float]:
+    """The first half of the span is not counted: caches refill, and sleeping threads wake."""
     samples = []
     start = now = time.perf_counter()
-    while now - start < turn_s:
+    while now - start < span_s:
         before = now
         call()
         now = time.perf_counter()
         samples.append(now - before)
-    if len(samples) == 1 and samples[0] < 10 * turn_s:
+    if len(samples) == 1 and samples[0] < 10 * span_s:
         call()
         return [time.perf_counter() - now]
     return samples[len(samples) // 2 :]
 
 
 def wait_for_quiet(patience_s: float = 0.5) -> None:
-    """Until the process is idle. OpenBLAS's threads spin for 0.1 s after a call, into a rival's turn."""
+    """Until the process is idle. OpenBLAS's threads spin for 0.1 s after a call, into a rival's time."""
     for _ in range(round(patience_s / _GLANCE_S)):
         before = time.process_time()
         time.sleep(_GLANCE_S)
@@ -41,7 +41,7 @@ def cuda_kernel_time(call: Call) -> list[float]:
     """The summed time of all kernels that a call launches, by CUPTI, whichever library launches them."""
     from jax.experimental.mosaic.gpu import profiler
 
-    # Detaching CUPTI after every turn would cost far more than the turn.
+    # Detaching CUPTI after every sampling would cost far more than the calls.
     _, milliseconds = profiler.Cupti(finalize=False).measure(_Untraced(call), iterations=5)()
     if milliseconds is None:
         raise RuntimeError("CUPTI saw no kernel")

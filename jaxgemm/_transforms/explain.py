@@ -1,21 +1,27 @@
 """`explain`: the plan of every product in a function, without running it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 from tabulate import tabulate
 
+from jaxgemm._api.packed import Packed
+from jaxgemm._core.target import Site
+from jaxgemm._fusion import nested
+from jaxgemm._fusion.graph import Graph, Scope
+from jaxgemm._fusion.rewrite import Rewrite
+from jaxgemm._fusion.scope import scope_p
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_kernels
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives.gemm import gemm_p
 from jaxgemm._primitives.operation import plan_for
-from jaxgemm._transforms.tracing import trace_arrays
+from jaxgemm._transforms.tracing import split_arrays
 
 _COLUMNS = ("product", "epilogue", "backend", "kernel", "fused", "reason", "config")
 
@@ -34,22 +40,42 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
     Nothing is compiled or run, so arguments may be `jax.ShapeDtypeStruct`s. Only arrays are traced: other
     arguments stay static. Each plan has `backend`, `kernel`, `config`, `fused` and `reason`.
     """
-    traced = trace_arrays(fn, args, kwargs).jaxpr.jaxpr
+    arrays, rebuild = split_arrays((args, kwargs), hold=Packed._is_worth_naming)
+
+    def of_arrays(*arrays: jax.Array) -> list[Any]:
+        args, kwargs = rebuild(arrays)
+        return split_arrays(fn(*args, **kwargs))[0]
+
+    traced = jax.make_jaxpr(of_arrays)(*arrays).jaxpr
     live, *_ = pe.dce_jaxpr_consts(traced, [True] * len(traced.outvars))  # as `jit` would
-    return Plans(_plans(live, _devices_in(live)))
+    site = Site(devices=_devices_in(live), purpose="explain")
+    return Plans(plan for eqn in live.eqns for plan in _plans_of(eqn, site))
 
 
-def _plans(jaxpr: Any, devices: int) -> Iterator[Plan]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is gemm_p:
-            with eqn.ctx.manager:
-                plan = plan_for(eqn.params["op"], [x.aval for x in eqn.invars], devices=devices)
-            yield plan
-        elif eqn.primitive.name == "dot_general":
-            yield _left_to_xla(eqn)
-        elif eqn.primitive.name != "pallas_call":
-            for inner in jaxprs_in_params(eqn.params):
-                yield from _plans(inner, devices)
+def _plans_of(eqn: JaxprEqn, site: Site) -> Iterator[Plan]:
+    if eqn.primitive is scope_p:
+        yield from _plans_in_scope(eqn.params["call_jaxpr"], eqn.params["scope"], (), site)
+    elif eqn.primitive is gemm_p:
+        with eqn.ctx.manager:
+            plan = plan_for(eqn.params["op"], [x.aval for x in eqn.invars], site)
+        yield plan
+    elif eqn.primitive.name == "dot_general":
+        yield _left_to_xla(eqn)
+    elif eqn.primitive.name != "pallas_call":
+        for inner in (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns):
+            yield from _plans_of(inner, site)
+
+
+def _plans_in_scope(jaxpr: Any, scope: Scope, packed: Sequence[Any], site: Site) -> Iterator[Plan]:
+    rewrite = Rewrite(Graph(jaxpr, scope, packed), site)
+    for node in rewrite.steps():
+        if node in rewrite.plans:
+            yield rewrite.plans[node]
+        elif nested.is_entered(node):
+            for body, unpackings in nested.bodies(node):
+                yield from _plans_in_scope(body, nested.inner_scope(node), unpackings, site)
+        else:
+            yield from _plans_of(node.eqn, site)
 
 
 def _devices_in(jaxpr: Any) -> int:

@@ -1,45 +1,27 @@
-"""Traces a function of any arguments, treating only the arrays among them as inputs."""
+"""A function of any arguments, as a function of the arrays among them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+
+from jaxgemm._api.packed import Packed
 
 
-class Traced(NamedTuple):
-    jaxpr: ClosedJaxpr
-    inputs: list[Any]
-    rebuild: Callable[[list[Any]], Any]  # from the jaxpr's outputs to what the function returned
-
-
-def trace_arrays(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-    inputs, rebuild_arguments = _split_arrays((args, kwargs))
-    rebuilders = []
-
-    def of_arrays(*arrays: jax.Array) -> list[Any]:
-        args, kwargs = rebuild_arguments(list(arrays))
-        outputs, rebuild = _split_arrays(fn(*args, **kwargs))
-        rebuilders.append(rebuild)
-        return outputs
-
-    jaxpr = jax.make_jaxpr(of_arrays)(*inputs)
-    return Traced(jaxpr, inputs, rebuilders[-1])
-
-
-def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def split_arrays(
+    tree: Any, hold: Callable[[Packed], object] = lambda _: False
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The arrays, and how to put others in their place. Weights that `hold` picks stay as they are."""
     structure: Any
-    leaves, structure = jax.tree.flatten(tree)
-    is_array = [
-        isinstance(leaf, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) for leaf in leaves
-    ]
+    leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, Packed) and bool(hold(x)))
+    is_array = [isinstance(x, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) for x in leaves]
     static = [None if array else leaf for leaf, array in zip(leaves, is_array, strict=True)]
 
-    def rebuild(arrays: list[Any]) -> Any:
+    def rebuild(arrays: Sequence[Any]) -> Any:
         given = iter(arrays)
         return structure.unflatten(
-            next(given) if array else leaf for leaf, array in zip(static, is_array, strict=True)
+            next(given) if array else x for x, array in zip(static, is_array, strict=True)
         )
 
     return [leaf for leaf, array in zip(leaves, is_array, strict=True) if array], rebuild

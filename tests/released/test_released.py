@@ -1,6 +1,7 @@
 """What users stored with commit 4e8b2c3 opens whole. The fixtures are its own output: never edit them."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import pickle
@@ -113,11 +114,21 @@ def test_each_tuning_record_steers_its_call(tuning_1, index):
         ]
         assert "tuning record" in plan.reason
         assert (plan.backend, plan.kernel) == (record["backend"], record["kernel"])
-        for field, value in vars(plan.config).items():
-            assert value == (tuple(stored) if isinstance(stored := record["config"][field], list) else stored)
+        for field in dataclasses.fields(plan.config):
+            stored = record["config"][field.metadata.get("stored_as", field.name)]
+            assert getattr(plan.config, field.name) == (tuple(stored) if isinstance(stored, list) else stored)
         if device is None:
             total = np.float64(args[0]) @ np.float64(args[1]) + (args[2] if len(args) > 2 else 0)
             expected = jax.nn.gelu(total) if "activation" in options else total
             np.testing.assert_allclose(
                 np.float64(call(*given)), expected, atol=2e-2 if dtype == "float16" else 1e-5
             )
+
+
+def test_what_is_pickled_now_names_only_modules_that_stay(opencl):
+    """A pickle holds the module of each class, so to move one of these takes a line in `_pickles.py`."""
+    data = pickle.dumps(
+        (jaxgemm.prepack(np.ones((7, 9), "float32"), config=CONFIGS[1]), CONFIGS[1]), protocol=2
+    )
+    modules = {"jaxgemm._api.packed", "jaxgemm._core.layout", "jaxgemm._core.opencl_config"}
+    assert set(re.findall(r"c(jaxgemm[\w.]*)\n", data.decode("latin-1"))) == modules

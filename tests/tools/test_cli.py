@@ -4,7 +4,8 @@ import jax
 import pyopencl as cl
 import pytest
 
-from jaxgemm._backends.opencl.backend import OpenCLBackend, open_runtime
+from jaxgemm._backends.opencl.backend import OpenCLBackend
+from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._tools.cli.main import main
 
 
@@ -123,8 +124,8 @@ def test_devices_names_the_device_in_use(opencl, command):
 
 @pytest.mark.parametrize("damage", [0, 0.01])
 def test_selftest_fails_on_one_wrong_value(opencl, command, monkeypatch, tmp_path, damage):
-    gemm = OpenCLBackend.gemm
-    monkeypatch.setattr(OpenCLBackend, "gemm", lambda *args: [gemm(*args)[0].at[101, 77].add(damage)])
+    gemm = OpenCLBackend.launch
+    monkeypatch.setattr(OpenCLBackend, "launch", lambda *args: [gemm(*args)[0].at[101, 77].add(damage)])
     jax.clear_caches()
     path = tmp_path / "report.json"
     status, out, _ = command("selftest", "--backend", "opencl", "--only", "float32 NT", "--json", path)

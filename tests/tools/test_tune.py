@@ -48,10 +48,10 @@ class Scripted:
     def candidates(self, problem):
         return self.scripts
 
-    def gemm(self, problem, config, operands):
+    def launch(self, problem, config, *arguments):
         if config.fault == "build":
             raise RuntimeError("build failed")
-        (result,) = planner.open_backend("xla").gemm(problem, None, operands)
+        (result,) = planner.open_backend("xla").launch(problem, None, *arguments)
         if config.fault == "wrong" or (config.fault == "ragged" and problem.m % 8):
             result = result.at[-1, -1].add(0.1)
         return [result.at[0, 0].set(jnp.nan) if config.fault == "nan" else result]
@@ -166,15 +166,15 @@ def test_a_bad_budget_is_refused(budget_s):
 
 def test_call_tune_call(opencl, records, monkeypatch):
     config, used = OpenCLConfig("native", m0=2, n0=4, k0=2), []
-    gemm = OpenCLBackend.gemm
+    gemm = OpenCLBackend.launch
 
-    def spy(backend, problem, config, operands):
+    def spy(backend, problem, config, *operands):
         used.append(config)
-        return gemm(backend, problem, config, operands)
+        return gemm(backend, problem, config, *operands)
 
-    monkeypatch.setattr(OpenCLBackend, "gemm", spy)
+    monkeypatch.setattr(OpenCLBackend, "launch", spy)
     monkeypatch.setattr(OpenCLBackend, "candidates", lambda *_: [config])
-    monkeypatch.setattr(timing, "wall_time", lambda call, turn_s: [1e-9])
+    monkeypatch.setattr(timing, "wall_time", lambda call, span_s: [1e-9])
     monkeypatch.setattr(
         timing, "race", lambda calls, *_: {c: 1e-6 if c.config == config else 1e-3 for c in calls}
     )

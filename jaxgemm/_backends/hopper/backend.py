@@ -1,28 +1,28 @@
 """The Hopper kernels behind the planner's interface. Mosaic GPU is imported only when one is launched."""
 
+import importlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import jax
-import numpy as np
 
-from jaxgemm._backends.hopper.choice import heuristics, row_config
-from jaxgemm._backends.hopper.config import HopperConfig
-from jaxgemm._backends.hopper.geometry import Geometry
-from jaxgemm._core.backend import Choice
-from jaxgemm._core.errors import UnsupportedError
-from jaxgemm._core.problem import Addition, Operands, Problem, Product, Rearrangement
+from jaxgemm._backends.hopper.chip import Chip, find_chip
+from jaxgemm._backends.hopper.choice import heuristics
+from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
+from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
+from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once
+from jaxgemm._core.problem import BF16, F16, F32, HALF_TYPES, Addition, Problem, Product, Rearrangement
 
-_HOPPER_NAMES = ("H100", "H200", "H800", "H20")  # GH200 is among them
 _OLDEST_JAX = (0, 11, 2)
 _INDEX_LIMIT = 2**31 - 2**16  # kernels index with 32 bits, and tiles overhang the edges
 _INSTEAD = 'backend="xla" can'
 
 
-def open_backend(device_kind: str, cores: int | None) -> "HopperBackend":
-    if not any(name in device_kind for name in _HOPPER_NAMES):
+def open_backend(device_kind: str, cores: int | None, *, interpret: bool = False) -> "HopperBackend":
+    if (chip := find_chip(device_kind)) is None:
         raise UnsupportedError(
             f"the Pallas GPU kernels need Hopper (H100, H200), not {device_kind}; {_INSTEAD} run there"
         )
@@ -30,78 +30,90 @@ def open_backend(device_kind: str, cores: int | None) -> "HopperBackend":
         raise UnsupportedError(
             f"the Hopper kernels need JAX 0.11.2 or later, not {jax.__version__}; {_INSTEAD} run on it"
         )
-    return HopperBackend(device_kind, cores or heuristics.USUAL_CORES)
+    return HopperBackend(device_kind, chip.with_cores(cores), interpret)
 
 
-def _check_index(what: str, size: int) -> None:
+def _check_indices(_: Backend, problem: Problem, __: Config) -> None:
+    if isinstance(problem, Product):
+        what, size = (
+            "the largest of m, n, k and the batch",
+            max(problem.m, problem.n, problem.k, problem.batch_size),
+        )
+    elif isinstance(problem, Addition):
+        what, size = "the number of elements", problem.size
+    else:
+        what, size = "the number of elements in one matrix", math.prod(problem.out_shape[1:])
     if size > _INDEX_LIMIT:
         raise UnsupportedError(
             f"{what} is {size:,}, and the Hopper kernels stop at {_INDEX_LIMIT:,}; {_INSTEAD} go further"
         )
 
 
+def _check_product(hopper: "HopperBackend", problem: Product, config: GemmConfig | GemvConfig) -> None:
+    _check_indices(hopper, problem, config)
+    is_gemv = isinstance(config, GemvConfig)
+    if misfit := gemv_misfit(problem) if is_gemv else Geometry(problem, config, hopper.chip).misfit():  # type: ignore[arg-type]
+        raise ValueError(f"{config} does not fit this product: {misfit}")
+
+
+def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kernel:
+    """The function of that name in `kernels/<module>.py`."""
+
+    def launch(*arguments: Any) -> Sequence[jax.Array]:
+        return getattr(importlib.import_module(f"{__package__}.kernels.{module}"), module)(*arguments)
+
+    if problem_type is not Product:
+        return Kernel(name, problem_type, launch, check=_check_indices, **options)
+    return Kernel(
+        name, Product, launch, check=_check_product, variant=lambda c: "_split_k" * (c.splits > 1), **options
+    )
+
+
+_GEMV = {
+    "config_type": GemvConfig,
+    "candidates": lambda hopper, p: heuristics.gemv_candidates(p, hopper.chip),
+}
+_GEMM = {
+    "config_type": GemmConfig,
+    "candidates": lambda hopper, p: heuristics.gemm_candidates(p, hopper.chip),
+}
+
+
 @dataclass(frozen=True)
-class HopperBackend:
+class HopperBackend(Backend):
     device_kind: str
-    cores: int
+    chip: Chip
     interpret: bool = False  # for tests: runs on the CPU, checking for races
 
-    name: ClassVar[str] = "pallas"
-    config_type: ClassVar[type] = HopperConfig
-    reads_layouts: ClassVar[bool] = False
+    name = "pallas"
+    dtypes = F32, F16, BF16
+    kernels = (
+        _kernel("hopper_row", Product, "gemv", **_GEMV),
+        _kernel("hopper_gemm", Product, "gemm", selects=lambda p, _: p.dtype in HALF_TYPES, **_GEMM),
+        _kernel("hopper_bf16x6", Product, "gemm", selects=lambda p, _: is_exact_f32(p), **_GEMM),
+        _kernel("hopper_tf32", Product, "gemm", selects=lambda p, _: p.dtype == F32, **_GEMM),
+        _kernel("hopper_add", Addition, "add"),
+        _kernel("hopper_pack", Rearrangement, "pack", selects=lambda p, _: bool(p.layout)),
+        _kernel("hopper_transpose", Rearrangement, "transpose"),
+    )
 
     @property
     def device(self) -> str:
-        return f"{self.device_kind}, {self.cores} SMs, Mosaic GPU {jax.__version__}"
-
-    def choose(self, problem: Problem, config: HopperConfig | None = None) -> Choice:
-        wide = (
-            problem.acc_dtype.itemsize == 8 if isinstance(problem, Product) else problem.dtype.itemsize == 8
-        )
-        if wide:
-            raise UnsupportedError(
-                f"the Hopper kernels have no 64-bit types such as float64; {_INSTEAD} use them"
-            )
-        if isinstance(problem, Addition):
-            _check_index("the number of elements", problem.size)
-            return Choice("hopper_add")
-        if isinstance(problem, Rearrangement):
-            _check_index("the number of elements in one matrix", math.prod(problem.out_shape[1:]))
-            return Choice("hopper_transpose" if problem.layout is None else "hopper_pack")
-        _check_index(
-            "the largest of m, n, k and the batch", max(problem.m, problem.n, problem.k, problem.batch_size)
-        )
-        if config is None:
-            config = heuristics.default_config(problem, self.cores)
-        elif not isinstance(config, HopperConfig):
-            raise ValueError(f"{config} is not a config for {self.device_kind}")
-        geometry, one_row = Geometry(problem, config), config.tile_m == 1
-        if misfit := row_config.misfit(problem, config) if one_row else geometry.misfit():
-            raise ValueError(f"{config} does not fit this product: {misfit}")
-        kind = "bf16x6" if geometry.exact else "tf32" if problem.dtype == np.float32 else "gemm"
-        return Choice(f"hopper_{'row' if one_row else kind}" + "_split_k" * (config.splits > 1), config)
-
-    def candidates(self, problem: Product) -> Iterable[HopperConfig]:
-        return heuristics.candidates(problem, self.cores)
+        return f"{self.device_kind}, {self.chip.cores} SMs, Mosaic GPU {jax.__version__}"
 
     def beats_xla(self, problem: Problem) -> bool:
-        return heuristics.beats_xla(problem, self.cores)
+        self.choose(problem)  # which refuses the types that the model does not know
+        return heuristics.beats_xla(problem, self.chip)
 
-    def gemm(self, problem: Product, config: HopperConfig, operands: Operands) -> Sequence[jax.Array]:
-        from jaxgemm._backends.hopper.kernels.gemm import gemm
-        from jaxgemm._backends.hopper.kernels.gemv import multiply_row
+    def obstacle(self, problem: Problem, config: Config, *, may_run: bool) -> str | None:
+        """Mosaic GPU is experimental, so a later JAX may not take the kernel."""
 
-        if config.tile_m == 1:
-            return multiply_row(problem, config, operands, interpret=self.interpret)
-        return gemm(Geometry(problem, config), operands, cores=self.cores, interpret=self.interpret)
+        def lower() -> None:
+            launch_once.trace(self, problem, config, *problem.arguments).lower(lowering_platforms=("cuda",))
 
-    def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
-        from jaxgemm._backends.hopper.kernels.add import add
-
-        return add(problem, a, b, beta, interpret=self.interpret)
-
-    def rearrange(self, problem: Rearrangement, x: jax.Array) -> jax.Array:
-        from jaxgemm._backends.hopper.kernels.pack import pack
-        from jaxgemm._backends.hopper.kernels.transpose import transpose
-
-        return (transpose if problem.layout is None else pack)(problem, x, interpret=self.interpret)
+        with ThreadPoolExecutor(1) as outside_any_trace:
+            error = outside_any_trace.submit(lower).exception()
+        if error is None:
+            return None
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return f"its kernel does not lower on JAX {jax.__version__} ({cause})"

@@ -1,25 +1,25 @@
-"""The choices that shape a Hopper product kernel."""
+"""The choices that shape a Hopper product. They are opaque values to users.
 
-from dataclasses import dataclass
+Tuning records store these fields, so a new one needs a default. `stored_as` is a field's name there.
+"""
+
+from dataclasses import dataclass, field
 
 from jaxgemm._core.layout import ceil_div
 
 MAX_TILE_N = 320
+MAX_SPLITS = 256
 _LARGEST_CLUSTER = 8  # CUDA's portable limit
 _ALLOWED = {
-    "tile_m": (1, 64, 128, 192, 256),
+    "tile_m": (64, 128, 192, 256),
     "tile_n": range(8, MAX_TILE_N + 1, 8),
     "depth": (1, 2, 4),
     "stages": range(2, 17),
     "cluster_m": (1, 2, 4),
     "cluster_n": (1, 2, 4),
     "group": range(1, 65),
-    "splits": range(1, 257),
-    "turns": range(1025),
-    "ping_pong": (False, True),
-    "flip_b": (False, True),
-    "swap": (False, True),
-    "a_in_registers": (False, True),
+    "splits": range(1, MAX_SPLITS + 1),
+    "tiles_per_block": range(1025),
 }
 
 
@@ -28,28 +28,46 @@ def nonempty_splits(steps: int, splits: int) -> int:
     return ceil_div(steps, ceil_div(steps, splits))
 
 
-@dataclass(frozen=True, kw_only=True)
-class HopperConfig:
-    """An opaque value to users. Tuning records store these fields, so a new one needs a default."""
+def _check_fields(config: object) -> None:
+    for name, value in vars(config).items():
+        if not isinstance(value, int) or value not in _ALLOWED.get(name, (False, True)):
+            raise ValueError(
+                f"a Hopper config needs {name} in {_ALLOWED.get(name, (False, True))}, got {value!r}"
+            )
 
-    tile_m: int  # 1 is the kernel for one row, which uses no tensor cores
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    tile_m: int
     tile_n: int
     depth: int = 1  # swizzle-wide blocks of k in one pipeline stage
     stages: int = 4  # stages that get shared memory before the epilogue gets more than its minimum
-    ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of a part of each tile
-    flip_b: bool = False  # threads load and transpose a b with n contiguous, which then is never copied
+    ping_pong: bool = False  # two warpgroups alternate on whole tiles, instead of sharing each tile
+    # Threads load and transpose an N-major b, which then is never copied.
+    threads_load_b: bool = field(default=False, metadata={"stored_as": "flip_b"})
     swap: bool = False  # multiplies b.T by a.T and stores the transpose; m and n below trade places too
-    a_in_registers: bool = False  # an f32 a with m contiguous is read in place, instead of being transposed
+    a_in_registers: bool = False  # an M-major f32 a is read in place, instead of being transposed
     cluster_m: int = 1  # blocks along m that share each load of b
     cluster_n: int = 1  # blocks along n that share each load of a
-    group: int = 8  # tiles along m that are visited before moving along n, for reuse in L2
-    splits: int = 1  # parts of k that are summed by different blocks
-    turns: int = 0  # tiles for each block; 0 launches one block on each SM and shares all tiles among them
+    group: int = 8  # rasterization: tiles along m that are visited before moving along n, for reuse in L2
+    splits: int = 1  # split-K: parts of k that are summed by different blocks
+    # 0 is a persistent kernel: one block on each SM, with all tiles shared among them.
+    tiles_per_block: int = field(default=0, metadata={"stored_as": "turns"})
 
     def __post_init__(self) -> None:
-        for name, allowed in _ALLOWED.items():
-            value = getattr(self, name)
-            if not isinstance(value, int) or value not in allowed:
-                raise ValueError(f"a Hopper config needs {name} in {allowed}, got {value!r}")
+        _check_fields(self)
         if self.cluster_m * self.cluster_n > _LARGEST_CLUSTER:
             raise ValueError(f"a Hopper config may have at most {_LARGEST_CLUSTER} blocks in a cluster")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemvConfig:
+    """Of the kernel for one row."""
+
+    splits: int = 1
+
+    # Records of version 1 may hold a GemmConfig's other fields too, which never applied to this kernel.
+    retired_fields = frozenset({*vars(GemmConfig(tile_m=64, tile_n=8)), "flip_b", "turns"} - {"splits"})
+
+    def __post_init__(self) -> None:
+        _check_fields(self)

@@ -2,27 +2,31 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._backends.hopper.config import HopperConfig
-from jaxgemm._backends.hopper.kernels.exact import PLANE_PAIRS, Order
+from jaxgemm._backends.hopper.bf16x6 import TERM_PAIRS, Order
+from jaxgemm._backends.hopper.chip import Chip
+from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import BF16, BOOL, F32, HALF_TYPES, Input, Major, Product
+from jaxgemm._core.program import Program
 
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
 SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so narrower ones halve its rate
-FLIPPED_COLS = 128  # one for each thread of the producer
+THREAD_LOADED_COLS = 128  # one for each thread of the producer
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
+GEMV_PERIOD = 8  # rows of b, after which their alignment repeats
+GEMV_COLS = 128 - GEMV_PERIOD  # of the 128 that a block loads, those that every misalignment leaves
+_MOST_GEMV_COLS = 2**27  # the offsets within a period have 32 bits
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2048  # for each block: a kilobyte for CUDA, and one for the barriers
 _SHARED_ALIGNMENT = 1024
 _MAX_STAGES = 16
 _CONSUMERS_BY_TILE_M = {64: 1, 128: 2, 192: 3, 256: 2}
-_SPARE_REGISTERS = 32  # what a consumer thread needs beside its sums
+_SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulator
 
 
 def aligned_row(size: int, itemsize: int) -> int:
@@ -35,11 +39,11 @@ def _whole_tiles(size: int, tile: int) -> int:
     return size if size < tile else round_up(size, tile)
 
 
-class Factor(NamedTuple):
-    """How the kernel wants a or b."""
+class Staged(NamedTuple):
+    """How the kernel wants a or b in global memory."""
 
     shape: tuple[int, int]  # padded
-    turned: bool  # it is the transpose of what the user gave
+    transposed: bool  # it is the transpose of what the user gave
 
 
 class Chunk(NamedTuple):
@@ -52,42 +56,41 @@ class Chunk(NamedTuple):
 
 def _swapped(problem: Product) -> Product:
     """The product whose result is the transpose, on the same arrays: (a @ b).T is b.T @ a.T."""
-    c_shape = problem.c_shape
-    return replace(
-        problem,
-        m=problem.n,
-        n=problem.m,
-        a_batch=problem.b_batch,
-        b_batch=problem.a_batch,
-        transpose_a=not problem.transpose_b,
-        transpose_b=not problem.transpose_a,
-        c_shape=c_shape and (*c_shape[:-2], c_shape[-1], c_shape[-2]),
-    )
+    inputs = tuple(x._replace(shape=(*x.batch, x.shape[-1], x.shape[-2])) for x in problem.inputs)
+    return replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a, inputs=inputs)
+
+
+def input_type(x: Input) -> np.dtype:
+    """As the kernel reads it. Mosaic takes no booleans, and its copies of a vector need 128 bytes."""
+    return x.dtype if x.dtype != BOOL else np.dtype(np.int8) if x.kind == "matrix" else BF16
 
 
 def is_exact_f32(problem: Product) -> bool:
-    return problem.dtype == np.float32 and problem.precision == jax.lax.Precision.HIGHEST
+    return problem.dtype == F32 and problem.precision == jax.lax.Precision.HIGHEST
+
+
+def gemv_misfit(problem: Product) -> str | None:
+    if problem.m > 1 or problem.transpose_b or problem.k % GEMV_PERIOD or problem.n > _MOST_GEMV_COLS:
+        return f"it needs one row, a plain b, n up to {_MOST_GEMV_COLS:,} and k a multiple of {GEMV_PERIOD}"
+    return None
 
 
 @dataclass(frozen=True)
 class Geometry:
     """With `config.splits` the kernel writes bare partial sums, whatever the problem's epilogue."""
 
-    posed: Product
-    config: HopperConfig
+    original: Product
+    config: GemmConfig
+    chip: Chip
 
     # Operands, as the tensor cores see them.
 
     @cached_property
     def problem(self) -> Product:
-        """Every m, n, a and b here is this product's. The results and a whole c stay stored as posed."""
-        posed = self.posed
-        # A vector is the same bytes transposed or not, and with k contiguous it needs no padding.
-        problem = replace(
-            posed,
-            transpose_a=posed.transpose_a and posed.m > 1,
-            transpose_b=posed.transpose_b or posed.n == 1,
-        )
+        """Every m, n, a and b here is this product's. Results and matrix inputs stay stored as they were."""
+        m, n = self.original.m, self.original.n
+        # A vector is the same bytes transposed or not, and K-major it needs no padding.
+        problem = self.original.stored_as(Major.K if m == 1 else None, Major.K if n == 1 else None)
         return _swapped(problem) if self.config.swap else problem
 
     @property
@@ -96,46 +99,46 @@ class Geometry:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(jnp.bfloat16) if self.exact else self.problem.dtype
+        return BF16 if self.exact else self.problem.dtype
 
     @property
     def a_in_registers(self) -> bool:
-        return self.config.a_in_registers and self.dtype.itemsize == 4 and self.problem.transpose_a
+        return self.config.a_in_registers and self.dtype == F32 and self.problem.transpose_a
 
     @property
-    def a_k_minor(self) -> bool:
+    def a_k_major(self) -> bool:
         """wgmma transposes only 16-bit types, so it reads f32 from shared memory with k contiguous."""
-        return not self.problem.transpose_a or (self.problem.dtype.itemsize == 4 and not self.a_in_registers)
+        return not self.problem.transpose_a or (self.problem.dtype == F32 and not self.a_in_registers)
 
     @property
-    def b_k_minor(self) -> bool:
-        return self.problem.transpose_b or self.problem.dtype.itemsize == 4 or self.flips_b
+    def b_k_major(self) -> bool:
+        return self.problem.transpose_b or self.problem.dtype == F32 or self.threads_load_b
 
     @property
     def a_strips(self) -> int:
         """An a with m contiguous is loaded in strips one swizzle wide."""
-        return 1 if self.a_k_minor else self.config.tile_m // self.block_k
+        return 1 if self.a_k_major else self.config.tile_m // self.block_k
 
     @property
     def cuts_b(self) -> bool:
         """A b with n contiguous is cut into strips too, if the tile ends inside one or to spare padding."""
         problem, tile_n = self.problem, self.config.tile_n
-        if self.b_k_minor or not self.block_k < tile_n <= WGMMA_COLS:
+        if self.b_k_major or not self.block_k < tile_n <= WGMMA_COLS:
             return False
         spares_padding = problem.n % 8 == 0 and self._in_whole_tiles(problem.n) != (problem.k, problem.n)
         return spares_padding or self.ends_inside_strip
 
     @property
     def ends_inside_strip(self) -> bool:
-        return not self.b_k_minor and self.config.tile_n % self.block_k != 0
+        return not self.b_k_major and self.config.tile_n % self.block_k != 0
 
     @property
     def b_strips(self) -> int:
         return ceil_div(self.config.tile_n, self.block_k) if self.cuts_b else 1
 
     @property
-    def flips_b(self) -> bool:
-        return self.config.flip_b and not self.exact and not self.problem.transpose_b
+    def threads_load_b(self) -> bool:
+        return self.config.threads_load_b and not self.exact and not self.problem.transpose_b
 
     @property
     def block_k(self) -> int:
@@ -145,30 +148,30 @@ class Geometry:
         return _whole_tiles(self.problem.k, 8), _whole_tiles(row, self.block_k)
 
     @cached_property
-    def factors(self) -> tuple[Factor, Factor]:
+    def operands(self) -> tuple[Staged, Staged]:
         problem, itemsize = self.problem, self.dtype.itemsize
 
-        def factor(lines: int, copied_lines: int, k_minor: bool, given_k_minor: bool) -> Factor:
-            row = aligned_row(problem.k if k_minor else lines, itemsize)
+        def staged(lines: int, copied_lines: int, k_major: bool, given_k_major: bool) -> Staged:
+            row = aligned_row(problem.k if k_major else lines, itemsize)
             if self.exact and row > self.block_k:  # always a copy
                 row = round_up(row, self.block_k)
-            if k_minor:
-                return Factor((lines, row), turned=not given_k_minor)
+            if k_major:
+                return Staged((lines, row), transposed=not given_k_major)
             if copied_lines == self.block_k:  # one swizzle wide, so the copy need not be tiled
-                return Factor((problem.k, row), turned=False)
-            return Factor(self._in_whole_tiles(row), turned=False)
+                return Staged((problem.k, row), transposed=False)
+            return Staged(self._in_whole_tiles(row), transposed=False)
 
-        a = factor(problem.m, self.block_k, self.a_k_minor, not problem.transpose_a)
-        if self.flips_b:
-            return a, Factor((problem.k, problem.n), turned=False)
-        return a, factor(problem.n, self.loaded_cols // self.b_strips, self.b_k_minor, problem.transpose_b)
+        a = staged(problem.m, self.block_k, self.a_k_major, not problem.transpose_a)
+        if self.threads_load_b:
+            return a, Staged((problem.k, problem.n), transposed=False)
+        return a, staged(problem.n, self.loaded_cols // self.b_strips, self.b_k_major, problem.transpose_b)
 
     # Work.
 
     @property
     def tile_n_step(self) -> int:
         """Unless it is cut, a b with n contiguous comes in whole swizzles."""
-        return self.finest_tile_n_step if self.b_k_minor or self.cuts_b else self.block_k
+        return self.finest_tile_n_step if self.b_k_major or self.cuts_b else self.block_k
 
     @property
     def finest_tile_n_step(self) -> int:
@@ -189,7 +192,7 @@ class Geometry:
 
     @property
     def producer_registers(self) -> int:
-        return 40 + self.flips_b * self.step_k
+        return 40 + self.threads_load_b * self.step_k
 
     @property
     def consumer_registers(self) -> int:
@@ -215,19 +218,22 @@ class Geometry:
 
     @property
     def residents(self) -> int:
-        """Blocks on one SM. A flip waits for memory, so a second runs beside it where registers allow."""
-        return 2 if self.flips_b and self.consumers == 1 and self.config.depth == 1 else 1
+        """Blocks on an SM. Threads that load b wait for memory, so two run where registers allow."""
+        return 2 if self.threads_load_b and self.consumers == 1 and self.config.depth == 1 else 1
 
-    def wave(self, cores: int) -> int:
+    @property
+    def wave(self) -> int:
         """The clusters that run at once."""
+        cores = self.chip.cores
         if self.cluster_size > 2:
-            cores = cores * 10 // 11  # a cluster stays in one GPC, which strands 12 of an H100's 132 SMs
+            cores = cores * self.chip.cluster_cores // self.chip.measured_cores
         return max(1, cores * self.residents // self.cluster_size)
 
-    def clusters(self, cores: int) -> int:
-        if self.config.turns:
-            return ceil_div(self.tiles, self.config.turns)
-        return min(self.tiles, self.wave(cores))
+    @property
+    def clusters(self) -> int:
+        if self.config.tiles_per_block:
+            return ceil_div(self.tiles, self.config.tiles_per_block)
+        return min(self.tiles, self.wave)
 
     @property
     def step_k(self) -> int:
@@ -244,14 +250,14 @@ class Geometry:
 
     @property
     def steps(self) -> int:
-        """Per tile. Exact f32 goes over k once for every pair of planes."""
-        return self.k_steps * (len(PLANE_PAIRS) if self.exact else 1)
+        """Per tile. Exact f32 goes over k once for every pair of terms."""
+        return self.k_steps * (len(TERM_PAIRS) if self.exact else 1)
 
     @property
     def loaded_rows(self) -> int:
         """Rows past m feed only results that are dropped, so a short a leaves them unloaded."""
         rows = round_up(self.problem.m, max(16, 8 * self.config.cluster_n))
-        return min(self.config.tile_m, rows) if self.a_k_minor else self.config.tile_m
+        return min(self.config.tile_m, rows) if self.a_k_major else self.config.tile_m
 
     @property
     def loaded_cols(self) -> int:
@@ -262,36 +268,31 @@ class Geometry:
 
     @property
     def result_dtypes(self) -> tuple[np.dtype, ...]:
-        return (np.dtype(np.float32),) if self.config.splits > 1 else self.problem.result_dtypes
+        return (F32,) if self.config.splits > 1 else self.problem.result_dtypes
 
     @property
-    def c_kind(self) -> Literal["scalar", "row", "column", "matrix"] | None:
-        if self.problem.c_shape is None or self.config.splits > 1:
-            return None
-        rows, cols = self.problem.c_shape[-2:]
-        if rows == 1:
-            return "scalar" if cols == 1 else "row"
-        return "column" if cols == 1 else "matrix"
+    def program(self) -> Program:
+        return Program() if self.config.splits > 1 else self.problem.program
 
-    @property
-    def c_dtype(self) -> np.dtype:
-        return np.dtype(self.problem.c_dtype)
+    def inputs(self, *kinds: str) -> dict[int, Input]:
+        """Those of these kinds that the kernel reads, by their index."""
+        return {
+            i: x for i, x in enumerate(self.problem.inputs) if x.kind in kinds and self.config.splits == 1
+        }
 
-    @property
-    def c_vector_size(self) -> int:
-        """Copies move whole multiples of 128 bytes."""
-        return round_up(self.config.tile_n if self.c_kind == "row" else self.consumer_rows, 64)
+    def vector_size(self, x: Input) -> int:
+        """Of a row or column in shared memory. Copies move whole multiples of 128 bytes."""
+        return round_up(self.config.tile_n if x.kind == "row" else self.consumer_rows, 64)
 
     @property
     def stores_directly(self) -> bool:
         """Swapped results leave from registers, unless TMA can take them in rows of one swizzle."""
-        wide = any(dtype.itemsize != 2 for dtype in self.result_dtypes)
-        return self.config.swap and (wide or self.posed.n % 8 != 0)
+        return self.config.swap and (F32 in self.result_dtypes or self.original.n % 8 != 0)
 
-    @property
+    @cached_property
     def _staged_dtypes(self) -> tuple[np.dtype, ...]:
         results = () if self.stores_directly else self.result_dtypes
-        return results + ((self.c_dtype,) if self.c_kind == "matrix" else ())
+        return (*results, *map(input_type, self.inputs("matrix").values()))
 
     @property
     def chunk_cols(self) -> int:
@@ -312,8 +313,8 @@ class Geometry:
     def _stages_beside(self, slots: int) -> int:
         chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
         free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
-        if self.c_kind in ("row", "column"):
-            free -= round_up(self.consumers * self.c_vector_size * self.c_dtype.itemsize, _SHARED_ALIGNMENT)
+        for x in self.inputs("row", "column").values():
+            free -= round_up(self.consumers * self.vector_size(x) * input_type(x).itemsize, _SHARED_ALIGNMENT)
         stage_bytes = (self.config.tile_m + self.loaded_cols) * SWIZZLE * self.config.depth
         return min(_MAX_STAGES, free // stage_bytes)
 
@@ -335,21 +336,21 @@ class Geometry:
         if self.a_in_registers:
             registers += self.consumer_rows * self.block_k // 128
         if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
-            return f"its sums need {registers} registers a thread, and at most {most} fit"
+            return f"its accumulator needs {registers} registers a thread, and at most {most} fit"
         if self.consumers == 3 and config.tile_n > 192:
             return "with four warpgroups, one wgmma must fit in the 128 registers that a thread starts with"
-        if self.flips_b and (config.tile_n != FLIPPED_COLS or self.consumers > 2 or self.step_k > 128):
-            return (
-                f"flip_b needs tile_n={FLIPPED_COLS}, at most two consumers, and at most 128 of k in a stage"
-            )
+        if self.threads_load_b and (
+            config.tile_n != THREAD_LOADED_COLS or self.consumers > 2 or self.step_k > 128
+        ):
+            return f"threads_load_b needs tile_n={THREAD_LOADED_COLS}, 1 or 2 consumers and tile_k up to 128"
         if config.tile_n % self.tile_n_step:
             return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
-        if config.tile_n > WGMMA_COLS and (self.b_k_minor or self.c_kind == "row"):
-            return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no bias along n"
+        if config.tile_n > WGMMA_COLS and (self.b_k_major or self.inputs("row")):
+            return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no input that is a row"
         if config.tile_n < 32 and not config.swap:
             return "tile_n below 32 needs swap"
-        if config.swap and self.c_kind == "matrix" and self.c_dtype.itemsize != 2:
-            return "swap needs a whole c to have 16 bits"
+        if config.swap and any(x.dtype not in HALF_TYPES for x in self.inputs("matrix").values()):
+            return "swap needs matrix inputs to be 16-bit floats"
         if self._stages_beside(1) < 2:
             return "two pipeline stages do not fit in shared memory"
         return None

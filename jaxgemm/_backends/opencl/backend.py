@@ -3,9 +3,9 @@
 import atexit
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,11 +15,12 @@ from jaxgemm._backends.opencl.choice import defaults, rules, search
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
+from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime.runtime import Runtime, open_runtime
-from jaxgemm._core.backend import Choice, Config
+from jaxgemm._core.backend import Backend, Config, Kernel
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.opencl_config import OpenCLConfig, rhs_layout
-from jaxgemm._core.problem import Addition, Operands, Problem, Product, Rearrangement, Shape
+from jaxgemm._core.opencl_config import FAMILIES, OpenCLConfig, rhs_layout
+from jaxgemm._core.problem import Addition, Problem, Product, Rearrangement
 
 
 def open_backend(platform: str) -> "OpenCLBackend":
@@ -27,44 +28,86 @@ def open_backend(platform: str) -> "OpenCLBackend":
     return OpenCLBackend(open_runtime(), platform)
 
 
-@dataclass(frozen=True)
-class OpenCLBackend:
-    name: ClassVar[str] = "opencl"
-    config_type: ClassVar[type] = OpenCLConfig
-    reads_layouts: ClassVar[bool] = True
+def _schedule(problem: Problem, config: Config, device: Description) -> Job:
+    if isinstance(problem, Product):
+        return schedule_product(problem, config, device)
+    if isinstance(problem, Addition):
+        return schedule_addition(problem, device)
+    return schedule_rearrangement(problem, device)
 
+
+def _launch(
+    opencl: "OpenCLBackend", problem: Problem, config: Config, *arguments: jax.Array
+) -> Sequence[jax.Array]:
+    runtime, results = opencl.runtime, problem.results
+    job = _schedule(problem, config, runtime.description)
+    runtime.build(job)
+    _wait_for_calls_at_exit(opencl.platform)
+    if opencl.platform == "cpu":
+        return buffer_callback(runtime.callback(job, [*problem.arguments, *results]), results)(*arguments)
+    # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
+    return jax.pure_callback(functools.partial(_run_on_copies, runtime, job, results), results, *arguments)
+
+
+def _check(opencl: "OpenCLBackend", problem: Problem, config: Config) -> None:
+    rules.check_problem(problem, opencl.runtime.description)
+    if isinstance(problem, Product):
+        rules.check_config(problem, config, opencl.runtime.description)
+
+
+def _candidates(opencl: "OpenCLBackend", problem: Product) -> Iterable[OpenCLConfig]:
+    """One search serves all families, since a short run should see some of each."""
+    return search.candidates(problem, opencl.runtime.description)
+
+
+def _family(name: str) -> Kernel:
+    return Kernel(name, Product, _launch, OpenCLConfig, lambda _, c: c.kernel == name, _check, _candidates)
+
+
+@dataclass(frozen=True)
+class OpenCLBackend(Backend):
     runtime: Runtime
     platform: str
+
+    name = "opencl"
+    reads_layouts = True
+    kernels = (
+        *map(_family, FAMILIES),
+        Kernel("matrix_add", Addition, _launch, check=_check),
+        Kernel("rearrange", Rearrangement, _launch, check=_check),
+    )
 
     @property
     def device(self) -> str:
         return f"{self.runtime.description.name} ({self.runtime.description.driver})"
 
-    def choose(self, problem: Problem, config: OpenCLConfig | None = None) -> Choice:
-        description = self.runtime.description
-        rules.check_problem(problem, description)
-        if not isinstance(problem, Product):
-            return Choice("matrix_add" if isinstance(problem, Addition) else "rearrange")
-        config = config or defaults.default_config(problem, description)
-        rules.check_config(problem, config, description)
-        return Choice(config.kernel, config)
+    @property
+    def copies_operands(self) -> bool:
+        return not self.runtime.description.is_cpu
 
-    def candidates(self, problem: Product) -> Iterable[OpenCLConfig]:
-        return search.candidates(problem, self.runtime.description)
+    def default_config(self, problem: Product) -> OpenCLConfig:
+        return defaults.default_config(problem, self.runtime.description)
 
     def beats_xla(self, problem: Problem) -> bool:
-        """Never on a device that has failed, nor with a kernel that does not build: XLA still computes."""
-        description = self.runtime.description
-        if self.platform != "cpu" or not isinstance(problem, Product) or self.runtime.has_failed:
-            return False
-        if not defaults.worth_the_trip(problem, description):
-            return False
+        on_host = self.platform == "cpu" and isinstance(problem, Product)
+        return on_host and defaults.worth_the_trip(problem, self.runtime.description)  # type: ignore[arg-type]
+
+    def obstacle(self, problem: Problem, config: Config, *, may_run: bool) -> str | None:
+        if self.runtime.failure or not may_run:
+            return self.runtime.failure or None
         try:
-            config: Config = self.choose(problem).config
-            self.runtime.build(schedule_product(problem, config, description))
-            return _passes_a_trial(self.runtime)
-        except RuntimeError:
-            return False
+            self.runtime.build(_schedule(problem, config, self.runtime.description))
+            _run_a_trial(self.runtime)
+        except RuntimeError as error:
+            return str(error).partition("\n")[0].rstrip(":.")
+        return self.runtime.failure or None
+
+    def caveats(self, problem: Product) -> Iterator[str]:
+        if problem.b.layout and self.copies_operands:
+            if problem.b.origin is None:
+                yield "b is uploaded at every call, unless it is the whole array that prepack returned"
+            if problem.b.layout != self.weight_layout(problem.k, problem.n, problem.dtype):
+                yield "b is not in this device's own layout: prepack it here"
 
     def weight_layout(self, k: int, n: int, dtype: np.dtype, config: OpenCLConfig | None = None) -> Layout:
         """The layout in which `prepack` keeps a b of shape (k, n), for products with any m."""
@@ -76,47 +119,16 @@ class OpenCLBackend:
             )
         return layout
 
-    def retain(self, array: jax.Array) -> None:
-        """Lets calls share one device copy of a prepacked array, until the array is dropped."""
-        self.runtime.retain(array)
-
-    def gemm(self, problem: Product, config: OpenCLConfig, operands: Operands) -> Sequence[jax.Array]:
-        job = schedule_product(problem, config, self.runtime.description)
-        return self._call(
-            job, [getattr(operands, name) for name in job.inputs], problem.out_shape, problem.result_dtypes
-        )
-
-    def add(self, problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array) -> jax.Array:
-        job = schedule_addition(problem, self.runtime.description)
-        return self._call(job, [a, b, beta], (*problem.batch, problem.size), [problem.dtype])[0]
-
-    def rearrange(self, problem: Rearrangement, x: jax.Array) -> jax.Array:
-        job = schedule_rearrangement(problem, self.runtime.description)
-        return self._call(job, [x], problem.out_shape, [problem.dtype])[0]
-
-    def _call(
-        self, job: Job, inputs: list[jax.Array], shape: Shape, dtypes: Sequence[np.dtype]
-    ) -> list[jax.Array]:
-        self.runtime.build(job)
-        _wait_for_calls_at_exit(self.platform)
-        results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
-        if self.platform == "cpu":
-            likes = [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs), *results]
-            return buffer_callback(self.runtime.callback(job, likes), results)(*inputs)
-        # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
-        return jax.pure_callback(
-            functools.partial(_run_on_copies, self.runtime, job, results), results, *inputs
-        )
-
 
 @functools.lru_cache(maxsize=8)
-def _passes_a_trial(runtime: Runtime) -> bool:
-    """Whether one small product comes out right. Nobody asked for this device, so it must prove itself."""
+def _run_a_trial(runtime: Runtime) -> None:
+    """Nobody demanded this device, so it must get one small product right."""
     x = np.arange(64, dtype=np.float32).reshape(8, 8)
-    problem, out = Product(m=8, n=8, k=8, dtype=x.dtype, out_dtype=x.dtype), np.zeros_like(x)
+    problem, out = Product.plain(8, 8, 8, x.dtype), np.zeros_like(x)
     config = defaults.default_config(problem, runtime.description)
     runtime.run(schedule_product(problem, config, runtime.description), [x, x, out])
-    return bool((out == x @ x).all())
+    if not (out == x @ x).all():
+        runtime.failure = f"{runtime.description.name} got a trial product wrong"
 
 
 @functools.cache

@@ -1,5 +1,8 @@
 """What jaxgemm needs to know about a device, as plain data. Every choice is a function of this."""
 
+import math
+import os
+import platform
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -93,3 +96,32 @@ def describe_named(gpu: str) -> Description:
             image_pitch_alignment=0,
         )
     return description
+
+
+def rehearsed_gpu() -> Description | None:
+    """The GPU that JAXGEMM_OPENCL_AS names."""
+    name = os.environ.get("JAXGEMM_OPENCL_AS", "").strip()
+    try:
+        return describe_named(name) if name else None
+    except ValueError as error:
+        raise ValueError(f"JAXGEMM_OPENCL_AS names an {error}, or unset it") from None
+
+
+def may_have_mali() -> bool:
+    """Known without loading a driver: Malis come only with Arm CPUs."""
+    return rehearsed_gpu() is not None or platform.machine().lower().startswith(("aarch", "arm"))
+
+
+def rehearsing(real: Description, gpu: Description) -> Description:
+    """`gpu`, but within the limits of the real device and without the features that it lacks."""
+    limits = ("max_group_size", "max_allocation", "local_memory", "fp16", "fp64")
+    has_images = real.image_pitch_alignment and gpu.image_pitch_alignment
+    driver = gpu.driver if gpu.driver and real.has_clang_vectors else "libmali"  # which sets the dialect
+    return replace(
+        gpu,
+        **{name: min(getattr(real, name), getattr(gpu, name)) for name in limits},
+        driver=f"{driver}, rehearsed on {real.name}",
+        max_group_shape=tuple(map(min, real.max_group_shape, gpu.max_group_shape)),
+        image_pitch_alignment=has_images and math.lcm(real.image_pitch_alignment, gpu.image_pitch_alignment),
+        max_image_shape=(min(real.max_image_shape[0], 65536), min(real.max_image_shape[1], 65536)),
+    )

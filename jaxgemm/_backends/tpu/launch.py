@@ -1,46 +1,56 @@
 """What the TPU kernels share: how blocks are cut from batched arrays, and how a kernel is called."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxgemm._core.problem import Shape
+from jaxgemm._backends.pallas import cost_estimate
+from jaxgemm._core.problem import BF16, BOOL, F16, F32, Problem, Shape
+
+LANES = 128
 
 
-@dataclass(frozen=True)
-class Launcher:
-    vmem_bytes: int
-    interpret: bool  # run on the CPU under the TPU interpreter, where stray reads give NaN
+def stored_type(dtype: Any) -> np.dtype:
+    """TPUs have no f16, and their kernels take no booleans."""
+    return {F16: F32, BOOL: BF16}.get(np.dtype(dtype), np.dtype(dtype))
 
-    def __call__(
-        self,
-        kernel: Callable[..., None],
-        operands: Sequence[Any],
-        shape: Shape,
-        dtypes: Sequence[Any],
-        *,
-        grid: Shape,
-        summed_axes: int = 0,
-        **specs: Any,
-    ) -> Sequence[jax.Array]:
-        """The last `summed_axes` of the grid revisit one block of the result, so they run in order."""
-        semantics: Any = ("parallel",) * (len(grid) - summed_axes) + ("arbitrary",) * summed_axes
-        untyped = jax.sharding.ManualAxisType()
-        with jax.enable_x64(False):  # Mosaic indexes in 32 bits
-            return pl.pallas_call(
-                kernel,
-                [jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=untyped) for dtype in dtypes],
-                grid=grid,
-                compiler_params=pltpu.CompilerParams(
-                    dimension_semantics=semantics, vmem_limit_bytes=self.vmem_bytes
-                ),
-                interpret=pltpu.InterpretParams() if self.interpret else False,
-                **specs,
-            )(*operands)
+
+def launch(
+    tpu: Any,
+    problem: Problem,
+    kernel: Callable[..., None],
+    operands: Sequence[Any],
+    shape: Shape,
+    *,
+    grid: Shape,
+    summed_axes: int = 0,
+    **specs: Any,
+) -> list[jax.Array]:
+    """The last `summed_axes` of the grid revisit one block of the results, so they run in order."""
+    semantics: Any = ("parallel",) * (len(grid) - summed_axes) + ("arbitrary",) * summed_axes
+    untyped = jax.sharding.ManualAxisType()
+    with jax.enable_x64(False):  # Mosaic indexes in 32 bits
+        results = pl.pallas_call(
+            kernel,
+            [
+                jax.ShapeDtypeStruct(shape, stored_type(x.dtype), manual_axis_type=untyped)
+                for x in problem.results
+            ],
+            grid=grid,
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=semantics, vmem_limit_bytes=tpu.vmem_bytes
+            ),
+            cost_estimate=cost_estimate(problem),
+            interpret=pltpu.InterpretParams() if tpu.interpret else False,
+            **specs,
+        )(*operands)
+    return [
+        x.reshape(like.shape).astype(like.dtype) for x, like in zip(results, problem.results, strict=True)
+    ]
 
 
 def blocks(
@@ -64,7 +74,6 @@ def fitted(shape: Shape, tile: tuple[int, int]) -> tuple[int, int]:
     return min(shape[-2], tile[0]), min(shape[-1], tile[1])
 
 
-def scalars(x: jax.Array) -> tuple[jax.Array, pl.BlockSpec]:
-    """One scalar for each batch position, as an operand and its blocks in scalar memory."""
-    x = x.reshape(*x.shape, 1, 1)
-    return x, blocks(x.shape, (1, 1), lambda *_: (0, 0), memory_space=pltpu.SMEM)
+def scalar_blocks(shape: Shape) -> pl.BlockSpec:
+    """For `(*batch, 1, 1)` in f32, the one float type that scalar memory holds."""
+    return blocks(shape, (1, 1), lambda *_: (0, 0), memory_space=pltpu.SMEM)

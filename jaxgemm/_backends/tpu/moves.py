@@ -10,9 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxgemm._backends.tpu.config import LANES
-from jaxgemm._backends.tpu.gemm import stored_type
-from jaxgemm._backends.tpu.launch import Launcher, blocks, fitted, scalars
+from jaxgemm._backends.tpu.launch import LANES, blocks, fitted, launch, scalar_blocks, stored_type
 from jaxgemm._core import affine
 from jaxgemm._core.layout import Layout, ceil_div
 from jaxgemm._core.problem import Addition, Rearrangement
@@ -20,7 +18,7 @@ from jaxgemm._core.problem import Addition, Rearrangement
 _TILE = 512
 
 
-def add(problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array, launch: Launcher) -> jax.Array:
+def add(tpu: Any, problem: Addition, _: None, a: jax.Array, b: jax.Array, beta: jax.Array) -> list[jax.Array]:
     def kernel(a_vmem: Any, b_vmem: Any, beta_smem: Any, out_vmem: Any) -> None:
         total = affine.combine(
             a_vmem[...].astype(jnp.float32), b_vmem[...], None, beta_smem[0, 0], in_kernel=True
@@ -33,34 +31,35 @@ def add(problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array, launch: 
     tile = fitted(shape, (_TILE, _TILE * _TILE // 32))
     dtype = stored_type(problem.dtype)
     a, b = (x.astype(dtype).reshape(*x.shape[:-1], *shape[-2:]) for x in (a, b))
-    beta, beta_blocks = scalars(beta)
+    beta = beta[..., None, None]
     a_blocks, b_blocks, out_blocks = (blocks(s, tile, lambda i, j: (i, j)) for s in (a.shape, b.shape, shape))
-    (result,) = launch(
+    return launch(
+        tpu,
+        problem,
         kernel,
         (a, b, beta),
         shape,
-        [dtype],
         grid=(*problem.batch, ceil_div(shape[-2], tile[0]), ceil_div(cols, tile[1])),
-        in_specs=[a_blocks, b_blocks, beta_blocks],
+        in_specs=[a_blocks, b_blocks, scalar_blocks(beta.shape)],
         out_specs=[out_blocks],
     )
-    return result.reshape(*problem.batch, problem.size).astype(problem.dtype)
 
 
-def transpose(problem: Rearrangement, x: jax.Array, launch: Launcher) -> jax.Array:
+def transpose(tpu: Any, problem: Rearrangement, _: None, x: jax.Array) -> list[jax.Array]:
     def kernel(x_vmem: Any, out_vmem: Any) -> None:
         out_vmem[...] = x_vmem[...].astype(jnp.uint32).T.astype(out_vmem.dtype)
 
     rows, cols = fitted(x.shape, (_TILE, _TILE))
     return launch(
+        tpu,
+        problem,
         kernel,
         [x],
         problem.out_shape,
-        [problem.dtype],
         grid=(problem.batch, ceil_div(problem.rows, rows), ceil_div(problem.cols, cols)),
         in_specs=[blocks(x.shape, (rows, cols), lambda i, j: (i, j))],
         out_specs=[blocks(problem.out_shape, (cols, rows), lambda i, j: (j, i))],
-    )[0]
+    )
 
 
 def pack_vmem_needed(layout: Layout) -> int:
@@ -68,7 +67,7 @@ def pack_vmem_needed(layout: Layout) -> int:
     return 7 * math.prod(_pack_tile(layout)) * 4
 
 
-def pack(problem: Rearrangement, x: jax.Array, launch: Launcher) -> jax.Array:
+def pack(tpu: Any, problem: Rearrangement, _: None, x: jax.Array) -> list[jax.Array]:
     assert problem.layout is not None
     tile_lines, tile_k = _pack_tile(problem.layout)
     out_tile = LANES, tile_k * tile_lines // LANES
@@ -78,15 +77,16 @@ def pack(problem: Rearrangement, x: jax.Array, launch: Launcher) -> jax.Array:
         x_blocks = blocks(x.shape, (tile_lines, tile_k), lambda i, j: (i, j))
     scratch = (tile_k // LANES, tile_lines, LANES), (tile_k, LANES), out_tile[::-1]
     return launch(
+        tpu,
+        problem,
         functools.partial(_pack_kernel, problem, problem.layout),
         [x],
         problem.out_shape,
-        [problem.dtype],
         grid=(problem.batch, *map(ceil_div, problem.out_shape[1:], out_tile)),
         in_specs=[x_blocks],
         out_specs=[blocks(problem.out_shape, out_tile, lambda i, j: (i, j))],
         scratch_shapes=[pltpu.VMEM(shape, jnp.uint32) for shape in scratch],
-    )[0]
+    )
 
 
 def _pack_tile(layout: Layout) -> tuple[int, int]:
@@ -104,8 +104,9 @@ def _pack_kernel(
 ) -> None:
     """Writes 128 packed rows.
 
-    Lanes cannot be shuffled freely, but sublanes can be read and written with a stride. So the kernel turns
-    the packed rows across the lanes, moves each element of a block as one strided copy, and turns them back.
+    Lanes cannot be shuffled freely, but sublanes can be read and written with a stride. So the kernel
+    transposes the packed rows onto the lanes, moves each element of a block as one strided copy, and
+    transposes back.
     """
     lines, k = (problem.cols, problem.rows) if problem.k_first else (problem.rows, problem.cols)
     tile_lines, tile_k = _pack_tile(layout)

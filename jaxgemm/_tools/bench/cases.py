@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jaxgemm._core.layout import Layout, round_up
 from jaxgemm._core.problem import Addition, Problem, Rearrangement
 from jaxgemm._core.target import find_target
 from jaxgemm._planning.planner import Plan, Request, plan
-from jaxgemm._tools.accuracy import Error, Operand, compare, sample, tolerance
+from jaxgemm._tools.accuracy import Error, RandomArray, compare, sample, tolerance
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.timing import Call, Timer
 
@@ -34,8 +34,8 @@ Library = Callable[..., Bound]  # a contender outside JAX: takes the operands
 class Case:
     group: str  # the cases that share a table and a geometric mean
     name: str
-    operands: tuple[Operand, ...]
-    output: Operand
+    operands: tuple[RandomArray, ...]
+    output: RandomArray
     ours: Callable[..., Any]
     xla: Callable[..., Any] | None
     check: Callable[[Sequence[np.ndarray], Any], Error]  # of a result, given the operands
@@ -97,12 +97,12 @@ def product(
     transpose_a, transpose_b = (letter == "T" for letter in transposes)
     tail = EPILOGUES[epilogue] if epilogue else None
     operands = [
-        Operand((*batch, *((k, m) if transpose_a else (m, k))), dtype),
+        RandomArray((*batch, *((k, m) if transpose_a else (m, k))), dtype),
         # Scaled so that sums are near 1, where a wrong bias or activation shows.
-        Operand((*batch, *((n, k) if transpose_b else (k, n))), dtype, k**-0.5),
+        RandomArray((*batch, *((n, k) if transpose_b else (k, n))), dtype, k**-0.5),
     ]
     if tail:
-        operands.append(Operand((m, n) if tail.full_c else (n,), dtype))
+        operands.append(RandomArray((m, n) if tail.full_c else (n,), dtype))
         options |= {"beta": tail.beta, "activation": tail.activation}
 
     def upright(a: Any, b: Any) -> tuple[Any, Any]:
@@ -144,7 +144,7 @@ def product(
         group=group,
         name=" ".join(detail for detail in details if detail),
         operands=tuple(operands),
-        output=Operand((*batch, m, n), dtype),
+        output=RandomArray((*batch, m, n), dtype),
         ours=functools.partial(
             jaxgemm.gemm, transpose_a=transpose_a, transpose_b=transpose_b, precision=precision, **options
         ),
@@ -154,6 +154,33 @@ def product(
         flops=shape.flops,
         libraries=libraries or {},
         prepare=prepare,
+    )
+
+
+def residual_layer(group: str, shape: Shape, dtype: str, backend: str | None) -> Case:
+    """Its yardsticks are our product with no epilogue, and the time that memory needs for the residual."""
+    plain, residual = product(group, shape, dtype, backend=backend), RandomArray(shape[:2], dtype)
+
+    def layer(x: jax.Array, w: jax.Array, bias: jax.Array, residual: jax.Array) -> jax.Array:
+        return jax.nn.gelu(x @ w + bias + residual)
+
+    def check(inputs: Sequence[np.ndarray], result: np.ndarray) -> Error:
+        rows, cols = sample(shape.m), sample(shape.n)
+        x, w, bias, residual = (x.astype(np.float64) for x in inputs)
+        expected = _gelu(x[rows] @ w[:, cols] + bias[cols] + residual[np.ix_(rows, cols)])
+        return compare(result[np.ix_(rows, cols)], expected)
+
+    def without_epilogue(x: jax.Array, w: jax.Array, *_: jax.Array) -> Bound:
+        multiply = jax.jit(plain.ours)
+        return Bound(lambda: multiply(x, w).block_until_ready(), None)
+
+    return replace(
+        plain,
+        operands=(*plain.operands, RandomArray((shape.n,), dtype), residual),
+        ours=jaxgemm.accelerate(layer, backend=backend),
+        xla=layer,
+        check=check,
+        libraries={"plain": without_epilogue, "copy": _copy(residual.nbytes)},
     )
 
 
@@ -194,16 +221,16 @@ def mlp(group: str, tokens: int, width: int, hidden: int, dtype: str, backend: s
         ]
         return Error(*map(float, np.max(errors, axis=0)))
 
-    activations = Operand((tokens, width), dtype)
+    activations = RandomArray((tokens, width), dtype)
     return Case(
         group=group,
         name=f"{tokens}x{width}x{hidden} {dtype}",
         operands=(
             activations,
-            Operand((width, hidden), dtype, width**-0.5),
-            Operand((hidden,), dtype),
-            Operand((hidden, width), dtype, hidden**-0.5),
-            Operand((width,), dtype),
+            RandomArray((width, hidden), dtype, width**-0.5),
+            RandomArray((hidden,), dtype),
+            RandomArray((hidden, width), dtype, hidden**-0.5),
+            RandomArray((width,), dtype),
             activations,
         ),
         output=activations,
@@ -221,7 +248,7 @@ def addition(group: str, rows: int, cols: int, dtype: str, backend: str | None) 
         a, b = (array[where].astype(np.float64) for array in inputs)
         return compare(result[where], a + 0.5 * b)
 
-    matrix = Operand((rows, cols), dtype)
+    matrix = RandomArray((rows, cols), dtype)
     return Case(
         group=group,
         name=f"{rows}x{cols} {dtype}",
@@ -245,7 +272,7 @@ def transposition(group: str, rows: int, cols: int, dtype: str, backend: str | N
         i, j = np.ix_(sample(rows, 512), sample(cols, 512))
         return compare(result[j // width, i * width + j % width], inputs[0][i, j])
 
-    matrix = Operand((rows, cols), dtype)
+    matrix = RandomArray((rows, cols), dtype)
     return Case(
         group=group,
         name=f"{rows}x{cols} {dtype}",
@@ -262,7 +289,7 @@ def transposition(group: str, rows: int, cols: int, dtype: str, backend: str | N
     )
 
 
-def packing(group: str, function: str, operand: Operand, backend: str, **layout: Any) -> Case:
+def packing(group: str, function: str, operand: RandomArray, backend: str, **layout: Any) -> Case:
     """The function of that name, against the one in `jaxgemm.reference`."""
     reference = functools.partial(getattr(jaxgemm.reference, function), **layout)
     rows, cols = operand.shape
@@ -287,7 +314,7 @@ def _copy(traffic: int) -> Library:
     """The memory's own speed: a kernel that reads and writes `traffic` bytes in all, in order."""
 
     def bind(*_: jax.Array) -> Bound:
-        words = Operand((round_up(traffic, 128) // 8,), "uint32").make(0)  # XLA vectorises no odd size
+        words = RandomArray((round_up(traffic, 128) // 8,), "uint32").make(0)  # XLA vectorises no odd size
         return Bound(lambda: _invert(words).block_until_ready(), None)
 
     return bind

@@ -10,9 +10,11 @@ import jax
 import numpy as np
 import pyopencl as cl
 
-from jaxgemm._backends.opencl.backend import open_runtime
+from jaxgemm._backends.opencl.backend import open_backend
+from jaxgemm._backends.opencl.codegen.gemm import schedule_product
+from jaxgemm._backends.opencl.runtime.runtime import Runtime, open_runtime
+from jaxgemm._core.problem import Product
 from jaxgemm._tools.bench.cases import Bound, Library
-from jaxgemm._tools.bench.profile import timed_matmul
 from jaxgemm._tools.timing import on_cuda
 
 _ROW_MAJOR, _AS_STORED = 101, 111  # CLBlast's enumerations
@@ -25,9 +27,17 @@ def numpy_matmul(a: jax.Array, b: jax.Array) -> Bound:
 
 
 def opencl_kernels(a: jax.Array, b: jax.Array) -> Bound:
-    """jaxgemm's own OpenCL kernels, reporting their time by the device's clock."""
-    run = timed_matmul(np.asarray(a), np.asarray(b))
-    return Bound(lambda: run()[1], lambda: run()[0])
+    """jaxgemm's own OpenCL kernels, reporting their time by the device's clock: packing, but no transfers."""
+    (m, k), n, backend = a.shape, b.shape[1], open_backend("cpu")
+    problem, device = Product.plain(m, n, k, a.dtype), backend.runtime.description
+    job = schedule_product(problem, backend.default_config(problem), device)
+    runtime = Runtime(backend.runtime.device, device, timed=True)
+    arrays = np.asarray(a), np.asarray(b), np.empty((m, n), a.dtype)
+
+    def seconds() -> float:
+        return 1e-9 * sum(event.profile.end - event.profile.start for event in runtime.run(job, arrays))
+
+    return Bound(seconds, lambda: (seconds(), arrays[2])[1])
 
 
 def cublaslt(dtype: str) -> dict[str, Library]:

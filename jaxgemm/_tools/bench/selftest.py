@@ -10,9 +10,8 @@ import jax
 
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.search import selftest_configs
-from jaxgemm._core.backend import Backend
-from jaxgemm._core.errors import UnsupportedError
-from jaxgemm._tools.accuracy import Operand
+from jaxgemm._core.backend import Backend, UnsupportedError
+from jaxgemm._tools.accuracy import RandomArray
 from jaxgemm._tools.bench import cases
 from jaxgemm._tools.bench.cases import Case
 from jaxgemm._tools.bench.shapes import Shape
@@ -92,4 +91,4 @@ def _moves(backend: str) -> Iterator[Case]:
         ("reshape_rhs", "float32", {"n0": 4, "k0": 8, "h0": 3, "transpose": True}),
     ]
     for function, dtype, layout in layouts:
-        yield cases.packing(group, function, Operand((259, 263), dtype), backend, **layout)
+        yield cases.packing(group, function, RandomArray((259, 263), dtype), backend, **layout)

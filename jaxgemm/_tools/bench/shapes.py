@@ -5,8 +5,6 @@ import random
 import re
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxgemm._core.problem import Product
 
 
@@ -31,7 +29,7 @@ class Shape(NamedTuple):
 
     def as_product(self, dtype: str) -> Product:
         """One matrix of the batch."""
-        return Product(m=self.m, n=self.n, k=self.k, dtype=np.dtype(dtype), out_dtype=np.dtype(dtype))
+        return Product.plain(self.m, self.n, self.k, dtype)
 
     def __str__(self) -> str:
         return (f"{self.batch}x" if self.batch > 1 else "") + f"{self.m}x{self.n}x{self.k}"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgemm._backends.opencl.backend import open_runtime
 from jaxgemm._backends.opencl.choice.search import within_arm_limits
+from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._core.layout import round_up
 from jaxgemm._planning.planner import available_backends
 from jaxgemm._tools.bench import cases, libraries, memory
@@ -85,6 +85,11 @@ def _mlp(options: Options) -> Iterator[Case]:
     yield cases.mlp("mlp", 8192, 768, 3072, options.dtypes()[0], options.backend)
 
 
+def _residual(options: Options) -> Iterator[Case]:
+    for shape in Shape(8192, 3072, 768), Shape(8192, 768, 3072):
+        yield cases.residual_layer("residual", shape, options.dtypes()[0], options.backend)
+
+
 def _moves(prefix: str, shapes: Callable[[], Iterable[Shape]], options: Options) -> Iterator[Case]:
     for dtype in options.dtypes("float32", "bfloat16"):
         for rows, cols, _, _ in shapes():
@@ -148,15 +153,15 @@ def _varied(options: Options) -> Iterator[Case]:
     yield from _moves("varied ", lambda: shapes("large", "unaligned"), options)
 
 
-def _straddling(options: Options) -> Iterator[Case]:
-    """Sides that are multiples of 8, so that most 16-bit rows straddle cache lines."""
+def _misaligned(options: Options) -> Iterator[Case]:
+    """Sides that are multiples of 8, so that most 16-bit rows start inside a cache line."""
     draw = random.Random(1)
     for _, transposes, epilogue in itertools.product(range(4), TRANSPOSES, EPILOGUES):
         shape = Shape(*(draw_size(draw, 512, 5600, 8) for _ in "mnk"))
         settings = options._replace(
             transposes=options.transposes or transposes, epilogue=options.epilogue or epilogue
         )
-        yield from products("straddling", [shape], settings)
+        yield from products("misaligned", [shape], settings)
 
 
 _CUBES = Shape(1024, 1024, 1024), Shape(2048, 2048, 2048)
@@ -236,7 +241,8 @@ SUITES = {
     "movement": Suite("matrix_add, transpose and transpose_1xw, beside a copy", _movement),
     "sweep": Suite("48 varied products with backend=None", _sweep),
     "varied": Suite("the work of the hopper suites on 82 random shapes", _varied),
-    "straddling": Suite("48 random fused products whose sides are multiples of 8", _straddling),
+    "misaligned": Suite("48 random fused products whose sides are multiples of 8", _misaligned),
+    "residual": Suite("bias, residual and gelu under accelerate, beside the plain product", _residual),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),
@@ -249,6 +255,7 @@ SUITES = {
     "scaling": Suite("time and extra memory when m, n or k grows ten times", _scaling),
     "demo": Suite("four network products on each backend present", _demo),
 }
+ALIASES = {"straddling": "misaligned"}  # released names
 COLLECTIONS = {
     "hopper": ("dense", "fused", "odd", "skinny", "batched", "f32", "mlp", "movement"),
     "cpu": ("square", "arm-tiles", "decode", "overhead", "interpreter"),

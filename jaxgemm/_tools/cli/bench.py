@@ -12,7 +12,7 @@ from jaxgemm._tools.cli import arguments
 
 DESCRIPTION = """Time jaxgemm beside XLA and other libraries.
 
-Every result is checked against float64 first. The contenders then take turns under one timer:
+Every result is checked against float64 first. The contenders then alternate under one timer:
 kernel time on NVIDIA GPUs, wall time elsewhere. Exits with 1 if a result is wrong or a case fails.
 
 The options that describe a product apply to shapes, to the dense, fused, odd, skinny and batched
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "work",
         nargs="*",
-        type=arguments.shape_or([*suites.SUITES, *suites.COLLECTIONS]),
+        type=arguments.shape_or([*suites.SUITES, *suites.COLLECTIONS, *suites.ALIASES]),
         metavar="SUITE|MxNxK",
         help="suites, and shapes as MxNxK or BxMxNxK (default: cpu, or hopper where JAX has an accelerator)",
     )
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_product_options(parser, "the suite's own; f32 on a CPU, otherwise bf16")
     parser.add_argument("--only", metavar="TEXT", default="", help="run the cases whose names contain TEXT")
     parser.add_argument(
-        "--rounds", type=arguments.positive(int), default=3, help="turns for each contender (default: 3)"
+        "--rounds", type=arguments.positive(int), default=3, help="samplings of each contender (default: 3)"
     )
     parser.add_argument(
         "--jobs",
@@ -76,5 +76,6 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     options = arguments.product_options(args, None if backend == "auto" else backend)
     work = args.work or ["cpu" if on_cpu else "hopper"]
     names = [name for item in work if isinstance(item, str) for name in suites.COLLECTIONS.get(item, [item])]
+    names = [suites.ALIASES.get(name, name) for name in names]
     cases = [case for name in dict.fromkeys(names) for case in suites.SUITES[name].cases(options)]
     return [*cases, *suites.products("shapes", [item for item in work if isinstance(item, Shape)], options)]

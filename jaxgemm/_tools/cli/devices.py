@@ -9,7 +9,7 @@ import jax
 from tabulate import tabulate
 
 from jaxgemm._backends.opencl.runtime import diagnose
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import FLOAT_TYPES
 from jaxgemm._core.target import find_target
 from jaxgemm._planning import planner, records

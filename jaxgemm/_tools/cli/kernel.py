@@ -2,12 +2,12 @@
 
 import argparse
 import ast
-import dataclasses
 from typing import Any
 
 import jaxgemm
-from jaxgemm._backends.opencl.choice.defaults import weight_layout
-from jaxgemm._backends.opencl.choice.source import kernel_source
+from jaxgemm._backends.opencl.choice.defaults import default_config, weight_layout
+from jaxgemm._backends.opencl.choice.rules import check_config, check_problem
+from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.description import GPU_NAMES, describe_named
 from jaxgemm._core.opencl_config import OpenCLConfig, rhs_layout
 from jaxgemm._core.problem import Product
@@ -48,16 +48,30 @@ def run(args: argparse.Namespace) -> int:
     (plan,) = jaxgemm.explain(case.ours, *case.abstract_arguments(), **activation)
     problem = plan._problem
     assert isinstance(problem, Product)
-    if args.activation and problem.program is None:
+    if args.activation and (not problem.program.has_activation or "not fused" in plan.reason):
         raise ValueError(f"{args.activation} changes nothing or is not elementwise, so no kernel holds it")
     if args.prepacked:
         if args.config is None:
             layout = weight_layout(problem.k, problem.n, problem.dtype, describe_named(args.gpu))
         elif (layout := rhs_layout(args.config)) is None:  # type: ignore[assignment]
             raise ValueError("--prepacked needs a kernel that packs B: reshaped_rhs or reshaped")
-        problem = dataclasses.replace(problem, b_layout=layout, transpose_b=False)
+        problem = problem.stored_as(b=layout)
     print(kernel_source(problem, args.config, args.gpu))
     return 0
+
+
+def kernel_source(problem: Product, config: OpenCLConfig | None, gpu: str) -> str:
+    """The GEMM kernel, without the kernels that pack its operands. It builds with no options."""
+    device = describe_named(gpu)
+    check_problem(problem, device)
+    config = config or default_config(problem, device)
+    check_config(problem, config, device)
+    launch = schedule_product(problem, config, device).launches[-1]
+    return (
+        f"// {problem.dtype}, m={problem.m}, n={problem.n}, k={problem.k}, on Mali-{device.mali_model}\n"
+        f"// {config}\n"
+        f"// Work items {launch.grid}, rounded up to work-groups of {launch.group}\n\n{launch.source.text}"
+    )
 
 
 def _parse_config(text: str) -> OpenCLConfig:

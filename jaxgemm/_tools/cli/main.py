@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._tools.cli import bench, devices, kernel, selftest, tune
 
 _COMMANDS = {"devices": devices, "selftest": selftest, "bench": bench, "tune": tune, "kernel": kernel}

@@ -11,8 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from jaxgemm._core.backend import Backend, Config
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import Backend, Config, UnsupportedError
 from jaxgemm._core.problem import Product
 from jaxgemm._tools import timing
 from jaxgemm._tools.timing import Call
@@ -20,7 +19,7 @@ from jaxgemm._tools.tuning.workload import Workload, ragged_neighbours
 
 _MARGIN = 0.97  # a challenger must take less than this share of the time: anything closer is noise
 _HOPELESS = 8  # a backend whose default takes this many times the fastest gets no more of the budget
-_TURN_S = 0.015
+_SPAN_S = 0.015
 _ROUNDS = 3
 _JOBS = min(os.cpu_count() or 1, 8)
 
@@ -61,7 +60,7 @@ class Search:
         self._limit = 0.0
         self._timer = timing.default_timer(any(backend.name == "opencl" for backend in backends))
         if self._timer is timing.wall_time:
-            self._timer = functools.partial(timing.wall_time, turn_s=_TURN_S)
+            self._timer = functools.partial(timing.wall_time, span_s=_SPAN_S)
 
     @property
     def winner(self) -> Candidate | None:
@@ -102,7 +101,7 @@ class Search:
             self._calls, self._workloads = {}, {}
 
     def _candidates(self, hints: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Each once, the backends taking turns."""
+        """Each once, the backends alternating."""
         seconds = self.standing.seconds
         slowest = _HOPELESS * min(seconds.values(), default=0)
         backends = [
@@ -145,7 +144,7 @@ class Search:
         calls = self._calls | {candidate: call}
         rivals = [rival for rival in self._calls if rival.backend == candidate.backend]
         try:
-            # One turn weeds out the slow. The rest meet the default and the best so far in a full race.
+            # One sampling weeds out the slow. The rest meet the default and the best so far in a full race.
             if rivals and min(self._timer(call)) > seconds[best[candidate.backend]]:
                 return _drop(candidate, self.problem, "slower than the best so far")
             seconds = timing.race(calls, self._timer, _ROUNDS)

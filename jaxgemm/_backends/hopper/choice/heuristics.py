@@ -7,22 +7,30 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.choice.cost import (
-    L2_BYTES,
     estimated_time,
     has_epilogue,
     is_memory_bound,
-    straddles,
+    is_misaligned,
     xla_time,
 )
-from jaxgemm._backends.hopper.choice.row_config import row_configs
-from jaxgemm._backends.hopper.config import MAX_TILE_N, HopperConfig, nonempty_splits
-from jaxgemm._backends.hopper.geometry import FLIPPED_COLS, TMA_ALIGNMENT, Geometry, is_exact_f32
+from jaxgemm._backends.hopper.config import MAX_SPLITS, MAX_TILE_N, GemmConfig, GemvConfig, nonempty_splits
+from jaxgemm._backends.hopper.geometry import (
+    GEMV_COLS,
+    GEMV_PERIOD,
+    THREAD_LOADED_COLS,
+    TMA_ALIGNMENT,
+    Geometry,
+    gemv_misfit,
+    is_exact_f32,
+)
 from jaxgemm._core.layout import Layout, ceil_div, round_up
-from jaxgemm._core.problem import Problem, Product, Rearrangement
+from jaxgemm._core.problem import F32, HALF_TYPES, Problem, Product, Rearrangement
 
 _WIDE_TILE = 128 * 256  # from here on, loads keep up with the tensor cores in any order
-_TURN_COLS = 24  # starting a tile takes about as long as this much more width
+_START_COLS = 24  # starting a tile takes about as long as this much more width
+_SHORTEST_GEMV_PART = 8  # periods
 
 _TILES = (
     *itertools.product((64, 128), (64, 128, 192, 256), (False, True)),
@@ -36,58 +44,58 @@ _TILES = (
 _FITTED_TILES = ((128, False), (128, True), (192, False), (192, True), (256, False))  # of any width
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _LARGE_CLUSTERS = ((2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
-USUAL_CORES = 132  # H100 SXM and H200
 
 
 def _group(geometry: Geometry) -> int:
     """In short bands neighbouring blocks load the same rows, which L2 merges; tall ones read b less often."""
-    problem, config = geometry.problem, geometry.config
+    problem, config, l2_bytes = geometry.problem, geometry.config, geometry.chip.l2_bytes
     if problem.batch_size > 1 or config.tile_m * config.tile_n >= _WIDE_TILE:
         return 8
     if geometry.exact:
-        return 4  # no band's planes stay in L2, so only merging counts
+        return 4  # no band's terms stay in L2, so only merging counts
     k_bytes = problem.k * problem.dtype.itemsize
-    if k_bytes <= 512 and not config.swap and problem.n * k_bytes <= L2_BYTES / 8:
+    if k_bytes <= 512 and not config.swap and problem.n * k_bytes <= l2_bytes / 8:
         return 1  # writing is most of the work, and whole rows are written fastest
     # A swapped result is written in its own order only by tall bands.
-    streamed = problem.n * max(k_bytes, config.swap * problem.m * problem.out_dtype.itemsize)
+    streamed = problem.n * max(k_bytes, config.swap * problem.m * problem.result_dtypes[0].itemsize)
     short = 2 if config.tile_m > 128 else 4
-    if streamed > L2_BYTES and 4 * short * config.tile_m * k_bytes <= L2_BYTES / 4:
+    if streamed > l2_bytes and 4 * short * config.tile_m * k_bytes <= l2_bytes / 4:
         return 4 * short
-    return 2 * short if problem.n * k_bytes > 0.4 * L2_BYTES else short
+    return 2 * short if problem.n * k_bytes > 0.4 * l2_bytes else short
 
 
 def _most_splits(problem: Product, tiles: int, wave: int) -> int:
     """Parts of k that still all run at once."""
-    return max(1, min(wave // tiles, problem.k // 256, 256))
+    return max(1, min(wave // tiles, problem.k // 256, MAX_SPLITS))
 
 
-def _worth_cutting(geometry: Geometry, cores: int) -> bool:
+def _worth_cutting(geometry: Geometry) -> bool:
     """False for a tile that ends inside a strip of b, where aligned tiles do as well."""
-    if not geometry.ends_inside_strip or straddles(geometry):
+    if not geometry.ends_inside_strip or is_misaligned(geometry):
         return True
     # It loads so much that L2 must merge the reads of blocks, which stay in step for one wave. With k
     # contiguous in a, swapping fits the wave instead.
-    return not geometry.a_k_minor and geometry.config.tile_n % 32 == 0 and cores / 2 < geometry.tiles <= cores
+    cores = geometry.chip.cores
+    return not geometry.a_k_major and geometry.config.tile_n % 32 == 0 and cores / 2 < geometry.tiles <= cores
 
 
-def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[HopperConfig]:
+def _fitted(problem: Product, config: GemmConfig, chip: Chip) -> Iterator[GemmConfig]:
     """The two widths whose last wave leaves the least of the card idle, and the best one for a split k."""
-    geometry = Geometry(problem, config)
-    across, wave = geometry.tiles // geometry.tiles_n, geometry.wave(cores)
+    geometry = Geometry(problem, config, chip)
+    across, wave = geometry.tiles // geometry.tiles_n, geometry.wave
 
     def tiles(tile_n: int) -> int:
         return across * ceil_div(geometry.problem.n, tile_n * config.cluster_n)
 
     def work(tile_n: int) -> int:
-        return ceil_div(tiles(tile_n), wave) * (tile_n + _TURN_COLS)
+        return ceil_div(tiles(tile_n), wave) * (tile_n + _START_COLS)
 
     def split_work(tile_n: int) -> float:
         return work(tile_n) / _most_splits(problem, tiles(tile_n), wave)
 
-    def usable(widths: Iterable[int]) -> Iterator[HopperConfig]:
-        geometries = (Geometry(problem, replace(config, tile_n=tile_n)) for tile_n in widths)
-        return (g.config for g in geometries if g.misfit() is None and _worth_cutting(g, cores))
+    def usable(widths: Iterable[int]) -> Iterator[GemmConfig]:
+        geometries = (Geometry(problem, replace(config, tile_n=tile_n), chip) for tile_n in widths)
+        return (g.config for g in geometries if g.misfit() is None and _worth_cutting(g))
 
     narrowest = 32 if config.tile_m > 128 else 64  # or a step is over sooner than its barriers are
     # A b with n contiguous is loaded in whole strips, so other widths cost more and do not crowd those out.
@@ -97,52 +105,58 @@ def _fitted(problem: Product, config: HopperConfig, cores: int) -> Iterator[Hopp
         yield from itertools.islice(usable(sorted(widths, key=split_work)), 1)
 
 
-def _ways_to_read(problem: Product, config: HopperConfig) -> Iterator[HopperConfig]:
+def _ways_to_read(problem: Product, config: GemmConfig, chip: Chip) -> Iterator[GemmConfig]:
     yield config
-    if Geometry(problem, in_registers := replace(config, a_in_registers=True)).a_in_registers:
+    if Geometry(problem, in_registers := replace(config, a_in_registers=True), chip).a_in_registers:
         yield in_registers
 
 
-def _tilings(problem: Product, cores: int) -> Iterator[HopperConfig]:
-    fixed = [HopperConfig(tile_m=m, tile_n=n, ping_pong=ping_pong) for m, n, ping_pong in _TILES]
+def _tilings(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
+    fixed = [GemmConfig(tile_m=m, tile_n=n, ping_pong=ping_pong) for m, n, ping_pong in _TILES]
     if problem.m <= 64:  # swapped, the tile can be as narrow as the product
-        fixed += [HopperConfig(tile_m=m, tile_n=round_up(problem.m, 8), swap=True) for m in (64, 128)]
-    if not problem.transpose_b and (problem.dtype.itemsize == 4 or problem.n % 8):
-        fixed += [HopperConfig(tile_m=m, tile_n=FLIPPED_COLS, flip_b=True) for m in (64, 128, 256)]
+        fixed += [GemmConfig(tile_m=m, tile_n=round_up(problem.m, 8), swap=True) for m in (64, 128)]
+    if not problem.transpose_b and (problem.dtype == F32 or problem.n % 8):
+        fixed += [
+            GemmConfig(tile_m=m, tile_n=THREAD_LOADED_COLS, threads_load_b=True) for m in (64, 128, 256)
+        ]
     for config in fixed:
-        if _worth_cutting(Geometry(problem, config), cores):
-            yield from _ways_to_read(problem, config)
-    # How many large clusters run at once is known for these cards alone, and one too many doubles the time.
-    large = cores == USUAL_CORES and min(problem.m, problem.n) >= 512 and not is_exact_f32(problem)
+        if _worth_cutting(Geometry(problem, config, chip)):
+            yield from _ways_to_read(problem, config, chip)
+    # Only the measured card is known to run so many large clusters at once. One too many doubles the time.
+    large = (
+        chip.cores == chip.measured_cores and min(problem.m, problem.n) >= 512 and not is_exact_f32(problem)
+    )
     for swap, (tile_m, ping_pong), (cluster_m, cluster_n) in itertools.product(
         (False, True), _FITTED_TILES, _CLUSTERS + large * _LARGE_CLUSTERS
     ):
-        unfitted = HopperConfig(
+        unfitted = GemmConfig(
             tile_m=tile_m, tile_n=64, ping_pong=ping_pong, swap=swap, cluster_m=cluster_m, cluster_n=cluster_n
         )
-        for config in _ways_to_read(problem, unfitted):
-            geometry = Geometry(problem, config)
-            # Sharing loads pays only where rows straddle cache lines, or blocks drift far apart.
-            shares = straddles(geometry) or (geometry.exact and cluster_m > 1)
+        for config in _ways_to_read(problem, unfitted, chip):
+            geometry = Geometry(problem, config, chip)
+            # Sharing loads pays only where rows are misaligned, or blocks drift far apart.
+            shares = is_misaligned(geometry) or (geometry.exact and cluster_m > 1)
             if geometry.misfit() is None and (shares or geometry.cluster_size == 1):
-                yield from _fitted(problem, config, cores)
+                yield from _fitted(problem, config, chip)
 
 
 def _depth(geometry: Geometry) -> int:
-    """A step of a small tile is over sooner than its barriers are, and a flip waits for memory in each."""
+    """A step of a small tile is over sooner than its barriers are, and threads that load b wait in each."""
     config, k = geometry.config, geometry.problem.k
     if k < 256 or geometry.residents > 1:
         return 1
     if config.tile_m + config.tile_n <= 88 and k >= 1024:
         return 4
-    return 2 if min(config.tile_m, geometry.problem.m) + config.tile_n <= 144 or geometry.flips_b else 1
+    return (
+        2 if min(config.tile_m, geometry.problem.m) + config.tile_n <= 144 or geometry.threads_load_b else 1
+    )
 
 
 def _stages(geometry: Geometry) -> int:
-    problem = geometry.posed
+    problem = geometry.original
     if problem.k <= 64:
         return 2
-    narrow_cut = geometry.cuts_b and geometry.config.tile_n < 128 and not straddles(geometry)
+    narrow_cut = geometry.cuts_b and geometry.config.tile_n < 128 and not is_misaligned(geometry)
     if (geometry.exact and problem.k >= 512) or narrow_cut:  # their loads barely keep up
         return 8
     if geometry.cluster_size > 2 and problem.k >= 1024:  # a stage is free only when all blocks have left it
@@ -152,21 +166,21 @@ def _stages(geometry: Geometry) -> int:
     return 5 if geometry.config.ping_pong and light_epilogue else 4
 
 
-def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
+def _configs(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
     # SMs get unequal shares of a saturated memory. If blocks start quickly, the hardware deals out work.
-    dealt = is_memory_bound(problem, cores) and problem.k <= 64
-    for tiling in dict.fromkeys(_tilings(problem, cores)):
-        geometry = Geometry(problem, tiling)
+    dealt = is_memory_bound(problem, chip) and problem.k <= 64
+    for tiling in dict.fromkeys(_tilings(problem, chip)):
+        geometry = Geometry(problem, tiling, chip)
         tiles = geometry.tiles * geometry.cluster_size
-        turns = min(round(tiles / (6 * cores)), 16) if dealt and tiles >= 16 * cores else 0
+        few = min(round(tiles / (6 * chip.cores)), 16) if dealt and tiles >= 16 * chip.cores else 0
         depth = _depth(geometry)
         steps = ceil_div(problem.k, 64 * depth)
-        most_splits = _most_splits(problem, geometry.tiles, geometry.wave(cores))
+        most_splits = _most_splits(problem, geometry.tiles, geometry.wave)
         for splits in sorted({1, max(1, most_splits // 2), most_splits}):
             yield replace(
                 tiling,
                 splits=nonempty_splits(steps, splits),
-                turns=1 if geometry.residents > 1 else turns,
+                tiles_per_block=1 if geometry.residents > 1 else few,
                 depth=depth,
                 stages=_stages(geometry),
                 group=_group(geometry),
@@ -174,18 +188,14 @@ def _configs(problem: Product, cores: int) -> Iterator[HopperConfig]:
 
 
 @functools.lru_cache(maxsize=1024)
-def ranked_configs(problem: Product, cores: int) -> tuple[HopperConfig, ...]:
+def ranked_configs(problem: Product, chip: Chip) -> tuple[GemmConfig, ...]:
     """The configs for the tensor cores that fit, the fastest by the model first."""
-    geometries = (Geometry(problem, config) for config in dict.fromkeys(_configs(problem, cores)))
+    geometries = (Geometry(problem, config, chip) for config in dict.fromkeys(_configs(problem, chip)))
     fitting = (geometry for geometry in geometries if geometry.misfit() is None)
-    return tuple(geometry.config for geometry in sorted(fitting, key=lambda g: estimated_time(g, cores)))
+    return tuple(geometry.config for geometry in sorted(fitting, key=estimated_time))
 
 
-def default_config(problem: Product, cores: int) -> HopperConfig:
-    return (row_configs(problem, cores) or ranked_configs(problem, cores))[0]
-
-
-def _changes(config: HopperConfig) -> list[dict[str, Any]]:
+def _changes(config: GemmConfig) -> list[dict[str, Any]]:
     return [
         {"cluster_m": 2 if config.cluster_m == 1 else 1, "cluster_n": 1},
         {"group": 2 if config.group > 4 else 16},
@@ -194,34 +204,49 @@ def _changes(config: HopperConfig) -> list[dict[str, Any]]:
     ]
 
 
-def candidates(problem: Product, cores: int) -> Iterator[HopperConfig]:
-    """For tuning: the model's best tiles, then the settings that it cannot tell apart on the first few."""
-    yield from row_configs(problem, cores)
-    ranked = ranked_configs(problem, cores)
+def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
+    """The model's best tiles, then the settings that it cannot tell apart on the first few."""
+    ranked = ranked_configs(problem, chip)
+    yield ranked[0]
     variants = [replace(config, **change) for config in ranked[:2] for change in _changes(config)]
-    for config in dict.fromkeys((*ranked[:6], *variants, *ranked[6:16])):
-        if Geometry(problem, config).misfit() is None:
+    for config in dict.fromkeys((*ranked[1:6], *variants, *ranked[6:16])):
+        if config != ranked[0] and Geometry(problem, config, chip).misfit() is None:
             yield config
 
 
-def beats_xla(problem: Problem, cores: int) -> bool:
+def gemv_candidates(problem: Product, chip: Chip) -> list[GemvConfig]:
+    """Some where the tensor cores could not read b in place, and otherwise none."""
+    unaligned = problem.n > 1 and problem.n * problem.dtype.itemsize % TMA_ALIGNMENT != 0
+    if gemv_misfit(problem) or not (unaligned or is_exact_f32(problem)):
+        return []
+    tiles, periods = problem.batch_size * ceil_div(problem.n, GEMV_COLS), problem.k // GEMV_PERIOD
+
+    def split_for(blocks: int) -> GemvConfig:
+        splits = max(1, min(blocks // tiles, periods // _SHORTEST_GEMV_PART, MAX_SPLITS))
+        return GemvConfig(splits=nonempty_splits(periods, splits))
+
+    # Rounded down, four blocks for each SM leave the two that keep the memory busy.
+    return list(dict.fromkeys(split_for(blocks * chip.cores) for blocks in (4, 2, 8)))
+
+
+def beats_xla(problem: Problem, chip: Chip) -> bool:
     """Only by a margin that is wider than the model's errors. Plain aligned products are a draw."""
     if isinstance(problem, Product):
-        if row_configs(problem, cores):  # small ones are all start-up, and narrow ones leave threads idle
+        if gemv_candidates(problem, chip):  # small ones are all start-up, and narrow ones leave threads idle
             large = problem.n >= 512 and math.prod(problem.b_shape) * problem.dtype.itemsize >= 8 << 20
-            return large and problem.b_batch == problem.batch  # XLA reads a shared b only once
-        geometry = Geometry(problem, default_config(problem, cores))
-        straddling = straddles(geometry) and min(problem.m, problem.n) >= 512
-        if straddling and problem.k >= 512 and problem.dtype.itemsize == 2 and has_epilogue(problem):
+            return large and problem.b.batch == problem.batch  # XLA reads a shared b only once
+        geometry = Geometry(problem, ranked_configs(problem, chip)[0], chip)
+        misaligned = is_misaligned(geometry) and min(problem.m, problem.n) >= 512
+        if misaligned and problem.k >= 512 and problem.dtype in HALF_TYPES and has_epilogue(problem):
             return True  # such rows slow XLA's loads as much as ours, which its model leaves out
-        # The model is roughest there, and where an f32 a is turned first, b is flipped, or a has few columns.
+        # The model is roughest there, and where an f32 a is transposed, threads load b, or a.T is thin.
         short_columns = problem.transpose_a and 1 < problem.m <= 32
-        rough = straddling or geometry.factors[0].turned or geometry.flips_b or short_columns
-        margin = 0.85 if rough and not geometry.exact else 0.97
-        return estimated_time(geometry, cores) < margin * xla_time(problem, cores)
+        rough = misaligned or geometry.operands[0].transposed or geometry.threads_load_b or short_columns
+        margin = chip.rough_margin if rough and not geometry.exact else chip.margin
+        return estimated_time(geometry) < margin * xla_time(problem, chip)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.
     if isinstance(problem, Rearrangement):
         width = TMA_ALIGNMENT // problem.dtype.itemsize
-        large = math.prod(problem.out_shape) * problem.dtype.itemsize > L2_BYTES / 4
+        large = math.prod(problem.out_shape) * problem.dtype.itemsize > chip.l2_bytes / 4
         return large and problem.k_first and problem.layout == Layout(width, 1) and problem.cols % width == 0
     return False

@@ -84,11 +84,8 @@ def store_global(value: Any, address: Any, offset: int, predicate: Any) -> None:
     bits = mgpu.bitwidth(value.type)
     word = min(bits, 32)
     vector_type = ir.VectorType.get((bits // word,), ir.IntegerType.get_signless(word))
-    value = (
-        value
-        if isinstance(value.type, ir.VectorType)
-        else vector.broadcast(ir.VectorType.get((1,), value.type), value)
-    )
+    if not isinstance(value.type, ir.VectorType):
+        value = vector.broadcast(ir.VectorType.get((1,), value.type), value)
     words = [element(vector.bitcast(vector_type, value), i) for i in range(bits // word)]
     if word == 8:  # PTX has no 8-bit registers
         words = [arith.extui(ir.IntegerType.get_signless(16), words[0])]

@@ -3,18 +3,31 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith
+from jax.extend.mlir.dialects import arith, memref
 from jaxlib.mlir.dialects import llvm
 
 from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_ROWS
-from jaxgemm._backends.hopper.inline.mosaic import address_of, ptx
+from jaxgemm._backends.hopper.inline.mosaic import (
+    SCALAR,
+    Ref,
+    Swizzle,
+    address_of,
+    index,
+    ptx,
+    rounded_to_tf32,
+    thread_position,
+)
 
 # `Layout.WGMMA` with one value in each register, which a loop carries without moving any.
-SUMS_LAYOUT = plgpu.Layout.TILED(
+ACC_LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
 # A descriptor's fixed fields: the 128-byte swizzle, and the distance between groups of 8 rows.
@@ -22,7 +35,7 @@ _FORMAT = 1 << 62 | (8 * SWIZZLE >> 4) << 32
 _KINDS = {"f32": "k8.f32.tf32.tf32", "f16": "k16.f32.f16.f16", "bf16": "k16.f32.bf16.bf16"}
 
 
-def descriptor(smem: Any, offset: int, strip_bytes: int = 0) -> Any:
+def _descriptor(smem: Any, offset: int, strip_bytes: int = 0) -> Any:
     """Of the swizzled operand `offset` bytes into `smem`. One with k not contiguous may go on in strips."""
     i64 = ir.IntegerType.get_signless(64)
     # It holds 14 bits of the address, in units of 16 bytes.
@@ -30,7 +43,7 @@ def descriptor(smem: Any, offset: int, strip_bytes: int = 0) -> Any:
     return arith.addi(address, mgpu.c(_FORMAT + (strip_bytes >> 4 << 16) + (offset >> 4), i64))
 
 
-def start_group(
+def _start_group(
     sums: Any, element_type: Any, products: Iterable[tuple[int, Any, Any]], transposed: Iterable[bool] = ()
 ) -> Any:
     """Starts to add each `(first row, a, b)`. Both are descriptors, but an f32 a is a list of registers.
@@ -65,3 +78,90 @@ def _wgmma(sums: np.ndarray, kind: str, flags: str, a: Any, b: Any) -> np.ndarra
         llvm.StructType.get_literal([register] * count),
     )
     return np.array([llvm.extractvalue(register, results, [i]) for i in range(count)])
+
+
+_TF32_K = 8
+_SQUARE = SWIZZLE // 4  # a strip of f32 is this long and this wide
+
+
+def start_from_registers(
+    sums: jax.Array, a_ring: Ref, first_square: jax.Array, b_smem: Ref, ks: range, *, interpret: bool
+) -> jax.Array:
+    """Starts one group of wgmmas that adds `a[:, ks] @ b[ks]`. Nothing else may use the sums until it ends.
+
+    a is the squares of its ring from `first_square` on, each k by m, and is rounded to TF32. b is n by k.
+    wgmma accepts an M-major f32 a only from registers, and Mosaic GPU feeds it none from there.
+    """
+    rows, cols = sums.shape
+    if interpret:
+        a = a_ring[pl.ds(first_square, rows // _SQUARE), ks.start : ks.stop].mT.reshape(rows, -1)
+        return sums + jnp.dot(lax.reduce_precision(a, 8, 10), b_smem[:cols, ks.start : ks.stop].T)
+
+    swizzled = plgpu.RefType((Swizzle(SWIZZLE),))
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT, swizzled, SCALAR, swizzled),
+        return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, ACC_LAYOUT),
+    )
+    def start(_: Any, sums: Any, a: Any, first: Any, b: Any) -> Any:
+        first = index(first.registers.item())
+        products = [
+            (row, _fragment(a, arith.addi(first, index(row // _SQUARE)), k), _descriptor(b, 4 * k))
+            for k in ks[::_TF32_K]
+            for row in range(0, rows, WGMMA_ROWS)
+        ]
+        return _start_group(sums, b.type.element_type, products)
+
+    return start(sums, a_ring, first_square, b_smem)
+
+
+def _fragment(a: Any, square: Any, k: int) -> list[Any]:
+    """A thread's part of 64 x 8: rows g and g + 8 of its warp's 16, in column t, then in column t + 4."""
+    quad, t = thread_position(4)
+    warp, g = arith.divui(quad, index(8)), arith.remui(quad, index(8))
+    square = arith.addi(square, arith.divui(warp, index(2)))
+    row = arith.addi(arith.muli(arith.remui(warp, index(2)), index(16)), g)
+    # Lanes with g from 4 on read the two columns in the other order, or banks would conflict.
+    early = arith.addi(t, arith.andi(g, index(4)))
+    late = arith.xori(early, index(4))
+    in_order = arith.cmpi(arith.CmpIPredicate.eq, early, t)
+
+    def load(column: Any, down: int) -> Any:
+        place = arith.xori(arith.addi(row, index(down)), arith.muli(column, index(4)))
+        return memref.load(a, [square, arith.addi(column, index(k)), place])
+
+    pairs = [(load(early, down), load(late, down)) for down in (0, 8)]
+    values = [arith.select(in_order, *pair[::step]) for step in (1, -1) for pair in pairs]
+    return [arith.bitcast(ir.IntegerType.get_signless(32), rounded_to_tf32(x)) for x in values]
+
+
+_HALF_K = 16
+_SIDE = SWIZZLE // 2  # a strip is this long and this wide
+
+
+def start_on_strips(sums: jax.Array, a_smem: Ref, b_smem: Ref, *, interpret: bool) -> jax.Array:
+    """As `start_from_registers`, for a 16-bit N-major b in strips one swizzle wide. a is alike, or m by k.
+
+    Mosaic GPU multiplies only whole strips, laid out as a padded b gives them.
+    """
+    (rows, cols), a_in_strips = sums.shape, len(a_smem.shape) == 3
+    if interpret:
+        a, b = (x[...].mT.reshape(-1, _SIDE) if len(x.shape) == 3 else x[...] for x in (a_smem, b_smem))
+        return sums + jnp.dot(a, b[:cols].T, preferred_element_type=jnp.float32)
+
+    swizzled = plgpu.RefType((Swizzle(SWIZZLE),))
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT, swizzled, swizzled),
+        return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, ACC_LAYOUT),
+    )
+    def start(_: Any, sums: Any, a: Any, b: Any) -> Any:
+        a_step = SWIZZLE if a_in_strips else 2  # bytes, along k
+        products = [
+            (row, _descriptor(a, row * SWIZZLE + k * a_step), _descriptor(b, k * SWIZZLE, _SIDE * SWIZZLE))
+            for k in range(0, _SIDE, _HALF_K)
+            for row in range(0, rows, WGMMA_ROWS)
+        ]
+        return _start_group(sums, b.type.element_type, products, transposed=(a_in_strips, True))
+
+    return start(sums, a_smem, b_smem)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._backends.hopper.inline.memory import gather, scatter
 from jaxgemm._backends.hopper.inline.mosaic import Ref
-from jaxgemm._backends.hopper.inline.unaligned import gather, scatter
-from jaxgemm._backends.hopper.kernels.launch import launch
-from jaxgemm._backends.hopper.kernels.schedule import GRID_AXIS, divide, matrix_index
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, launch, matrix_index
 from jaxgemm._core.affine import addend
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import Addition
@@ -21,8 +21,9 @@ _BLOCK_BYTES = 4096
 
 
 def add(
-    problem: Addition, a: jax.Array, b: jax.Array, beta: jax.Array, *, interpret: bool = False
-) -> jax.Array:
+    hopper: Any, problem: Addition, _: None, a: jax.Array, b: jax.Array, beta: jax.Array
+) -> list[jax.Array]:
+    interpret = hopper.interpret
     matrices, size, itemsize = math.prod(problem.batch), problem.size, problem.dtype.itemsize
     block = _BLOCK_BYTES // itemsize
     blocks = ceil_div(size, block)
@@ -70,7 +71,6 @@ def add(
         beta.reshape(-1),
         out_type=jax.ShapeDtypeStruct((matrices, size), problem.dtype),
         grid=(matrices * blocks,),
-        grid_names=(GRID_AXIS,),
         interpret=interpret,
     )
-    return out.reshape(*problem.batch, size)
+    return [out.reshape(*problem.batch, size)]

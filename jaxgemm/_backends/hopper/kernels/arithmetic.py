@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._backends.elementary import EMULATED
-from jaxgemm._core.program import OPERATIONS, Program, Step
+from jaxgemm._backends.pallas import EMULATED
+from jaxgemm._core.problem import BF16, F16, F32
+from jaxgemm._core.program import OPERATIONS, Builder, Program, Step
 
 # Mosaic switches all approximate instructions on together. These ones can lose more than 16-bit rounding
 # does: near a root, for large arguments, or on subnormals.
-_POOR_APPROXIMATIONS = frozenset({"tanh", "log", "log1p", "pow", "sin", "cos", "sqrt", "rsqrt"})
+_POOR_APPROXIMATIONS = frozenset({"log", "log1p", "pow", "sin", "cos", "sqrt", "rsqrt"})
 
 
 def _floor(x: jax.Array) -> jax.Array:
@@ -41,29 +42,20 @@ _OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "pow": _power,
+    "round_to_bfloat16": lambda x: x.astype(BF16).astype(F32),
+    "round_to_float16": lambda x: x.astype(F16).astype(F32),
 }
 
 
-class _Rewriter:
-    """Rebuilds a program step by step, with fewer instructions for the common activations."""
+class _Rewriter(Builder):
+    """Rebuilds a program with fewer instructions for the common activations."""
 
     def __init__(self, approximate: bool) -> None:
+        super().__init__()
         self.approximate = approximate
-        self.steps: list[Step] = []
 
     def rewrite(self, program: Program) -> Program:
-        positions: list[int] = []
-        for step in program.steps:
-            args = [positions[arg] for arg in step.args]
-            positions.append(self.apply(step.op, *args) if args else self.append(step))
-        return Program.pruned(self.steps, positions[-1])
-
-    def append(self, step: Step) -> int:
-        self.steps.append(step)
-        return len(self.steps) - 1
-
-    def constant(self, value: float) -> int:
-        return self.append(Step("constant", literal=value.hex()))
+        return self.finish(*self.copy(program))
 
     def constant_and_other(self, args: Sequence[int]) -> tuple[float, int] | None:
         for constant, other in (args, args[::-1]):
@@ -90,22 +82,32 @@ class _Rewriter:
             power = self.apply("exp2", self.scale(-math.log2(math.e), *args))
             root = self.apply("rsqrt", self.apply("add", self.constant(1.0), power))
             return self.apply("mul", root, root)
+        if op == "tanh" and self.approximate:  # the instruction for it has only 11 bits
+            square = self.apply("mul", *args, *args)
+            series = self.apply("mul", *args, self.apply("add", self.constant(1), self.scale(-1 / 3, square)))
+            doubled = self.scale(2.0, self.apply("logistic", self.scale(2.0, *args)))
+            is_small = self.apply("lt", square, self.constant(2**-8))
+            return self.apply("select", is_small, series, self.apply("sub", doubled, self.constant(1)))
         return self.append(Step(op, args))
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    program: Program | None
+    program: Program
     approximate: bool  # whether the kernel is compiled with approximate instructions
 
     @classmethod
-    def of(cls, program: Program | None, out_dtype: np.dtype) -> "Arithmetic":
-        if program is None:
-            return cls(None, approximate=False)
+    def of(cls, program: Program, result_dtypes: Sequence[np.dtype]) -> "Arithmetic":
         precise = _Rewriter(approximate=False).rewrite(program)
-        if out_dtype.itemsize > 2 or any(step.op in _POOR_APPROXIMATIONS for step in precise.steps):
+        pairs = zip(program.results, result_dtypes, strict=True)
+        activated = {dtype for result, dtype in pairs if result not in program.affine or program.input_steps}
+        if (
+            not activated
+            or F32 in activated
+            or any(step.op in _POOR_APPROXIMATIONS for step in precise.steps)
+        ):
             return cls(precise, approximate=False)
         return cls(_Rewriter(approximate=True).rewrite(precise), approximate=True)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x if self.program is None else self.program.evaluate(x, _OPERATIONS)
+    def __call__(self, accumulator: jax.Array, inputs: Sequence[jax.Array] = ()) -> list[jax.Array]:
+        return self.program.evaluate(accumulator, inputs, _OPERATIONS)

@@ -1,7 +1,8 @@
-"""Scales a consumer's sums, adds c, applies the activation and stores, one chunk at a time."""
+"""The epilogue of gemm.py: loads a program's inputs, runs it and stores its results, chunk by chunk."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,64 +11,169 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry
+from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry, aligned_row, input_type
+from jaxgemm._backends.hopper.inline.memory import store_chunk, store_transposed
 from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
-from jaxgemm._backends.hopper.inline.unaligned import store_chunk, store_transposed
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
-from jaxgemm._backends.hopper.kernels.schedule import Tile, matrix_index
-from jaxgemm._core.affine import addend
+from jaxgemm._backends.hopper.kernels.launch import matrix_index
+from jaxgemm._core.problem import Input
+
+
+class Tile(NamedTuple):
+    batch: jax.Array
+    split: jax.Array
+    row: jax.Array
+    col: jax.Array
+
+
+def pad_last(x: jax.Array, *sizes: int) -> jax.Array:
+    """Pads the last axes with zeros, up to `sizes`."""
+    shape = (*x.shape[: x.ndim - len(sizes)], *sizes)
+    if shape == x.shape:
+        return x
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+
+
+def prepare_inputs(geometry: Geometry, arrays: Sequence[jax.Array]) -> dict[int, jax.Array]:
+    """Those that the kernel reads, with their batch axes flattened and rows that TMA can step over."""
+    prepared = {}
+    for i, x in geometry.inputs("scalar", "row", "column", "matrix").items():
+        array, (rows, cols) = arrays[i].astype(input_type(x)), arrays[i].shape[-2:]
+        if x.kind == "matrix":
+            prepared[i] = pad_last(array.reshape(-1, rows, cols), aligned_row(cols, array.dtype.itemsize))
+        elif x.kind == "scalar" or array.size == rows * cols:
+            prepared[i] = array.reshape(-1)
+        else:
+            prepared[i] = pad_last(
+                array.reshape(-1, rows * cols), aligned_row(rows * cols, array.dtype.itemsize)
+            )
+    return prepared
 
 
 def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     def chunks(dtype: np.dtype) -> Any:
         rows, cols = (WGMMA_ROWS, geometry.chunk_cols)[:: -1 if geometry.config.swap else 1]
+        swizzled = not interpret and cols * dtype.itemsize > TMA_ALIGNMENT
         shape = (geometry.consumers * geometry.slots, rows, cols)
-        return plgpu.SMEM(shape, dtype, transforms=() if interpret else (Swizzle(cols * dtype.itemsize),))
+        return plgpu.SMEM(shape, dtype, transforms=(Swizzle(cols * dtype.itemsize),) if swizzled else ())
 
-    # The interpreter cannot run direct stores, and stages every result.
+    matrices, vectors = geometry.inputs("matrix"), geometry.inputs("row", "column")
     staged = () if geometry.stores_directly and not interpret else geometry.result_dtypes
-    types: dict[str, Any] = {"results_smem": [chunks(dtype) for dtype in staged]}
-    if geometry.c_kind == "matrix":
-        types["c_smem"] = chunks(geometry.c_dtype)
-        types["c_loaded"] = plgpu.Barrier(num_barriers=geometry.consumers * geometry.slots)
-    elif geometry.c_kind in ("row", "column"):
-        types["c_smem"] = plgpu.SMEM((geometry.consumers, geometry.c_vector_size), geometry.c_dtype)
-        types["c_loaded"] = plgpu.Barrier(num_barriers=geometry.consumers)
+    types: dict[str, Any] = {
+        "results_smem": [chunks(dtype) for dtype in staged],
+        "inputs_smem": {i: chunks(input_type(x)) for i, x in matrices.items()}
+        | {
+            i: plgpu.SMEM((geometry.consumers, geometry.vector_size(x)), input_type(x))
+            for i, x in vectors.items()
+        },
+    }
+    if matrices:
+        types["matrices_loaded"] = plgpu.Barrier(
+            num_arrivals=len(matrices), num_barriers=geometry.consumers * geometry.slots
+        )
+    if vectors:
+        types["vectors_loaded"] = plgpu.Barrier(num_arrivals=len(vectors), num_barriers=geometry.consumers)
     return types
 
 
+@dataclass
 class Epilogue:
-    """The epilogue of one consumer. `tile.row` is that of the consumer's own first row."""
+    """That of one consumer. `tile.row` is the consumer's own first row."""
 
-    def __init__(
-        self,
-        geometry: Geometry,
-        arithmetic: Arithmetic,
-        consumer: jax.Array,
-        *,
-        results_gmem: Sequence[Ref],
-        results_smem: Sequence[Ref],
-        interpret: bool,
-        c: Ref = None,
-        alpha: Ref = None,
-        beta: Ref = None,
-        c_smem: Ref = None,
-        c_loaded: Ref = None,
-    ) -> None:
-        self.geometry, self.arithmetic, self.consumer, self.interpret = (
-            geometry,
-            arithmetic,
-            consumer,
-            interpret,
+    geometry: Geometry
+    arithmetic: Arithmetic
+    consumer: jax.Array
+    interpret: bool
+    inputs_gmem: dict[int, Ref]
+    results_gmem: Sequence[Ref]
+    results_smem: Sequence[Ref]
+    inputs_smem: dict[int, Ref]
+    matrices_loaded: Ref = None
+    vectors_loaded: Ref = None
+
+    def prefetch(self, tile: Tile) -> dict[int, jax.Array]:
+        """Starts the loads that can hide behind the main loop, and returns the scalars among them."""
+        geometry = self.geometry
+        scalars = {
+            i: self.inputs_gmem[i][self._matrix(tile, x)] for i, x in geometry.inputs("scalar").items()
+        }
+        for chunk in range(geometry.slots):
+            self._start_loading_matrices(tile, chunk)
+        for i, x in geometry.inputs("row", "column").items():
+            gmem = self.inputs_gmem[i]
+            vector = gmem if gmem.ndim == 1 else gmem.at[self._matrix(tile, x)]
+            plgpu.copy_gmem_to_smem(
+                vector.at[pl.ds(tile.col if x.kind == "row" else tile.row, geometry.vector_size(x))],
+                self.inputs_smem[i].at[self.consumer],
+                self.vectors_loaded.at[self.consumer],
+            )
+        return scalars
+
+    def finish(self, tile: Tile, accumulator: jax.Array, scalars: dict[int, jax.Array]) -> None:
+        geometry = self.geometry
+        if self.vectors_loaded is not None:
+            plgpu.barrier_wait(self.vectors_loaded.at[self.consumer])
+        for chunk, (row, col, cols) in enumerate(geometry.chunks):
+            if self.matrices_loaded is not None:
+                plgpu.barrier_wait(self.matrices_loaded.at[self._slot(chunk)])
+            inputs = [scalars[i] if i in scalars else self._load(i, chunk) for i in sorted(self.inputs_gmem)]
+            values = self.arithmetic(accumulator[row : row + WGMMA_ROWS, col : col + cols], inputs)
+            pairs = zip(values, geometry.result_dtypes, strict=True)
+            self._store(
+                tile, chunk, [plgpu.layout_cast(x, plgpu.Layout.WGMMA).astype(dtype) for x, dtype in pairs]
+            )
+            if chunk + geometry.slots < len(geometry.chunks):
+                self._start_loading_matrices(tile, chunk + geometry.slots)
+
+    def _start_loading_matrices(self, tile: Tile, chunk: int) -> None:
+        for i, x in self.geometry.inputs("matrix").items():
+            plgpu.copy_gmem_to_smem(
+                self.inputs_gmem[i].at[self._matrix(tile, x), *self._window(tile, chunk)],
+                self._staged(self.inputs_smem[i], chunk),
+                self.matrices_loaded.at[self._slot(chunk)],
+            )
+
+    def _load(self, i: int, chunk: int) -> jax.Array:
+        """Input i from shared memory, in the chunk's shape."""
+        kind, place, wgmma = (
+            self.geometry.problem.inputs[i].kind,
+            self.geometry.chunks[chunk],
+            plgpu.Layout.WGMMA,
         )
-        self.results_gmem, self.results_smem = results_gmem, results_smem
-        self.c_gmem, self.alpha_gmem, self.beta_gmem = c, alpha, beta
-        self.c_smem, self.c_loaded = c_smem, c_loaded
+        if kind == "matrix":
+            return plgpu.load(
+                self._like_accumulator(self.inputs_smem[i], chunk), layout=wgmma, optimized=False
+            )
+        axis, shape = int(kind == "row"), (WGMMA_ROWS, place.cols)
+        part = self.inputs_smem[i].at[self.consumer, pl.ds(place[axis], shape[axis])]
+        vector = plgpu.load(part, layout=wgmma.reduce(1 - axis), optimized=False).astype(jnp.float32)
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), wgmma)
 
-    def _index(self, tile: Tile, operand_batch: tuple[int, ...] | None) -> jax.Array:
-        assert operand_batch is not None
-        batch = self.geometry.problem.batch
-        return matrix_index(tile.batch, batch, operand_batch[: len(batch)])
+    def _store(self, tile: Tile, chunk: int, results: Sequence[jax.Array]) -> None:
+        """Also meets the other warps, which have then all read the chunk's inputs."""
+        matrix = tile.batch * self.geometry.config.splits + tile.split
+        rows, cols = self._window(tile, chunk)
+        if self.geometry.stores_directly:
+            for i, (result, gmem) in enumerate(zip(results, self.results_gmem, strict=True)):
+                stand_in = self._staged(self.results_smem[i], chunk) if self.interpret else None
+                store_transposed(result, gmem, matrix, rows.start, cols.start, interpreter_smem=stand_in)
+            if self.inputs_smem:
+                plgpu.commit_smem()
+            return
+        plgpu.wait_smem_to_gmem(self.geometry.slots - 1, wait_read_only=True)
+        for smem, result in zip(self.results_smem, results, strict=True):
+            self._like_accumulator(smem, chunk)[...] = result
+        plgpu.commit_smem()
+        for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
+            staged = self._staged(smem, chunk)
+            if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT == 0:
+                plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)
+            else:
+                store_chunk(staged, gmem, matrix, rows.start, cols.start, interpret=self.interpret)
+        plgpu.commit_smem_to_gmem_group()
+
+    def _matrix(self, tile: Tile, x: Input) -> jax.Array:
+        return matrix_index(tile.batch, self.geometry.problem.batch, x.batch)
 
     def _slot(self, chunk: int) -> jax.Array:
         return self.consumer * self.geometry.slots + chunk % self.geometry.slots
@@ -83,91 +189,6 @@ class Epilogue:
         slot = smem.at[self._slot(chunk)]
         return slot.at[: self.geometry.chunks[chunk].cols] if self.geometry.config.swap else slot
 
-    def _like_sums(self, smem: Ref, chunk: int) -> Ref:
+    def _like_accumulator(self, smem: Ref, chunk: int) -> Ref:
         staged = self._staged(smem, chunk)
         return staged.transpose((1, 0)) if self.geometry.config.swap else staged
-
-    def prefetch(self, tile: Tile) -> dict[str, jax.Array]:
-        """Starts the loads that can hide behind the main loop, and returns the scalars among them."""
-        geometry, problem = self.geometry, self.geometry.problem
-        scalars = {}
-        if self.alpha_gmem is not None:
-            scalars["alpha"] = self.alpha_gmem[self._index(tile, problem.alpha_batch)]
-        if self.beta_gmem is not None:
-            scalars["beta"] = self.beta_gmem[self._index(tile, problem.beta_batch)]
-        if geometry.c_kind == "scalar":
-            scalars["c"] = self.c_gmem[self._index(tile, problem.c_shape)]
-        elif geometry.c_kind == "matrix":
-            for chunk in range(geometry.slots):
-                self._load_c_chunk(tile, chunk)
-        elif geometry.c_kind is not None:
-            window = pl.ds(tile.col if geometry.c_kind == "row" else tile.row, geometry.c_vector_size)
-            vector = (
-                self.c_gmem if self.c_gmem.ndim == 1 else self.c_gmem.at[self._index(tile, problem.c_shape)]
-            )
-            plgpu.copy_gmem_to_smem(
-                vector.at[window], self.c_smem.at[self.consumer], self.c_loaded.at[self.consumer]
-            )
-        return scalars
-
-    def _load_c_chunk(self, tile: Tile, chunk: int) -> None:
-        source = self.c_gmem.at[self._index(tile, self.geometry.problem.c_shape), *self._window(tile, chunk)]
-        plgpu.copy_gmem_to_smem(source, self._staged(self.c_smem, chunk), self.c_loaded.at[self._slot(chunk)])
-
-    def _scaled_c(self, chunk: int, scalars: dict[str, jax.Array]) -> jax.Array:
-        geometry, wgmma = self.geometry, plgpu.Layout.WGMMA
-
-        def scaled(c: jax.Array) -> jax.Array:
-            return addend(c, scalars.get("beta"), jnp.float32, in_kernel=True)
-
-        if geometry.c_kind == "scalar":
-            return scaled(scalars["c"])
-        if geometry.c_kind == "matrix":
-            plgpu.barrier_wait(self.c_loaded.at[self._slot(chunk)])
-            return scaled(plgpu.load(self._like_sums(self.c_smem, chunk), layout=wgmma, optimized=False))
-        if chunk == 0:
-            plgpu.barrier_wait(self.c_loaded.at[self.consumer])
-        axis = 1 if geometry.c_kind == "row" else 0
-        shape = (WGMMA_ROWS, geometry.chunks[chunk].cols)
-        part = self.c_smem.at[self.consumer, pl.ds(geometry.chunks[chunk][axis], shape[axis])]
-        vector = scaled(plgpu.load(part, layout=wgmma.reduce(1 - axis), optimized=False))
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), wgmma)
-
-    def finish(self, tile: Tile, sums: jax.Array, scalars: dict[str, jax.Array]) -> None:
-        geometry = self.geometry
-        for chunk, (row, col, cols) in enumerate(geometry.chunks):
-            z = sums[row : row + WGMMA_ROWS, col : col + cols]
-            if "alpha" in scalars:
-                z = z * scalars["alpha"]
-            if geometry.c_kind is not None:
-                z = z + self._scaled_c(chunk, scalars)
-            activated = plgpu.layout_cast(self.arithmetic(z), plgpu.Layout.WGMMA)
-            results = [
-                x.astype(dtype) for x, dtype in zip((activated, z), geometry.result_dtypes, strict=False)
-            ]
-            self._store(tile, chunk, results)
-            if geometry.c_kind == "matrix" and chunk + geometry.slots < len(geometry.chunks):
-                self._load_c_chunk(tile, chunk + geometry.slots)
-
-    def _store(self, tile: Tile, chunk: int, results: Sequence[jax.Array]) -> None:
-        """Also meets the other warps, which have then all read the chunk's c."""
-        matrix = tile.batch * self.geometry.config.splits + tile.split
-        rows, cols = self._window(tile, chunk)
-        if not self.results_smem:
-            for result, gmem in zip(results, self.results_gmem, strict=True):
-                store_transposed(result, gmem, matrix, rows.start, cols.start)
-            if self.c_smem is not None:
-                plgpu.commit_smem()
-            return
-        plgpu.wait_smem_to_gmem(self.geometry.slots - 1, wait_read_only=True)
-        for smem, result in zip(self.results_smem, results, strict=True):
-            self._like_sums(smem, chunk)[...] = result
-        plgpu.commit_smem()
-        for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
-            staged = self._staged(smem, chunk)
-            # The interpreter's copies have no alignment rule, and it cannot run the stores that replace them.
-            if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT == 0 or self.interpret:
-                plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)
-            else:
-                store_chunk(staged, gmem, matrix, rows.start, cols.start)
-        plgpu.commit_smem_to_gmem_group()

@@ -1,14 +1,27 @@
-"""The settings that all Hopper kernels are compiled with."""
+"""What the Hopper kernels share: the settings that they are compiled with, and index arithmetic."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends.pallas import cost_estimate
+from jaxgemm._core.problem import Product
+
+GRID_AXIS = "grid"
 
 
 def launch(
-    body: Callable[..., None], *operands: Any, interpret: bool, approximate: bool = False, **options: Any
+    body: Callable[..., None],
+    *operands: Any,
+    interpret: bool,
+    approximate: bool = False,
+    product: Product | None = None,
+    **options: Any,
 ) -> Any:
     """Runs `body` through `plgpu.kernel`; `interpret` runs it on the CPU, checking for races."""
     params = plgpu.CompilerParams(
@@ -18,7 +31,38 @@ def launch(
         unsafe_no_auto_barriers=True,
         approx_math=approximate,
     )
+    if product and "cost_estimate" in inspect.signature(plgpu.kernel).parameters:  # JAX 0.11.2 takes none
+        options["cost_estimate"] = cost_estimate(product)
     interpreter = plgpu.InterpretGPUParams(detect_races=True) if interpret else None
     # Indices and constants in kernels are 32-bit, whatever the caller's settings.
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
-        return plgpu.kernel(body, compiler_params=params, interpret=interpreter, **options)(*operands)
+        return plgpu.kernel(
+            body, compiler_params=params, interpret=interpreter, grid_names=(GRID_AXIS,), **options
+        )(*operands)
+
+
+def divide(index: jax.Array, size: int | jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`divmod` for indices, without the sign corrections of `//` and `%`."""
+    size = jnp.int32(size)
+    return lax.div(index, size), lax.rem(index, size)
+
+
+def matrix_index(index: jax.Array, batch: tuple[int, ...], operand_batch: tuple[int, ...]) -> jax.Array:
+    """The matrix that an operand supplies at a flat batch index."""
+    result, stride = jnp.int32(0), 1
+    for size, operand_size in zip(reversed(batch), reversed(operand_batch), strict=True):
+        index, position = divide(index, size)
+        if operand_size > 1:
+            result, stride = result + position * stride, stride * size
+    return result
+
+
+def gather_results(
+    problem: Product, splits: int, stored: Sequence[jax.Array], inputs: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Split-K ends in one small XLA fusion. It sums in a fixed order, where atomics would differ by run."""
+    if splits > 1:
+        return problem.finish(
+            stored[0].reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3), inputs
+        )
+    return [result.reshape(problem.out_shape) for result in stored]

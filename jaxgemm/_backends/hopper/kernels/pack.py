@@ -1,16 +1,16 @@
 """Packs any layout on Hopper: each thread works out where the elements that it writes come from."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._backends.hopper.inline.memory import gather, patch_layout, scatter
 from jaxgemm._backends.hopper.inline.mosaic import Ref
-from jaxgemm._backends.hopper.inline.unaligned import gather, patch_layout, scatter
-from jaxgemm._backends.hopper.kernels.launch import launch
-from jaxgemm._backends.hopper.kernels.schedule import GRID_AXIS, divide
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, launch
 from jaxgemm._core.layout import Layout, ceil_div
 from jaxgemm._core.problem import Rearrangement
 
@@ -23,13 +23,13 @@ def _access_width(problem: Rearrangement, layout: Layout) -> int:
     return math.gcd(run, problem.cols, 16 // problem.dtype.itemsize) if contiguous else 1
 
 
-def pack(problem: Rearrangement, x: jax.Array, *, interpret: bool = False) -> jax.Array:
-    layout, k_first = problem.layout, problem.k_first
+def pack(hopper: Any, problem: Rearrangement, _: None, x: jax.Array) -> list[jax.Array]:
+    layout, k_first, interpret = problem.layout, problem.k_first, hopper.interpret
     assert layout is not None
     blocked = layout.blocked_shape(
         *((problem.cols, problem.rows) if k_first else (problem.rows, problem.cols))
     )
-    _, out_rows, out_cols = problem.out_shape
+    out_rows, out_cols = problem.out_shape[1:]
     width = _access_width(problem, layout)
     # With k first, neighbouring packed rows read neighbouring columns, so a warp spans several of them.
     lanes = (4, 8) if k_first else (1, 32)
@@ -67,7 +67,6 @@ def pack(problem: Rearrangement, x: jax.Array, *, interpret: bool = False) -> ja
         x.reshape(problem.batch, -1),
         out_type=jax.ShapeDtypeStruct((problem.batch, out_rows * out_cols), problem.dtype),
         grid=(problem.batch * down * across,),
-        grid_names=(GRID_AXIS,),
         interpret=interpret,
     )
-    return out.reshape(problem.out_shape)
+    return [out.reshape(problem.out_shape)]

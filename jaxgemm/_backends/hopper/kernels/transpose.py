@@ -1,8 +1,9 @@
-"""A transpose on Hopper: each block turns one patch in shared memory."""
+"""A transpose on Hopper: each block moves one patch in shared memory."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.geometry import SWIZZLE, TMA_ALIGNMENT
+from jaxgemm._backends.hopper.inline.memory import fill, gather, patch_layout, scatter
 from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
-from jaxgemm._backends.hopper.inline.square import turn_square
-from jaxgemm._backends.hopper.inline.unaligned import fill, gather, patch_layout, scatter
-from jaxgemm._backends.hopper.kernels.launch import launch
-from jaxgemm._backends.hopper.kernels.schedule import GRID_AXIS, divide
+from jaxgemm._backends.hopper.inline.transposing import transpose_square
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, launch
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import Rearrangement
 
@@ -24,9 +24,9 @@ _FEW_PATCHES = 128  # fewer leave SMs idle, so they are made smaller
 _SECTOR = 32  # bytes
 
 
-def transpose(problem: Rearrangement, x: jax.Array, *, interpret: bool = False) -> jax.Array:
+def transpose(hopper: Any, problem: Rearrangement, _: None, x: jax.Array) -> list[jax.Array]:
     aligned = all(size * problem.dtype.itemsize % TMA_ALIGNMENT == 0 for size in (problem.rows, problem.cols))
-    return (_by_tma if aligned else _by_threads)(problem, x, interpret)
+    return [(_by_tma if aligned else _by_threads)(problem, x, hopper.interpret)]
 
 
 def _patches(problem: Rearrangement, side: int) -> int:
@@ -52,7 +52,9 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
             plgpu.copy_gmem_to_smem(x_gmem.at[matrix, rows, cols], smem.at[slot], loaded)
         plgpu.barrier_wait(loaded)
         for slot, (rows, cols) in enumerate(windows):
-            turn_square(smem.at[slot], interpret=interpret)  # in place, which leaves room for more blocks
+            transpose_square(
+                smem.at[slot], interpret=interpret
+            )  # in place, which leaves room for more blocks
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem.at[slot], out_gmem.at[matrix, cols, rows])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
@@ -64,13 +66,12 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
         out_type=jax.ShapeDtypeStruct(problem.out_shape, problem.dtype),
         scratch_types=(squares, plgpu.Barrier(num_arrivals=len(corners))),
         grid=(_patches(problem, side),),
-        grid_names=(GRID_AXIS,),
         interpret=interpret,
     )
 
 
 def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
-    """Writing part of a sector is slow, so each turned row is moved back to start on a whole one."""
+    """Writing part of a sector is slow, so each transposed row is moved back to start on a whole one."""
     rows, cols, layout = problem.rows, problem.cols, patch_layout((1, 32), 1)
     side = _SIDE if _patches(problem, _SIDE) >= _FEW_PATCHES else _SIDE // 2
     sector = _SECTOR // problem.dtype.itemsize
@@ -102,8 +103,8 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
             targets = (col + j) * rows + row + i
             if not inner:
                 targets = jnp.where((row + i >= 0) & (row + i < rows) & (col + j < cols), targets, -1)
-            turned = gather(smem, (lead + i) * pitch + j, layout, interpret=interpret)
-            scatter(out_gmem.at[matrix], targets, turned, layout, interpret=interpret, skips=not inner)
+            transposed = gather(smem, (lead + i) * pitch + j, layout, interpret=interpret)
+            scatter(out_gmem.at[matrix], targets, transposed, layout, interpret=interpret, skips=not inner)
 
         if min(rows - lead, cols) < side:
             move(inner=False)
@@ -117,7 +118,6 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
         out_type=jax.ShapeDtypeStruct((problem.batch, rows * cols), problem.dtype),
         scratch_types=(plgpu.SMEM(((lead + side) * pitch,), problem.dtype),),
         grid=(_patches(patches, side),),
-        grid_names=(GRID_AXIS,),
         interpret=interpret,
     )
     return out.reshape(problem.out_shape)

@@ -28,7 +28,7 @@ def preferred_configs(problem: Product, device: Description) -> Iterator[OpenCLC
     rules = defaults_cpu if device.is_cpu else defaults_gpu
     for preference in (*rules.preferences(problem, device), _ALWAYS_FITS):
         config = reading_given_layouts(preference, problem)
-        if config.kernel == "native" or not problem.in_place or problem.b_layout:
+        if config.kernel == "native" or not problem.in_place or problem.b.layout:
             yield config
             if config.rhs_image:
                 yield replace(config, rhs_image=False)
@@ -36,13 +36,13 @@ def preferred_configs(problem: Product, device: Description) -> Iterator[OpenCLC
 
 def reading_given_layouts(config: OpenCLConfig, problem: Product) -> OpenCLConfig:
     """The nearest config that reads the operands which are already packed as they are."""
-    if b := problem.b_layout:
+    if b := problem.b.layout:
         if config.kernel == "native":
             config = replace(config, kernel="reshaped_rhs", v0=1)
         config = replace(
             config, n0=b.block, k0=b.k0, h0=b.group, rhs_transpose=b.k_fastest, rhs_interleave=b.interleave
         )
-    if a := problem.a_layout:
+    if a := problem.a.layout:
         config = replace(config, kernel="reshaped", m0=a.block, k0=a.k0, v0=a.group)
         config = replace(config, lhs_transpose=not a.k_fastest, lhs_interleave=a.interleave)
     return config
@@ -60,8 +60,8 @@ def worth_the_trip(problem: Product, device: Description) -> bool:
     """Whether a Mali should beat XLA on the board's CPU. An estimate: it has not been measured on one."""
     if device.mali_model is None or problem.acc_dtype == np.float64:
         return False
-    shapes = [problem.a_shape, problem.out_shape, *([] if problem.b_layout else [problem.b_shape])]
+    shapes = [problem.a_shape, problem.out_shape, *([] if problem.b.layout else [problem.b_shape])]
     copied = sum(int(np.prod(shape)) for shape in shapes) * problem.dtype.itemsize
     # XLA would have to unpack prepacked weights at every call, which costs what dozens of rows do.
-    flops = problem.flops * max(1, 32 // problem.m) if problem.b_layout else problem.flops
+    flops = problem.flops * max(1, 32 // problem.m) if problem.b.layout else problem.flops
     return flops >= max(_FLOPS_WORTH_A_TRIP, _FLOPS_PER_BYTE_COPIED * copied)

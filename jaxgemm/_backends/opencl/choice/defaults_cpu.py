@@ -23,7 +23,7 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
     tile = packed(problem.acc_dtype, n, device)
     # Heights come in few steps, so that a new m seldom needs a new program.
     m0 = next(rows for rows in (tile.m0, 4, 2, 1) if rows <= m)
-    if problem.b_layout or problem.a_layout:
+    if problem.b.layout or problem.a.layout:
         yield replace(tile, m0=min(m0, 4) if widened else m0)
         return
 

@@ -13,11 +13,11 @@ import numpy as np
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.opencl_config import OpenCLConfig
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import BF16, F16, F32, F64, Product
 
 
 class Row(NamedTuple):
-    """The configs of one architecture for one size of element."""
+    """The configs of one architecture for one type."""
 
     native: OpenCLConfig
     transposed: OpenCLConfig  # native, where a or b is transposed
@@ -35,20 +35,20 @@ def _packed(m0: int, n0: int, k0: int, h0: int, *, image: bool = False) -> OpenC
     return OpenCLConfig("reshaped_rhs", m0=m0, n0=n0, k0=k0, h0=h0, rhs_interleave=True, rhs_image=image)
 
 
-# By the bytes of an element. Half sums get no larger tiles: Mesa gives every half a whole register.
+# bf16 takes f16's row. Half sums get no larger tiles: Mesa gives every half a whole register.
 _MIDGARD = {
-    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 16), reshaped_from=2),
-    2: Row(_native(2, 8, 4), _native(4, 4, 4), _packed(4, 8, 4, 2), reshaped_from=2),
+    F32: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 16), reshaped_from=2),
+    F16: Row(_native(2, 8, 4), _native(4, 4, 4), _packed(4, 8, 4, 2), reshaped_from=2),
 }
 _BIFROST = {
-    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 8, image=True), 256, 8, _native(3, 4, 4)),
-    2: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 8), 256),
+    F32: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 8, image=True), 256, 8, _native(3, 4, 4)),
+    F16: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 8), 256),
 }
 _VALHALL = {
-    4: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(5, 4, 4, 16, image=True), 256, 8, _native(3, 4, 4)),
-    2: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 16, image=True), 256),
+    F32: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(5, 4, 4, 16, image=True), 256, 8, _native(3, 4, 4)),
+    F16: Row(_native(3, 8, 4), _native(4, 4, 4), _packed(3, 8, 4, 16, image=True), 256),
 }
-_NVIDIA = dict.fromkeys((4, 2), Row(_native(4, 4, 4), _native(4, 4, 4), _packed(8, 8, 4, 8)))
+_NVIDIA = dict.fromkeys((F32, F16), Row(_native(4, 4, 4), _native(4, 4, 4), _packed(8, 8, 4, 8)))
 _DOUBLES = Row(_native(4, 2, 2), _native(4, 2, 2), _packed(4, 2, 2, 16))
 TABLE = {
     "midgard": _MIDGARD,
@@ -66,23 +66,27 @@ _THROUGH_LOCAL_MEMORY = (
 
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     """As in Arm's library, a b that is used once is not worth packing."""
-    row = _DOUBLES if problem.acc_dtype.itemsize == 8 else TABLE[device.architecture][problem.dtype.itemsize]
+    row = _row(F64 if problem.acc_dtype == F64 else problem.dtype, device)
     if problem.half_sums:  # with an image, this kernel crashed Mesa's compiler
         row = row._replace(packed=replace(row.packed, rhs_image=False))
-    if problem.b_layout and row.reshaped_from and problem.m >= row.reshaped_from:
+    if problem.b.layout and row.reshaped_from and problem.m >= row.reshaped_from:
         yield replace(row.packed, kernel="reshaped", m0=row.reshaped_m0, lhs_transpose=True)
-    if device.architecture == "nvidia" and not problem.b_layout and min(problem.m, problem.n) > 16:
+    if device.architecture == "nvidia" and not problem.b.layout and min(problem.m, problem.n) > 16:
         large, small = _THROUGH_LOCAL_MEMORY
         blocks = ceil_div(problem.m, 128) * ceil_div(problem.n, 128) * problem.batch_size
         yield large if blocks >= device.compute_units and row is not _DOUBLES else small
     in_place = row.transposed if problem.transpose_a or problem.transpose_b else row.native
     if problem.transpose_b and not problem.transpose_a and row.dot_products:
         in_place = row.dot_products
-    config = row.packed if problem.b_layout else in_place
+    config = row.packed if problem.b.layout else in_place
     # Heights come in few steps, so that a new m seldom needs a new program.
     m0 = next(rows for rows in (config.m0, 4, 2, 1) if rows <= min(problem.m, config.m0))
     yield replace(config, m0=m0)
 
 
 def packed(dtype: np.dtype, device: Description) -> OpenCLConfig:
-    return TABLE[device.architecture].get(dtype.itemsize, _DOUBLES).packed
+    return _row(dtype, device).packed
+
+
+def _row(dtype: np.dtype, device: Description) -> Row:
+    return _DOUBLES if dtype == F64 else TABLE[device.architecture][F16 if dtype == BF16 else dtype]

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgemm._backends.opencl.codegen.gemm import MAX_K0, fit_config, schedule_product, stored_operands
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.layout import round_up
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
 from jaxgemm._core.problem import Addition, Problem, Product, Shape
@@ -34,8 +34,8 @@ def check_config(problem: Product, config: OpenCLConfig, device: Description) ->
     """Refuses a config, naming the rule that it breaks."""
     _check_family(config)
     for name, given, wanted in (
-        ("a", problem.a_layout, lhs_layout(config)),
-        ("b", problem.b_layout, rhs_layout(config)),
+        ("a", problem.a.layout, lhs_layout(config)),
+        ("b", problem.b.layout, rhs_layout(config)),
     ):
         if given and given != wanted:
             how = f"packed as {wanted}" if wanted else "in place"
@@ -147,15 +147,10 @@ def _check_allocation(name: str, size: int, device: Description) -> None:
 
 def _arrays(problem: Problem) -> dict[str, tuple[Shape, np.dtype]]:
     if isinstance(problem, Product):
+        inputs = {f"input {i} of the epilogue": (x.shape, x.dtype) for i, x in enumerate(problem.inputs)}
         widest = max(problem.result_dtypes, key=lambda dtype: dtype.itemsize)
-        arrays = {
-            "a": (problem.a_shape, problem.dtype),
-            "b": (problem.b_shape, problem.dtype),
-            "the result": (problem.out_shape, widest),
-        }
-        if problem.c_shape and problem.c_dtype is not None:
-            arrays["c"] = problem.c_shape, problem.c_dtype
-        return arrays
+        operands = {"a": (problem.a_shape, problem.a.dtype), "b": (problem.b_shape, problem.b.dtype)}
+        return {**operands, "the result": (problem.out_shape, widest), **inputs}
     if isinstance(problem, Addition):
         return {"the result": ((*problem.batch, 1, problem.size), problem.dtype)}
     return {

@@ -9,21 +9,10 @@ from jaxgemm._backends.opencl.choice.rules import fits
 from jaxgemm._backends.opencl.codegen.gemm import fit_config
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import F32, Product
 
-_CPU_TILES = (
-    (6, 2),
-    (4, 3),
-    (4, 2),
-    (6, 4),
-    (8, 2),
-    (8, 3),
-    (3, 4),
-    (12, 1),
-    (8, 1),
-    (2, 4),
-    (1, 8),
-)  # in vectors
+# Rows and vectors.
+_CPU_TILES = (6, 2), (4, 3), (4, 2), (6, 4), (8, 2), (8, 3), (3, 4), (12, 1), (8, 1), (2, 4), (1, 8)
 _GPU_TILES = (4, 8), (4, 4), (8, 4), (6, 4), (2, 8), (8, 8), (5, 4), (6, 8), (2, 4), (4, 2), (2, 2), (1, 16)
 _CPU_GROUPS = (1, 16), (4, 16), (1, 128), (8, 1), (2, 4), (64, 8)
 _GPU_GROUPS = (32, 4), (8, 8), (2, 16), (4, 4), (16, 16), (64, 1), (16, 2), (8, 16), (4, 32), (128, 1), (8, 2)
@@ -51,12 +40,12 @@ def selftest_configs(problem: Product, device: Description) -> dict[str, OpenCLC
 
 def within_arm_limits(problem: Product, device: Description) -> OpenCLConfig:
     """The best known config for a large product on a CPU, among those that Arm's kernels allow."""
-    n0 = 16 if problem.acc_dtype.itemsize == 4 else 8
+    n0 = 16 if problem.acc_dtype == F32 else 8
     return OpenCLConfig("reshaped_rhs", m0=8 if device.float_lanes == 16 else 6, n0=n0, k0=4)
 
 
 def candidates(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
-    """The default, then each kind of change in turn, so that a short search still sees them all."""
+    """The default, then one change of each kind at a time, so that a short search still sees them all."""
     default = default_config(problem, device)
     families = list(_families(default, device))
     kinds: list[Iterable[OpenCLConfig]] = [
@@ -70,7 +59,7 @@ def candidates(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
         if config is None:
             continue
         config = reading_given_layouts(config, problem)
-        packs_weights = problem.in_place and not problem.b_layout and config.kernel != "native"
+        packs_weights = problem.in_place and not problem.b.layout and config.kernel != "native"
         if (
             not packs_weights
             and fits(problem, config, device)

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "bool": "pred"}
 _FILES = {
     "gemm_native": ("product", "operands", "tile", "gemm"),
     "gemm_reshaped_rhs": ("product", "operands", "tile", "gemm"),
@@ -45,10 +43,6 @@ def read_file(name: str) -> str:
     package = Path(__file__).parents[3]
     folder = package / "cl_kernels" if (package / "cl_kernels").is_dir() else package.parent / "cl_kernels"
     return (folder / f"{name}.cl").read_text(encoding="utf-8")
-
-
-def format_of(dtype: np.dtype | None) -> str | None:
-    return None if dtype is None else FORMATS[dtype.name]
 
 
 def lanes_dividing(length: int, widest: int) -> int:

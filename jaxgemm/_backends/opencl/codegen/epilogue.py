@@ -1,7 +1,9 @@
-"""Prints a fused activation as OpenCL C."""
+"""Prints an epilogue as OpenCL C."""
 
 import numpy as np
 
+from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines
+from jaxgemm._core.problem import F64, Product
 from jaxgemm._core.program import PREDICATES, Program, Step
 
 # These hold for scalars and vectors alike. OpenCL's max and fmax would drop a NaN that JAX's passes on.
@@ -29,31 +31,50 @@ _EXPRESSIONS = {
     "or": "{0} || {1}",
     "not": "!{0}",
     "select": "{0} ? {1} : {2}",
+    "round_to_bfloat16": "ROUND_TO_BF16({0})",
+    "round_to_float16": "ROUND_TO_F16({0})",
 } | {
     name: name + "({0})"
     for name in "exp exp2 expm1 log log1p erf erfc sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
 }
 
 
-def activation_body(program: Program | None, dtype: np.dtype) -> str:
-    """Statements that return `program` of `x`, a vector of `dtype`, continued as the body of a macro."""
-    if program is None:
-        return "return x;"
-    mask_type = f"VECTOR({'long' if dtype.itemsize == 8 else 'int'}, ACTIVATION_LANES)"
-    names = ["x", *(f"t{index}" for index in range(1, len(program.steps)))]
+def epilogue_defines(problem: Product) -> Defines:
+    """As product.cl describes them."""
+    inputs = (
+        f"DO({i}, {FORMATS[x.dtype.name]}, {int(x.shape[-2] > 1)}, {int(x.shape[-1] > 1)})"
+        for i, x in enumerate(problem.inputs)
+    )
+    results = (f"DO({i}, {FORMATS[dtype.name]})" for i, dtype in enumerate(problem.result_dtypes))
+    return {
+        "INPUTS": len(problem.inputs),
+        "RESULTS": len(problem.result_dtypes),
+        "EACH_INPUT(DO)": " ".join(inputs),
+        "EACH_RESULT(DO)": " ".join(results),
+        "PROGRAM": _statements(problem.program, problem.acc_dtype),
+    }
+
+
+def _statements(program: Program, dtype: np.dtype) -> str:
+    """Continued as the body of a macro."""
+    mask_type = f"VECTOR({'long' if dtype == F64 else 'int'}, PROGRAM_LANES)"
+    names = ["accumulator", *(f"t{index}" for index in range(1, len(program.steps)))]
     statements = [
         f"const {mask_type if step.op in PREDICATES else 'Value'} {name} = {_expression(step, names, dtype)};"
         for name, step in zip(names[1:], program.steps[1:], strict=True)
     ]
-    return "".join(f"\\\n    {statement} " for statement in [*statements, f"return {names[-1]};"]).rstrip()
+    statements += [f"results[{i}] = {names[result]};" for i, result in enumerate(program.results)]
+    return "".join(f"\\\n    {statement} " for statement in statements).rstrip()
 
 
 def _expression(step: Step, names: list[str], dtype: np.dtype) -> str:
+    if step.op == "input":
+        return f"input{step.input}"
     if step.op != "constant":
         return _EXPRESSIONS[step.op].format(*(names[arg] for arg in step.args))
     # By its bits: no decimal or hexadecimal literal spells NaN or infinity.
     with np.errstate(over="ignore"):
         value = np.array(step.value, dtype)
     bits = int(value.view(f"u{dtype.itemsize}"))
-    literal = f"as_double({bits:#018x}ul)" if dtype.itemsize == 8 else f"as_float({bits:#010x}u)"
+    literal = f"as_double({bits:#018x}ul)" if dtype == F64 else f"as_float({bits:#010x}u)"
     return f"{literal} /* {value} */"

@@ -1,13 +1,14 @@
-"""Turns a product or an addition, with its config, into kernel parameters and launches."""
+"""A product or an addition, with its config, as kernel parameters and launches."""
 
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm._backends.opencl.codegen.assembly import Defines, assemble, format_of, lanes_dividing
-from jaxgemm._backends.opencl.codegen.epilogue import activation_body
+from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble, lanes_dividing
+from jaxgemm._backends.opencl.codegen.epilogue import epilogue_defines
 from jaxgemm._backends.opencl.codegen.job import (
     WORK_PER_ELEMENT,
     ImageView,
@@ -20,15 +21,29 @@ from jaxgemm._backends.opencl.codegen.rearrange import move_launch
 from jaxgemm._backends.opencl.description import CACHED_BYTES, Description
 from jaxgemm._core.layout import Layout, ceil_div, round_up
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
-from jaxgemm._core.problem import Addition, Product, Rearrangement, Shape
+from jaxgemm._core.problem import (
+    F16,
+    F32,
+    F64,
+    Addition,
+    Input,
+    Major,
+    Operand,
+    Product,
+    Rearrangement,
+    Shape,
+    accumulator_type,
+)
+from jaxgemm._core.program import Builder
 
-_C_TYPES = {2: "half", 4: "float", 8: "double"}
+_C_TYPES = {F16: "half", F32: "float", F64: "double"}
 _FLOPS_WORTH_A_THREAD = 200_000  # on a CPU; less takes less time than waking one
 MAX_K0 = 16  # of tile.cl
+_SHORT_PROGRAM = 10  # steps of an affine epilogue that a GPU has the registers to run on whole vectors
 _ACTIVATION_STEP_WORK = 16  # an allowance, between an addition and an erf
 
 
-class Operand(NamedTuple):
+class Stored(NamedTuple):
     """One operand as the GEMM kernel reads it."""
 
     name: str  # of the caller's array
@@ -57,33 +72,31 @@ def fit_config(problem: Product, config: OpenCLConfig) -> OpenCLConfig:
     n0 = config.n0
     if not rhs_layout(config) and n0 > problem.n:
         n0 = 1 << problem.n.bit_length() - 1
-    v0 = config.v0 if problem.a_layout else min(config.v0, ceil_div(problem.m, m0))
-    h0 = config.h0 if problem.b_layout else min(config.h0, ceil_div(problem.n, n0))
+    v0 = config.v0 if problem.a.layout else min(config.v0, ceil_div(problem.m, m0))
+    h0 = config.h0 if problem.b.layout else min(config.h0, ceil_div(problem.n, n0))
     k0 = config.k0 if rhs_layout(config) else min(config.k0, MAX_K0)
     return replace(config, m0=m0, n0=n0, k0=k0, v0=v0, h0=h0)
 
 
-def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Operand, Operand]:
+def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Stored, Stored]:
     """a and b under a config that has been fitted."""
     bits = np.dtype(f"u{problem.dtype.itemsize}")
 
-    def stored(
-        name: str, shape: Shape, k_first: bool, given: Layout | None, wanted: Layout | None
-    ) -> Operand:
+    def stored(name: str, operand: Operand, shape: Shape, wanted: Layout | None) -> Stored:
         matrices, (rows, cols) = math.prod(shape[:-2]), shape[-2:]
         packing = None
-        if wanted and not given:
+        if wanted and not operand.layout:
             packing = Rearrangement(
-                batch=matrices, rows=rows, cols=cols, dtype=bits, layout=wanted, k_first=k_first
+                batch=matrices, rows=rows, cols=cols, dtype=bits, layout=wanted, k_first=not operand.k_major
             )
             _, rows, cols = packing.out_shape
-        return Operand(
-            name, wanted, packing, wanted.k_fastest if wanted else not k_first, matrices, rows, cols
+        return Stored(
+            name, wanted, packing, wanted.k_fastest if wanted else operand.k_major, matrices, rows, cols
         )
 
     return (
-        stored("a", problem.a_shape, problem.transpose_a, problem.a_layout, lhs_layout(config)),
-        stored("b", problem.b_shape, not problem.transpose_b, problem.b_layout, rhs_layout(config)),
+        stored("a", problem.a, problem.a_shape, lhs_layout(config)),
+        stored("b", problem.b, problem.b_shape, rhs_layout(config)),
     )
 
 
@@ -110,41 +123,38 @@ def schedule_product(problem: Product, config: OpenCLConfig, device: Description
             tile_bytes = config.m0 * config.n0 * sum_type(problem, device).itemsize
             scratch["carry"] = math.prod(passes[0].grid) * tile_bytes
 
-    c, alpha, beta, out, preactivation = _epilogue_buffers(problem)
-    inputs, outputs = ("a", "b", *filter(None, (c, alpha, beta))), tuple(filter(None, (out, preactivation)))
-    origins = {"b": problem.b_origin} if problem.b_origin else {}
-    return Job(inputs, outputs, tuple(launches), scratch, image, origins)
+    inputs, outputs = _epilogue_buffers(problem)
+    origins = {"b": problem.b.origin} if problem.b.origin else {}
+    return Job(("a", "b", *inputs), outputs, tuple(launches), scratch, image, origins)
 
 
 def schedule_addition(problem: Addition, device: Description) -> Job:
     """matrix_add.cl is a product's epilogue, so it takes the parameters of a product with one row."""
-    row = Product(
-        m=1,
-        n=problem.size,
-        k=1,
-        dtype=problem.dtype,
-        out_dtype=problem.dtype,
+    builder, a = Builder(), Operand(problem.dtype, Major.K, problem.a_batch)
+    b = Input((*problem.b_batch, 1, problem.size), problem.dtype)
+    row = replace(
+        Product.plain(1, problem.size, 1, problem.dtype),
+        a=a,
+        b=a,
         batch=problem.batch,
-        a_batch=problem.a_batch,
-        b_batch=problem.b_batch,
-        c_shape=(*problem.b_batch, 1, problem.size),
-        c_dtype=problem.dtype,
-        beta_batch=problem.beta_batch,
+        program=builder.finish(builder.affine(builder.input(0), None, builder.input(1))),
+        inputs=(b, Input((*problem.beta_batch, 1, 1), accumulator_type(problem.dtype))),
     )
+    inputs, outputs = _epilogue_buffers(row)
     lanes = _widest_vector(row, device)
     launch = Launch(
         assemble("matrix_add", _product_defines(row, device, lanes)),
-        ("a", *_epilogue_buffers(row)),
+        ("a", *inputs, *outputs),
         _sizes(row, (0, 1), (1, row.n, 1, 1)),
         grid=(ceil_div(row.n, lanes), 1, row.batch_size),
         group=(64, 1, 1),
         item_work=3 * WORK_PER_ELEMENT * lanes,
     )
-    return Job(("a", "c", "beta"), ("out",), (launch,))
+    return Job(("a", *inputs), outputs, (launch,))
 
 
 def _tile_launches(
-    problem: Product, config: OpenCLConfig, device: Description, a: Operand, b: Operand
+    problem: Product, config: OpenCLConfig, device: Description, a: Stored, b: Stored
 ) -> list[Launch]:
     """One launch of gemm.cl, or several if a single work-group would otherwise run too long."""
     m0, n0, k0 = config.m0, config.n0, config.k0
@@ -179,11 +189,11 @@ def _tile_launches(
     }
     source = assemble(kernel, defines)
     rhs = "image" if config.rhs_image else b.buffer
-    steps = len(problem.program.steps) if problem.program else 0
+    steps = len(problem.program.steps) - 1
     return [
         Launch(
             source,
-            (a.buffer, rhs, *_epilogue_buffers(problem), "carry" if carry else None),
+            (a.buffer, rhs, *itertools.chain(*_epilogue_buffers(problem)), "carry" if carry else None),
             _sizes(problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols)),
             grid=(ceil_div(problem.n, n0), ceil_div(problem.m, m0), problem.batch_size),
             group=group,
@@ -194,7 +204,7 @@ def _tile_launches(
 
 
 def _blocked_launch(
-    problem: Product, config: OpenCLConfig, device: Description, a: Operand, b: Operand
+    problem: Product, config: OpenCLConfig, device: Description, a: Stored, b: Stored
 ) -> Launch:
     """A block of tiles is one work item of gemm_blocked.cl, or one work-group of gemm_local.cl."""
     if device.is_cpu:
@@ -222,7 +232,7 @@ def _blocked_launch(
         across = round_up(across * others, device.compute_units) // others
     return Launch(
         assemble(kernel, defines),
-        ("a", "b", *_epilogue_buffers(problem)),
+        ("a", "b", *itertools.chain(*_epilogue_buffers(problem))),
         _sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
         grid=(across * group[0], down * group[1], problem.batch_size),
         group=group,
@@ -235,7 +245,7 @@ def _default_group(problem: Product, config: OpenCLConfig, device: Description) 
     if not device.is_cpu:
         rows = 1 if down == 1 else 16 if across <= 4 else 4
         return 64 // rows, rows
-    # The items of a group run in turn, so all but the first find their panel of b in the cache.
+    # The items of a group run one after another, so all but the first find their panel of b in the cache.
     if problem.flops < _FLOPS_WORTH_A_THREAD and across * down <= min(device.max_group_shape[:2]):
         return across, down
     groups_down = ceil_div(8 * device.compute_units, across * problem.batch_size)
@@ -252,7 +262,7 @@ def _widest_vector(problem: Product, device: Description) -> int:
     return 16 // problem.dtype.itemsize
 
 
-def _operand_defines(side: str, operand: Operand, lanes: int, device: Description) -> Defines:
+def _operand_defines(side: str, operand: Stored, lanes: int, device: Description) -> Defines:
     return {
         f"{side}_K_FASTEST": operand.k_fastest,
         f"{side}_GROUP": operand.layout.group if operand.layout else 0,
@@ -264,50 +274,38 @@ def _operand_defines(side: str, operand: Operand, lanes: int, device: Descriptio
 
 
 def _product_defines(problem: Product, device: Description, lanes: int) -> Defines:
-    dtypes = {
-        dtype.name for dtype in (problem.dtype, problem.c_dtype, *problem.result_dtypes) if dtype is not None
-    }
+    dtypes = {x.dtype for x in (*problem.arguments, *problem.results)}
+    is_short = not problem.program.has_activation and len(problem.program.steps) <= _SHORT_PROGRAM
     return {
-        "USE_FP16": device.fp16 and "float16" in dtypes,
+        "USE_FP16": device.fp16 and F16 in dtypes,
         "USE_CLANG": device.has_clang_vectors,
-        "USE_FP64": "float64" in dtypes,
-        "FORMAT": format_of(problem.dtype),
-        "C_FORMAT": format_of(problem.c_dtype) if problem.c_shape else None,
-        "OUT_FORMAT": format_of(problem.out_dtype),
-        "PREACTIVATION_FORMAT": format_of(problem.preactivation_dtype),
-        "SUM": _C_TYPES[sum_type(problem, device).itemsize],
-        "REAL": _C_TYPES[problem.acc_dtype.itemsize],
+        "USE_FP64": F64 in dtypes,
+        "FORMAT": FORMATS[problem.dtype.name],
+        "SUM": _C_TYPES[sum_type(problem, device)],
+        "REAL": _C_TYPES[problem.acc_dtype],
         "LANES": lanes,
         "OUT_ALIGNED": not device.is_cpu and problem.n % lanes == 0,
         "BATCH_AXES": len(_batch_axes(problem)),
-        "ACTIVATION_LANES": lanes if device.is_cpu or problem.program is None else 1,
-        "ACTIVATION": activation_body(problem.program, problem.acc_dtype),
+        "PROGRAM_LANES": lanes if device.is_cpu or is_short else 1,
+        **epilogue_defines(problem),
     }
 
 
-def _epilogue_buffers(problem: Product) -> tuple[str | None, ...]:
-    return (
-        None if problem.c_shape is None else "c",
-        None if problem.alpha_batch is None else "alpha",
-        None if problem.beta_batch is None else "beta",
-        "out",
-        None if problem.preactivation_dtype is None else "preactivation",
-    )
+def _epilogue_buffers(problem: Product) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of the inputs, and of the results."""
+    inputs = tuple(f"input {i}" for i in range(len(problem.inputs)))
+    return inputs, tuple(f"result {i}" for i in range(len(problem.result_dtypes)))
 
 
 def _sizes(problem: Product, k_range: tuple[int, int], stored_shapes: tuple[int, ...]) -> bytes:
     """The `Sizes` of product.cl."""
-    c_shape = problem.c_shape[-2:] if problem.c_shape else (1, 1)
     axes = (number for axis in _batch_axes(problem) for number in axis)
-    return pack_sizes(
-        problem.m, problem.n, problem.k, problem.batch_size, *k_range, *stored_shapes, *c_shape, *axes
-    )
+    return pack_sizes(problem.m, problem.n, problem.k, problem.batch_size, *k_range, *stored_shapes, *axes)
 
 
 def _batch_axes(problem: Product) -> list[list[int]]:
-    """For each axis, innermost first: its size, then the strides of a, b, c, alpha and beta in matrices."""
-    c_batch = problem.c_shape[:-2] if problem.c_shape else None
-    batches = problem.a_batch, problem.b_batch, c_batch, problem.alpha_batch, problem.beta_batch
+    """For each axis, innermost first: its size, then the strides of a, b and the inputs, in matrices."""
+    batches = [problem.a.batch, problem.b.batch, *(x.batch for x in problem.inputs)]
     axes: list[list[int]] = []
     for axis, size in reversed(list(enumerate(problem.batch))):
         strides = [math.prod(batch[axis + 1 :]) if batch and batch[axis] > 1 else 0 for batch in batches]
@@ -315,4 +313,4 @@ def _batch_axes(problem: Product) -> list[list[int]]:
             axes[-1][0] *= size
         elif size > 1:
             axes.append([size, *strides])
-    return axes or [[1, 0, 0, 0, 0, 0]]
+    return axes or [[1] + [0] * len(batches)]

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgemm._backends.opencl.codegen.assembly import Source
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.origin import Origin
+from jaxgemm._core.weights import Origin
 
 Grid = tuple[int, ...]  # x, y and z
 

@@ -1,4 +1,4 @@
-"""Turns a transpose or a packing into a launch of rearrange.cl."""
+"""A transpose or a packing as a launch of rearrange.cl."""
 
 from jaxgemm._backends.opencl.codegen.assembly import assemble, lanes_dividing
 from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch, pack_sizes
@@ -17,10 +17,10 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
     """The launch that moves buffer `source` into buffer `out`, whose rows are `pitch` elements apart."""
     layout = problem.layout
     if layout is None:
-        turn, block, padded = True, (16, 16), (problem.rows, problem.cols)
+        transposes, block, padded = True, (16, 16), (problem.rows, problem.cols)
         layout_defines: dict[str, int] = {}
     else:
-        turn = layout.k_fastest == problem.k_first
+        transposes = layout.k_fastest == problem.k_first
         lines, k = (problem.cols, problem.rows) if problem.k_first else (problem.rows, problem.cols)
         block = layout.block, layout.k0
         padded = round_up(lines, layout.block * layout.group), round_up(k, layout.k0)
@@ -34,23 +34,29 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
             "INTERLEAVE": layout.interleave,
             "K_FIRST": problem.k_first,
         }
-    widest = (8 if turn else 16) if device.is_cpu else min(16 // problem.dtype.itemsize, 8 if turn else 16)
-    rows = lanes_dividing(block[0], widest if turn else 4)
+    widest = (
+        (8 if transposes else 16)
+        if device.is_cpu
+        else min(16 // problem.dtype.itemsize, 8 if transposes else 16)
+    )
+    rows = lanes_dividing(block[0], widest if transposes else 4)
     cols = lanes_dividing(block[1], widest)
     defines: dict[str, int | str] = {
         "USE_CLANG": device.has_clang_vectors,
         "BITS": _BITS[problem.dtype.itemsize],
         "TILE_ROWS": rows,
         "TILE_COLS": cols,
-        "TURN": turn,
+        "TRANSPOSE": transposes,
         "SOURCE_ALIGNED": not device.is_cpu and problem.cols % cols == 0,
-        "DESTINATION_ALIGNED": not device.is_cpu and pitch % (rows if turn else cols) == 0,
+        "DESTINATION_ALIGNED": not device.is_cpu and pitch % (rows if transposes else cols) == 0,
     }
     return Launch(
         assemble("rearrange", defines | layout_defines),
         (source, out),
         pack_sizes(problem.rows, problem.cols, problem.batch, *padded, problem.out_shape[1], pitch),
         grid=(ceil_div(padded[1], cols), ceil_div(padded[0], rows), problem.batch),
-        group=(32, 2, 1) if device.is_cpu and not turn else (8, 8, 1),  # long runs suit a CPU's prefetcher
+        group=(32, 2, 1)
+        if device.is_cpu and not transposes
+        else (8, 8, 1),  # long runs suit a CPU's prefetcher
         item_work=2 * WORK_PER_ELEMENT * (rows * cols + 8),
     )

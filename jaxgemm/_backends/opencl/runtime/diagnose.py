@@ -15,7 +15,7 @@ from jaxgemm._backends.opencl.runtime.discovery import (
     platforms,
     select_device,
 )
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 
 
 class ListedDevice(NamedTuple):

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime import pocl
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 
 _INSTALL_HINT = (
     "Install an OpenCL driver: `pip install 'jaxgemm[pocl]'` for an x86-64 CPU, "

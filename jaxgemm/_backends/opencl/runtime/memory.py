@@ -2,13 +2,16 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.description import Description
+from jaxgemm._core import weights
+from jaxgemm._core.weights import Origin
 
 POOL_BYTES = 256 << 20
 POOL_BUFFERS = 16
@@ -87,3 +90,31 @@ class Staging:
         array, _event = mapping
         with array.base:
             yield array
+
+
+class Retained:
+    def __init__(self) -> None:
+        # Only single dict operations touch this, since a finalizer may run at any point in any thread.
+        self._copies: dict[int, dict[object, cl.Buffer]] = {}  # by the array's id
+
+    def copy_of(
+        self, host: np.ndarray, origin: Origin | None, variant: object, upload: Callable[[], cl.Buffer]
+    ) -> cl.Buffer | None:
+        """The device copy of the bytes `host`, uploaded if need be; None unless they are a live array's."""
+        array = origin.reference() if origin else weights.array_at(host.ctypes.data, host.nbytes)
+        if array is None:
+            return None
+        if id(array) not in self._copies:
+            self._copies[id(array)] = {}
+            weakref.finalize(array, self._copies.pop, id(array), None).atexit = False
+        copies = self._copies[id(array)]
+        if array.is_deleted():
+            copies.clear()
+            return None
+        if variant not in copies:
+            copies[variant] = upload()
+        return copies[variant]
+
+    def drop_copies(self) -> None:
+        for copies in list(self._copies.values()):
+            copies.clear()

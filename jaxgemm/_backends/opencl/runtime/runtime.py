@@ -11,19 +11,17 @@ import numpy as np
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.job import Job
-from jaxgemm._backends.opencl.description import Description
+from jaxgemm._backends.opencl.description import Description, rehearsed_gpu, rehearsing
+from jaxgemm._backends.opencl.runtime import interrupts
 from jaxgemm._backends.opencl.runtime.discovery import describe, select_device
-from jaxgemm._backends.opencl.runtime.events import EventError
-from jaxgemm._backends.opencl.runtime.memory import Transfer
-from jaxgemm._backends.opencl.runtime.retained import Retained
+from jaxgemm._backends.opencl.runtime.launching import EventError, PreboundKernel
+from jaxgemm._backends.opencl.runtime.memory import Retained, Transfer
 from jaxgemm._backends.opencl.runtime.session import Session
-from jaxgemm._backends.opencl.runtime.tray import Tray
-from jaxgemm._core import origin
-from jaxgemm._core.errors import UnsupportedError
+from jaxgemm._core.backend import UnsupportedError
 
 Result = TypeVar("Result")
 
-_runtimes: dict[str | None, "Runtime"] = {}  # by PYOPENCL_CTX
+_runtimes: dict[tuple[str | None, Description | None], "Runtime"] = {}  # by PYOPENCL_CTX and rehearsal
 _opening = threading.Lock()  # not every driver survives being started by two threads at once
 _forked_after_use = False
 
@@ -32,12 +30,14 @@ def open_runtime() -> "Runtime":
     """The runtime of the chosen device. Its context is made only when a kernel is needed."""
     _watch_for_forks()
     refuse_forked_child()
-    wanted = os.environ.get("PYOPENCL_CTX")
+    wanted = os.environ.get("PYOPENCL_CTX"), (gpu := rehearsed_gpu())
     with _opening:
         if wanted not in _runtimes:
             try:
                 device = select_device()
-                _runtimes[wanted] = Runtime(device, describe(device))
+                _runtimes[wanted] = Runtime(
+                    device, rehearsing(describe(device), gpu) if gpu else describe(device)
+                )
             except (cl.Error, OSError) as error:
                 raise UnsupportedError(f"OpenCL could not be started: {error}") from None
         return _runtimes[wanted]
@@ -62,7 +62,7 @@ def refuse_forked_child() -> None:
 
 
 class Runtime:
-    """Calls take turns, as they would on the device anyway."""
+    """Calls run one at a time, as they would on the device anyway."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Runtime:
         self.device = device
         self.description = description
         self.retained = Retained()
-        self.has_failed = False
+        self.failure = ""  # the last launch that failed
         self._open = functools.partial(Session, device, description, self.retained, transfer, timed)
         self._session: Session | None = None
         self._lock = threading.Lock()
@@ -88,42 +88,40 @@ class Runtime:
 
     def build(self, job: Job) -> None:
         """Builds the job's kernels now, so that a failure is raised while tracing."""
-        self._in_turn(Session.bind, job)
-
-    def retain(self, array: jax.Array) -> None:
-        self.retained.add(array)
-        if self._in_turn(lambda session: session.transfer) is not Transfer.SHARED:
-            origin.track(array)
+        self._locked(Session.bind, job)
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
-        return self._in_turn(Session.run, job, arrays)
+        interrupts.install()
+        return self._locked(Session.run, job, arrays)
 
     def callback(self, job: Job, likes: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., None]:
         """`run` as `buffer_callback` calls it. `likes` describe the job's inputs, then its outputs."""
-        idle: list[tuple[Session, Tray]] = []
+        idle: list[tuple[Session, PreboundKernel]] = []
 
         def in_place(_context: object, outputs: list[Any], *inputs: Any) -> None:
             self.run(job, [x.__array__() for x in (*inputs, *outputs)])
 
-        def on_a_tray(_context: object, outputs: list[Any], *inputs: Any) -> None:
+        def by_prebound_kernel(_context: object, outputs: list[Any], *inputs: Any) -> None:
             """Written flat and without the lock: here every call of a function costs a microsecond or two."""
             try:
-                session, tray = taken = idle.pop()
+                session, kernel = taken = idle.pop()
             except IndexError:
                 taken = None
             if not taken or session is not self._session or _forked_after_use:
-                session, tray = taken = self._in_turn(lambda new: (new, new.lay_tray(job, likes)))
+                session, kernel = taken = self._locked(lambda new: (new, new.prebind(job, likes)))
             try:
-                tray.run(inputs, outputs)
+                kernel.run(inputs, outputs)
             except (cl.Error, EventError) as error:
                 with self._lock:
                     raise RuntimeError(self._recover(error)) from None
             idle.append(taken)
 
         nbytes = sum(like.size * like.dtype.itemsize for like in likes)
-        return on_a_tray if self._in_turn(Session.fits_a_tray, job, nbytes) else in_place
+        return interrupts.interruptible(
+            by_prebound_kernel if self._locked(Session.can_prebind, job, nbytes) else in_place
+        )
 
-    def _in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def _locked(self, work: Callable[..., Result], *arguments: Any) -> Result:
         refuse_forked_child()
         with self._lock:
             try:
@@ -135,7 +133,7 @@ class Runtime:
         """A faulted context may stay broken, so the next call gets a new one. Returns the message."""
         self._session = None
         self.retained.drop_copies()
-        self.has_failed = True
         exhausted = "OUT_OF" in str(error) or "ALLOCATION" in str(error)
         advice = " Try smaller arrays, a smaller tile or a smaller local_size." if exhausted else ""
-        return f"OpenCL failed on {self.description.name}: {error}.{advice}"
+        self.failure = f"OpenCL failed on {self.description.name}: {error}"
+        return f"{self.failure}.{advice}"

@@ -10,12 +10,15 @@ import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.job import Grid, ImageView, Job, Launch, Piece, fit_group, split_launch
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._backends.opencl.runtime.events import completes_at_once, wait_for
-from jaxgemm._backends.opencl.runtime.memory import Staging, Transfer, as_bytes, choose_transfer
+from jaxgemm._backends.opencl.runtime.launching import (
+    PREBOUND_BYTES,
+    PreboundKernel,
+    completes_at_once,
+    wait_for,
+)
+from jaxgemm._backends.opencl.runtime.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._backends.opencl.runtime.programs import Programs
-from jaxgemm._backends.opencl.runtime.retained import Retained
-from jaxgemm._backends.opencl.runtime.tray import TRAY_BYTES, Tray
-from jaxgemm._core.origin import Origin
+from jaxgemm._core.weights import Origin
 
 _READ_IN_PLACE = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE_IN_PLACE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
@@ -107,20 +110,20 @@ class Session:
             self.staging.give_back(buffer)
         return events
 
-    def fits_a_tray(self, job: Job, nbytes: int) -> bool:
+    def can_prebind(self, job: Job, nbytes: int) -> bool:
         """`nbytes` is the size of the job's inputs and outputs together."""
         bound = self.bind(job)
         pieces = sum(len(launch.pieces) for launch in bound.launches)
-        return bool(bound.host_flags) and nbytes <= TRAY_BYTES and pieces == 1
+        return bool(bound.host_flags) and nbytes <= PREBOUND_BYTES and pieces == 1
 
-    def lay_tray(self, job: Job, likes: Sequence[Any]) -> Tray:
+    def prebind(self, job: Job, likes: Sequence[Any]) -> PreboundKernel:
         """`likes` have the shapes and types of the job's inputs, then of its outputs."""
         kernel, arguments, group, (piece,) = self._bind(job.launches[0], job)
         hosts = [np.empty(like.shape, like.dtype) for like in likes]
         buffers = self._buffers_over(self.bind(job), hosts)
         for index, position in arguments:
             kernel.set_arg(index, buffers[position])
-        return Tray(self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs))
+        return PreboundKernel(self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs))
 
     def _buffers_over(self, bound: BoundJob, hosts: Sequence[np.ndarray]) -> list[cl.Buffer]:
         return [

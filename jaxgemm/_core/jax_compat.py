@@ -1,0 +1,78 @@
+"""All that depends on the version of JAX, and every use of its private modules."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core, linear_util
+from jax.extend.core import primitives
+from jax.interpreters import partial_eval as pe
+
+HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
+_CALLS_HOLD_JAXPRS = hasattr(core, "create_call_primitive")  # from 0.11.1; before, they hold functions
+
+
+def call_primitive(name: str, run: Callable[..., Sequence[Any]]) -> core.Primitive:
+    """A primitive that every transformation takes for a plain call of its `call_jaxpr`.
+
+    Outside any trace it is `run(jaxpr, *args, **params)`.
+    """
+    primitive: Any
+    if _CALLS_HOLD_JAXPRS:
+        from jax._src.checkify import error_checks  # there is no public way to let checkify in
+
+        primitive = core.create_call_primitive(name)
+        primitive.def_impl(lambda *args, call_jaxpr, **params: run(call_jaxpr, *args, **params))
+        error_checks[primitive] = error_checks[primitives.closed_call_p]
+        return primitive
+
+    # These releases are final, so their private names cannot change.
+    from jax._src.interpreters import ad
+    from jax._src.state import discharge
+
+    def run_function(
+        function: Any, *args: Any, call_jaxpr: Any = None, name: str = "", **params: Any
+    ) -> Sequence[Any]:
+        return run(jax.make_jaxpr(function.call_wrapped)(*args), *args, **params)
+
+    def bind_params(params: dict[str, Any]) -> dict[str, Any]:
+        """JAX's own would leave the jaxpr, and all arrays in it, in a cache that is never emptied."""
+        jaxpr, others = params["call_jaxpr"], {key: x for key, x in params.items() if key != "call_jaxpr"}
+        call = functools.partial(jax.core.eval_jaxpr, jaxpr, ())
+        return others | {"subfuns": (linear_util.wrap_init(call, debug_info=jaxpr.debug_info),)}
+
+    primitive, plain = core.CallPrimitive(name), primitives.call_p  # type: ignore[attr-defined]
+    primitive.def_impl(run_function)
+    primitive.get_bind_params = bind_params
+    pe.dce_rules[primitive] = pe.dce_rules[plain]
+    pe.partial_eval_jaxpr_custom_rules[primitive] = pe.partial_eval_jaxpr_custom_rules[plain]
+    ad.fancy_transposes[primitive] = functools.partial(ad.call_transpose_fancy, primitive)  # type: ignore[attr-defined]
+    discharge.register_discharge_rule(primitive)(
+        functools.partial(discharge._call_primitive_discharge_rule, primitive)  # type: ignore[attr-defined]
+    )
+    return primitive
+
+
+def bind_call(primitive: core.Primitive, closed: Any, args: Sequence[Any], **params: Any) -> Sequence[Any]:
+    """What the jaxpr closes over is passed in, since transformations must see it."""
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
+
+    def call(*arrays: Any) -> Sequence[Any]:
+        return primitive.bind(*arrays, **primitive.get_bind_params({"call_jaxpr": jaxpr, **params}))
+
+    if not _CALLS_HOLD_JAXPRS and jax.sharding.get_abstract_mesh().manual_axes:
+        call = jax.jit(call, inline=True)  # an eager `shard_map` refuses such calls
+    return call(*closed.consts, *args)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants, whether or not it is a `ClosedJaxpr`. From 0.11 on, all are."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def like(original: Any, closed: Any) -> Any:
+    """`closed`, which has no constants, as open or closed as `original`."""
+    return closed if isinstance(original, core.ClosedJaxpr) else closed.jaxpr

@@ -1,0 +1,255 @@
+"""A jaxpr with its calls opened up, as nodes that know their inputs' makers and their outputs' users."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from jaxgemm._core.jax_compat import open_jaxpr
+from jaxgemm._core.weights import Origin, is_tracked
+from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES, RESHAPES
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
+
+SCOPE, RESULT = "jaxgemm_scope", "jaxgemm_result"  # the primitives of scope.py
+PRODUCTS = frozenset({"dot_general", "jaxgemm_gemm"})
+# Primitives that, with no transformation to come, only call the jaxpr in this parameter.
+_CALLS = {
+    **dict.fromkeys((SCOPE, "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"), "call_jaxpr"),
+    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
+}
+_READ_FROM_MEMORY = PRODUCTS | {"conv_general_dilated", "ragged_dot_general", "optimization_barrier"}
+# With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.
+_FOLDED: dict[str, np.ufunc] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
+    **{"neg": np.negative, "exp": np.exp, "log": np.log, "sqrt": np.sqrt},
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What may be done to a stretch of a program."""
+
+    request: Request | None = None  # for JAX's own products. None leaves them alone
+    activation: str = ""  # the stretch is one `gemm`, with the activation of this name
+    x64: bool = field(default_factory=lambda: jax.enable_x64.value)
+    marks_results: bool = True  # so any others are what differentiation has added for the backward pass
+
+    def within(self, outer: "Scope") -> "Scope":
+        own = self.request and (self.request.backend or not outer.request)
+        return replace(self, request=self.request if own else outer.request)
+
+
+class Unpacking(NamedTuple):
+    """How a value comes from packed weights."""
+
+    op: Rearrange
+    source: "Value"
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    maker: "Node | None" = None
+    constant: Any = None  # of a literal or a closed-over array
+    scalar: Any = None  # what every element is known to be
+    unpacking: Unpacking | None = None
+    origin: Origin | None = None
+    users: list["Node"] = field(default_factory=list)
+    is_result: bool = False
+    is_residual: bool = False  # it passes between a forward and a backward pass, and XLA need not write it
+    kernel: "Node | None" = None  # the product whose kernel stores it
+
+    @property
+    def last_product(self) -> int:
+        return self.maker.last_product if self.maker else -1
+
+    @property
+    def must_be_stored(self) -> bool:
+        """If not, XLA can compute it on the fly inside each user."""
+        return (self.is_result and not self.is_residual) or any(user.reads_memory for user in self.users)
+
+
+@dataclass(eq=False)
+class Node:
+    eqn: JaxprEqn
+    position: int
+    inputs: list[Value]
+    scope: Scope
+    source: Any  # with the names of the calls around it
+    call: str = ""  # the name of the elementwise function that it is part of
+    outputs: list[Value] = field(default_factory=list)
+    follows: "Node | None" = None  # for a node with effects, the previous such
+    last_product: int = -1  # the position of the last product that it has to wait for, itself included
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def reads_memory(self) -> bool:
+        has_body = self.name != "jit" and any(jaxprs_in_params(self.eqn.params))
+        return self.name in _READ_FROM_MEMORY or has_body or bool(self.eqn.effects)
+
+    def context(self) -> Any:
+        """In which errors and profiles point at the user's line."""
+        names = source_info_util.current_name_stack() + self.source.name_stack
+        return source_info_util.user_context(self.source.traceback, name_stack=names)
+
+    def bind(self, args: Sequence[Any], **changed_params: Any) -> Sequence[Any]:
+        primitive = self.eqn.primitive
+        results = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params | changed_params))
+        return results if primitive.multiple_results else [results]
+
+
+class Graph:
+    def __init__(
+        self, jaxpr: Any, scope: Scope, packed: Sequence[Rearrange | None] = (), *, eager: bool = False
+    ) -> None:
+        """`packed` says which inputs are packed weights. If `eager`, a `jit` with products stays whole."""
+        self._eager, self._scope, self._last_effect = eager, scope, None
+        self._marked: list[tuple[Value, bool]] = []
+        self.nodes: list[Node] = []
+        self.inputs = [Value(var.aval) for var in open_jaxpr(jaxpr)[0].invars]
+        for value, op in zip(self.inputs, packed, strict=False):
+            value.unpacking = Unpacking(op, Value(op.packed_aval(value.aval))) if op else None
+        self.results = self._add(jaxpr, self.inputs, scope, source_info_util.new_source_info(), "")
+
+        is_backward = any(backward for _, backward in self._marked)
+        for value in self.results:
+            value.is_result = True
+        for value in (self.inputs if is_backward else self.results) if scope.marks_results else ():
+            value.is_residual = bool(value.maker) != is_backward
+        for value, _ in self._marked:
+            value.is_residual = False
+        needed = set(self.results)
+        for node in reversed(self.nodes):
+            if node.eqn.effects or not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                for value in node.inputs:
+                    value.users.append(node)
+        self.nodes = [node for node in self.nodes if node.eqn.effects or not needed.isdisjoint(node.outputs)]
+
+    def _add(self, jaxpr: Any, inputs: list[Value], scope: Scope, caller: Any, call: str) -> list[Value]:
+        jaxpr, consts = open_jaxpr(jaxpr)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        values.update(
+            (var, Value(var.aval, constant=x)) for var, x in zip(jaxpr.constvars, consts, strict=True)
+        )
+
+        def read(atom: Any) -> Value:
+            return _literal(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            args, name = [read(atom) for atom in eqn.invars], eqn.primitive.name
+            # JAX reuses the trace of a function such as `jnp.where`, with the line of its first caller.
+            traceback = caller.traceback if call and not scope.activation else eqn.source_info.traceback
+            source = caller.replace(
+                traceback=traceback, name_stack=caller.name_stack + eqn.source_info.name_stack
+            )
+            if name == RESULT:
+                self._marked += [(args[0], eqn.params["backward"])] * (scope is self._scope)
+                outputs = args
+            elif (body := self._body(eqn)) is not None:
+                inner = eqn.params["scope"].within(scope) if name == SCOPE else scope
+                title = eqn.params.get("name") or body.debug_info.func_name
+                if name == "jit":
+                    source = source.replace(name_stack=source.name_stack.extend(f"jit({title})"))
+                called = inner.activation or call or ("" if holds_products(eqn) else title)
+                outputs = self._add(eqn.params[_CALLS[name]], args, inner, source, called)
+            else:
+                outputs = self._add_node(Node(eqn, len(self.nodes), args, scope, source, call))
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _add_node(self, node: Node) -> list[Value]:
+        self.nodes.append(node)
+        node.outputs = [Value(var.aval, node) for var in node.eqn.outvars]
+        if node.eqn.effects:
+            node.follows, self._last_effect = self._last_effect, node  # type: ignore[assignment]
+        earlier: list[Any] = [*node.inputs, node.follows or node]
+        node.last_product = node.position if node.name in PRODUCTS else max(x.last_product for x in earlier)
+        if origin := _embedded(node.eqn):
+            node.outputs[0].origin = origin
+        elif len(node.outputs) == 1 and node.inputs:
+            node.outputs[0].scalar, node.outputs[0].unpacking = _fold(node), _unpacking(node)
+        return node.outputs
+
+    def _body(self, eqn: JaxprEqn) -> Any:
+        """The jaxpr to put in the equation's place, if any."""
+        name, params = eqn.primitive.name, eqn.params
+        if name not in _CALLS or params.get("differentiated"):  # that checkpoint is a barrier
+            return None
+        if name == "jit":
+            placements = (*params["in_shardings"], *params["out_shardings"])
+            if any(isinstance(x, jax.sharding.Sharding) for x in placements):
+                return None
+            if any((*params["in_layouts"], *params["out_layouts"])) or (_embedded(eqn) and not self._eager):
+                return None
+            if not (_is_elementwise(eqn) or (holds_products(eqn) and not self._eager)):
+                return None
+        return open_jaxpr(params[_CALLS[name]])[0]
+
+
+def holds_products(eqn: JaxprEqn) -> bool:
+    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
+    return eqn.primitive.name in PRODUCTS or any(map(holds_products, inner))
+
+
+def _is_elementwise(eqn: JaxprEqn) -> bool:
+    if (name := eqn.primitive.name) in _CALLS:
+        return all(map(_is_elementwise, open_jaxpr(eqn.params[_CALLS[name]])[0].eqns))
+    return name in ELEMENTWISE or name in IDENTITIES or name in RESHAPES or name == "transpose"
+
+
+def _embedded(eqn: JaxprEqn) -> Origin | None:
+    """The prepacked array that this equation is, as `Packed` embeds it."""
+    if eqn.primitive.name != "jit" or eqn.invars or len(eqn.outvars) != 1:
+        return None
+    body, consts = open_jaxpr(eqn.params["jaxpr"])
+    return Origin(consts[0]) if list(body.outvars) == list(body.constvars) and is_tracked(consts[0]) else None
+
+
+def _literal(constant: Any, aval: Any) -> Value:
+    is_real = any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+    return Value(
+        aval, constant=constant, scalar=_as(constant, aval.dtype) if is_real and not aval.ndim else None
+    )
+
+
+def _as(scalar: Any, dtype: np.dtype) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(scalar).astype(dtype)[()]
+
+
+def _fold(node: Node) -> Any:
+    scalars, dtype = [x.scalar for x in node.inputs], getattr(node.outputs[0].aval, "dtype", np.dtype(object))
+    if any(x is None for x in scalars):
+        return None
+    if node.name in IDENTITIES or node.name in RESHAPES or node.name == "reshard":
+        return scalars[0]
+    if node.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
+        return _as(scalars[0], dtype)
+    with np.errstate(all="ignore"):
+        return _FOLDED[node.name](*scalars) if node.name in _FOLDED and dtype == np.float64 else None
+
+
+def _unpacking(node: Node) -> Unpacking | None:
+    """Follows packed weights through the steps that need no unpacking, such as the transpose in `x @ w.T`."""
+    x, params = node.inputs[0], node.eqn.params
+    if node.eqn.primitive is rearrange_p:
+        return (
+            Unpacking(replace(op, origin=op.origin or x.origin), x) if (op := params["op"]).inverse else None
+        )
+    if x.unpacking is None:
+        return None
+    op, rank = x.unpacking.op, x.aval.ndim
+    if node.name == "transpose" and tuple(params["permutation"]) == (*range(rank - 2), rank - 1, rank - 2):
+        return x.unpacking._replace(op=replace(op, k_first=not op.k_first))
+    is_copy = node.name in (*IDENTITIES, "convert_element_type") and node.outputs[0].aval == x.aval
+    return x.unpacking if is_copy else None

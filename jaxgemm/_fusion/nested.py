@@ -1,0 +1,115 @@
+"""Carries a scope into the bodies that cannot be opened up: control flow, `shard_map`, checkpoints."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxgemm._core import jax_compat
+from jaxgemm._fusion.graph import Node, Scope, Value, holds_products
+from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
+
+Enter = Callable[[Scope, Callable[..., Sequence[Any]], Sequence[Any]], Sequence[Any]]
+Unpackings = tuple[Rearrange | None, ...]  # for each operand that is passed packed, how to unpack it
+_ENTERED = frozenset(
+    {"jit", "remat2", "checkpoint", "cond", "while", "scan", "shard_map", "custom_linear_solve"}
+)
+
+# JAX keys its compilations on a jaxpr's identity, so the same body must keep giving the same wrapper.
+# A wrapper is traced anew and does not refer to its key, so both die with the user's function.
+_wrapped: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def is_entered(node: Node) -> bool:
+    return node.scope.request is not None and node.name in _ENTERED and holds_products(node.eqn)
+
+
+def inner_scope(node: Node) -> Scope:
+    return replace(node.scope, activation="", marks_results=False)
+
+
+def operands(node: Node) -> list[Value]:
+    """Packed weights have the rank of the array that they stand for, so they simply take its place."""
+    pairs = zip(node.inputs, _unpackings(node), strict=True)
+    return [x.unpacking.source if x.unpacking and op else x for x, op in pairs]
+
+
+def bodies(node: Node) -> Iterator[tuple[Any, Unpackings]]:
+    unpackings, params = _unpackings(node), node.eqn.params
+    if node.name == "while":
+        split, carry = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        yield params["cond_jaxpr"], unpackings[:split] + unpackings[carry:]
+        yield params["body_jaxpr"], unpackings[split:]
+    elif node.name == "cond":
+        yield from ((branch, unpackings[1:]) for branch in params["branches"])
+    elif node.name == "custom_linear_solve":
+        yield from ((jaxpr, ()) for jaxpr in params["jaxprs"] if jaxpr)
+    else:
+        yield params["jaxpr"], unpackings
+
+
+def run(node: Node, args: Sequence[Any], enter: Enter) -> Sequence[Any]:
+    scope, params = inner_scope(node), node.eqn.params
+    if node.name == "shard_map":  # its body can be traced only on its mesh
+        return jax.shard_map(
+            lambda *shards: tuple(enter(scope, functools.partial(_call, *next(bodies(node))), shards)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(*args)
+    wrapped = [_wrap(body, unpackings, scope, enter) for body, unpackings in bodies(node)]
+    match node.name:
+        case "while":
+            return node.bind(args, cond_jaxpr=wrapped[0], body_jaxpr=wrapped[1])
+        case "cond":
+            return node.bind(args, branches=tuple(wrapped))
+        case "custom_linear_solve":
+            return node.bind(
+                args, jaxprs=params["jaxprs"]._make(x and wrapped.pop(0) for x in params["jaxprs"])
+            )
+    return node.bind(args, jaxpr=wrapped[0])
+
+
+def _wrap(body: Any, unpackings: Unpackings, scope: Scope, enter: Enter) -> Any:
+    versions = _wrapped.setdefault(body, {})
+    if (scope, unpackings) not in versions:
+        avals = [var.aval for var in jax_compat.open_jaxpr(body)[0].invars]
+        for index, op in enumerate(unpackings):
+            avals[index] = op.packed_aval(avals[index]) if op else avals[index]
+        call = functools.partial(_call, body, unpackings)
+        traced = jax.make_jaxpr(lambda *args: enter(scope, call, args))(*avals)
+        versions[scope, unpackings] = jax_compat.like(body, traced)
+    return versions[scope, unpackings]
+
+
+def _call(body: Any, unpackings: Unpackings, *args: Any) -> Sequence[Any]:
+    whole = [rearrange_p.bind(x, op=op)[0] if op else x for x, op in zip(args, unpackings, strict=False)]
+    return jax.core.eval_jaxpr(*jax_compat.open_jaxpr(body), *whole, *args[len(whole) :])
+
+
+def _unpackings(node: Node) -> Unpackings:
+    """Weights stay packed unless the step changes them or takes their matrices apart."""
+    ops, params = [x.unpacking and x.unpacking.op for x in node.inputs], node.eqn.params
+    carried = range(len(ops) if node.name == "custom_linear_solve" else 0)
+    if node.name == "while":
+        carried = range(params["cond_nconsts"] + params["body_nconsts"], len(ops))
+    elif node.name == "scan":
+        body = params["jaxpr"]
+        sliced = [x.aval.shape != aval.shape for x, aval in zip(node.inputs, body.in_avals, strict=True)]
+        carries = sum(
+            x.aval.shape == aval.shape for x, aval in zip(node.outputs, body.out_avals, strict=True)
+        )
+        carried = range(len(ops) - sum(sliced) - carries, len(ops) - sum(sliced))
+        for index, op in enumerate(ops):
+            if op and sliced[index]:
+                ops[index] = replace(op, batch_rank=op.batch_rank - 1, origin=None) if op.batch_rank else None
+    elif node.name == "shard_map":
+        for index, (op, spec) in enumerate(zip(ops, params["in_specs"], strict=True)):
+            if op and any(spec.partitions):
+                ops[index] = None if any(spec.partitions[op.batch_rank :]) else replace(op, origin=None)
+    return tuple(None if index in carried else op for index, op in enumerate(ops))

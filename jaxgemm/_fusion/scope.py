@@ -1,0 +1,63 @@
+"""The primitive behind `accelerate` and fused activations: a call whose body is rewritten only as it runs.
+
+To `grad`, `vmap`, `checkpoint` and all others it is a plain call of the function as written. So they do
+exactly what they would do without jaxgemm, and what gets fused is their outcome.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxgemm._core import jax_compat
+from jaxgemm._core.target import Site
+from jaxgemm._fusion import nested
+from jaxgemm._fusion.graph import RESULT, SCOPE, Graph, Scope
+from jaxgemm._fusion.rewrite import Rewrite
+from jaxgemm._primitives import operation
+
+
+def enter(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
+    """`function(*args)` in the scope. It is traced once, and anew at every call."""
+
+    def body(*arrays: Any) -> list[Any]:
+        return [_mark(x) if scope.marks_results else x for x in function(*arrays)]
+
+    body.__name__ = getattr(function, "__name__", "scope")
+    return jax_compat.bind_call(scope_p, jax.make_jaxpr(body)(*args), args, scope=scope)
+
+
+def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequence[Any]:
+    with jax.enable_x64(scope.x64), operation.usual_promotion():
+        rewrite = Rewrite(Graph(jaxpr, scope, eager=site is None), site)
+        if rewrite.fusions or rewrite.pinned or any(map(nested.is_entered, rewrite.graph.nodes)):
+            return rewrite.run(args, enter)
+        return jax.core.eval_jaxpr(*jax_compat.open_jaxpr(jaxpr), *args)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, scope: Scope, **_: Any) -> Any:
+    site = operation.site_of(ctx)
+    run = functools.partial(_run, call_jaxpr, scope=scope, site=site if site.platform else None)
+    return mlir.lower_fun(run)(ctx, *args)
+
+
+scope_p = jax_compat.call_primitive(SCOPE, _run)
+mlir.register_lowering(scope_p, _lower, cacheable=False)
+
+# Differentiation adds results to a call: all that the backward pass needs. XLA writes few of them, and
+# recomputes the others. So that a kernel does not write them all, this identity marks the function's own.
+result_p = Primitive(RESULT)
+result_p.def_impl(lambda x, backward: x)
+result_p.def_abstract_eval(lambda x, backward: x)
+mlir.register_lowering(result_p, lambda ctx, x, backward: [x])
+ad.deflinear2(result_p, lambda ct, x, backward: [result_p.bind(ct, backward=not backward)])
+batching.defvectorized(result_p)
+
+
+def _mark(x: Any) -> Any:
+    is_float = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
+    return result_p.bind(x, backward=False) if is_float else x

@@ -1,0 +1,96 @@
+"""`accelerate`: any function, in a scope that gives its products to the kernels."""
+
+import functools
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jaxgemm._api.packed import Packed, unpacked
+from jaxgemm._fusion.graph import Scope
+from jaxgemm._fusion.scope import enter
+from jaxgemm._planning.planner import Request
+from jaxgemm._transforms.tracing import split_arrays
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_CHANGE_LOST = (
+    "An accelerated function changed one of its arguments, and the change is lost. Return the new state, and "
+    "store it outside: with NNX, put accelerate inside, on a pure function between nnx.split and nnx.update."
+)
+
+
+def accelerate(fn: Callable[Arguments, Result], *, backend: str | None = None) -> Callable[Arguments, Result]:
+    """`fn`, with its matrix products on jaxgemm's kernels and the elementwise steps after each folded in.
+
+    `backend` is a preference: a product that it cannot run stays on XLA, and `explain` says so. Arguments may
+    hold `Packed` weights, which `fn` sees as the original arrays. Only arrays are traced, at every call: put
+    `jax.jit` outside.
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate takes a function, not {fn!r}.")
+    request = Request.parse(backend, strict=False)
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return _call(fn, Scope(request), (args, kwargs))
+
+    return accelerated
+
+
+def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
+    structure: Any
+    leaves, structure = jax.tree.flatten(arguments, lambda x: _is_packed(x) or _is_variable(x))
+    # A variable that occurs twice is still one variable.
+    keys = [id(x) if _is_variable(x) else -1 - place for place, x in enumerate(leaves)]
+    distinct = dict(zip(keys, leaves, strict=True))
+    arrays, rebuild = split_arrays(list(distinct.values()), hold=Packed._embedding)
+    order, rebuilders = list(distinct), []
+
+    def accelerated(*arrays: jax.Array) -> Sequence[Any]:
+        copies = dict(zip(order, jax.tree.map(unpacked, rebuild(arrays), is_leaf=_is_packed), strict=True))
+        args, kwargs = structure.unflatten(copies[key] for key in keys)
+        variables = {key: x for key, x in copies.items() if _is_variable(x)}
+        before = (
+            _snapshot((args, kwargs)),
+            {key: _snapshot(x.get_raw_value()) for key, x in variables.items()},
+        )
+        result = fn(*args, **kwargs)
+        if _differs((args, kwargs), before[0]):
+            warnings.warn(_CHANGE_LOST, stacklevel=2)
+        values = {key: x.get_raw_value() for key, x in variables.items()}
+        outputs, rebuild_outputs = split_arrays(
+            (result, {k: x for k, x in values.items() if _differs(x, before[1][k])})
+        )
+        rebuilders.append(rebuild_outputs)
+        return outputs
+
+    outputs = enter(scope, accelerated, arrays)
+    result, changed = rebuilders.pop()(outputs)
+    for key, value in changed.items():
+        try:
+            distinct[key].set_raw_value(value)
+        except sys.modules["flax.errors"].TraceContextError:  # the model is closed over by a transformation
+            warnings.warn(_CHANGE_LOST, stacklevel=3)
+    return result
+
+
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, Packed)
+
+
+def _is_variable(x: Any) -> bool:
+    """NNX keeps state, such as a dropout layer's count, in objects that a step changes in place."""
+    return isinstance(x, getattr(sys.modules.get("flax.nnx"), "Variable", ())) and hasattr(x, "set_raw_value")
+
+
+def _snapshot(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, _is_variable)
+
+
+def _differs(tree: Any, before: tuple[list[Any], Any]) -> bool:
+    leaves, structure = _snapshot(tree)
+    return structure != before[1] or any(map(operator.is_not, leaves, before[0]))

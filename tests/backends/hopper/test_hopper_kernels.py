@@ -1,0 +1,300 @@
+"""The values of the kernels: on a Hopper card, or else under the interpreter with race detection."""
+
+import ast
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import random_arguments
+from problems import check, hopper, needs_kernels, on_hopper, product, run, with_epilogue
+
+import jaxgemm
+from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.problem import BOOL, F16, Addition, Input, Rearrangement
+
+pytestmark = needs_kernels
+F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
+SHARED = {"batch": (2, 2), "a_batch": (2, 1), "b_batch": (1, 2), "alpha_batch": (1, 2), "beta_batch": (2, 1)}
+
+
+@pytest.fixture(autouse=True)
+def _no_races(capfd):
+    yield
+    assert "RACE DETECTED" not in capfd.readouterr().out  # JAX 0.11 prints a race; later versions raise
+
+
+def config(tile_m, tile_n, **fields):
+    return GemmConfig(tile_m=tile_m, tile_n=tile_n, **fields)
+
+
+CASES = {
+    "ping-pong, bias, pre-activation": (
+        {"m": 300, "n": 200, "k": 136, "activation": "gelu", "c": (1, 200), "preactivation_dtype": BF16},
+        config(128, 128, ping_pong=True, cluster_m=2),
+    ),
+    "odd sizes, both transposed, whole c": (
+        {
+            "m": 131,
+            "n": 133,
+            "k": 77,
+            "transposes": "tt",
+            "activation": "relu",
+            "c": (131, 133),
+            "beta_batch": (),
+        },
+        config(128, 64, cluster_n=2),
+    ),
+    "loads shared both ways": ({"m": 130, "n": 72, "k": 136}, config(64, 64, cluster_m=2, cluster_n=2)),
+    "the ring wraps": ({"m": 130, "n": 250, "k": 330, "kind": "f16", "transposes": "tn"}, config(128, 256)),
+    "shared operands, column c": (
+        {"m": 3, "n": 24, "k": 260, "kind": "f16", "c": (2, 1, 3, 1), "c_dtype": F32, **SHARED},
+        config(64, 64, depth=2, tiles_per_block=3),
+    ),
+    "three consumers, scalar c, wide result": (
+        {"m": 200, "n": 67, "k": 5, "transposes": "nt", "c": (1, 1), "out_dtype": F32},
+        config(192, 96),
+    ),
+    "narrow tiles read in place": (
+        {"m": 104, "n": 136, "k": 77, "transposes": "tn"},
+        config(64, 64, cluster_m=2),
+    ),
+    "swapped, whole c, a narrow last chunk": (
+        {"m": 150, "n": 136, "k": 72, "activation": "relu", "c": (150, 136), "preactivation_dtype": BF16},
+        config(128, 104, swap=True, ping_pong=True),
+    ),
+    "swapped, shared operands, bias": (
+        {"m": 50, "n": 264, "k": 70, "kind": "f16", "c": (2, 1, 1, 264), **SHARED},
+        config(256, 40, swap=True),
+    ),
+    "swapped, both transposed, column c": (
+        {"m": 70, "n": 72, "k": 64, "transposes": "tt", "c": (70, 1)},
+        config(64, 128, swap=True),
+    ),
+    "ragged bands": ({"m": 170, "n": 70, "k": 8}, config(64, 64, group=2, ping_pong=True)),
+    "split k in TF32": (
+        {"m": 70, "n": 33, "k": 301, "kind": "tf32", "activation": "silu", "c": (1, 33), "alpha_batch": ()},
+        config(64, 64, splits=3),
+    ),
+    "TF32, b loaded by threads": (
+        {"m": 140, "n": 150, "k": 130, "kind": "tf32"},
+        config(128, 128, ping_pong=True, threads_load_b=True, depth=2),
+    ),
+    "odd n, b loaded by threads": (
+        {"m": 5, "n": 259, "k": 300, "kind": "f16", **SHARED},
+        config(64, 128, threads_load_b=True, tiles_per_block=1, splits=2),
+    ),
+    "TF32, b through registers": (
+        {"m": 90, "n": 150, "k": 300, "kind": "tf32", "activation": "silu", "c": (1, 150)},
+        config(128, 72, swap=True, a_in_registers=True, depth=2),
+    ),
+    "TF32, a through registers": (
+        {"m": 300, "n": 100, "k": 70, "kind": "tf32", "transposes": "tt"},
+        config(128, 64, a_in_registers=True, ping_pong=True, cluster_n=2),
+    ),
+    "swapped, few rows, odd n, whole c": (
+        {"m": 3, "n": 133, "k": 70, "transposes": "nt", "c": (3, 133)},
+        config(64, 8, swap=True),
+    ),
+    "swapped and split": ({"m": 11, "n": 136, "k": 200}, config(64, 16, swap=True, splits=2)),
+    "two vectors, stored as columns": ({"m": 1, "n": 1, "k": 200, "transposes": "tn"}, config(64, 32)),
+    "wider than one wgmma": ({"m": 136, "n": 384, "k": 72, "transposes": "tn"}, config(128, 320)),
+    "a tile that ends inside a strip": (
+        {"m": 200, "n": 200, "k": 141, "transposes": "tn", "activation": "relu", "c": (1, 200)},
+        config(192, 96),
+    ),
+    "a tile that ends inside a strip, k contiguous in a": (
+        {"m": 140, "n": 168, "k": 136, "kind": "f16", "c": (140, 168)},
+        config(128, 80, ping_pong=True, cluster_m=2),
+    ),
+    "whole strips of an unpadded b": ({"m": 72, "n": 136, "k": 77, "transposes": "tn"}, config(64, 128)),
+    "a shared load that is wider than the tile": (
+        {"m": 100, "n": 136, "k": 72},
+        config(64, 72, swap=True, cluster_m=2),
+    ),
+    "one row, odd n, bias, pre-activation": (
+        {"m": 1, "n": 251, "k": 88, "activation": "gelu", "c": (1, 251), "preactivation_dtype": F32},
+        GemvConfig(),
+    ),
+    "one row, shared operands, scalar c": (
+        {"m": 1, "n": 6, "k": 16, "kind": "f16", "transposes": "tn", "c": (2, 1, 1, 1), **SHARED},
+        GemvConfig(),
+    ),
+    "one row in exact f32, an empty last part": (
+        {"m": 1, "n": 7, "k": 32, "kind": "f32", "c": (1, 7)},
+        GemvConfig(splits=3),
+    ),
+    "exact f32": ({"m": 72, "n": 40, "k": 128, "kind": "f32", "transposes": "nt"}, config(128, 64)),
+    "exact f32, both transposed, a short last span": (
+        {
+            "m": 70,
+            "n": 75,
+            "k": 650,
+            "kind": "f32",
+            "transposes": "tn",
+            "batch": (2,),
+            "a_batch": (1,),
+            "b_batch": (2,),
+        },
+        config(128, 80),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_product(case):
+    fields, chosen = CASES[case]
+    check(hopper(), product(**fields), chosen)
+
+
+def test_exact_f32_keeps_extreme_values():
+    largest = np.finfo(np.float32).max
+    finite = [largest, -largest, 1.2345678e30, 1 / 3, 1.2345678e-30, 1.2345678e-37, 0.0, -3.0]
+    a = np.zeros((16, 64), np.float32)
+    a[0, :8] = finite
+    a[1, 0], a[2, 1], a[3, 2], a[4, :2] = np.inf, -np.inf, np.nan, (np.inf, -np.inf)
+    b = np.zeros((64, 16), np.float32)
+    b[:8, :8] = np.eye(8)
+    b[:3, 8] = 1e-3, 1e-3, 1e-37
+    (result,) = run(hopper(), product(16, 16, 64, "f32"), None, (a, b))
+    with np.errstate(invalid="ignore"):
+        expected = a.astype(np.float64) @ b.astype(np.float64)
+    np.testing.assert_array_equal(result[1:], expected[1:])
+    # XLA's CPU code, which the interpreter runs on, flushes the subnormal parts of the smallest value.
+    checked = [0, 1, 2, 3, 4, 6, 7] if hopper().interpret else range(8)
+    np.testing.assert_array_equal(result[0, checked], expected[0, checked])
+
+
+def test_one_row_keeps_a_nan_in_its_own_column():
+    problem = product(1, 13, 16)
+    a, b = random_arguments(problem)
+    b[:, [0, 12]] = np.nan  # aligned loads take these along with the rows before and after
+    (result,) = run(hopper(), problem, None, (a, b))
+    np.testing.assert_array_equal(np.flatnonzero(np.isnan(result)), [0, 12])
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 1030), (jnp.bfloat16, 2056)])
+def test_add(dtype, size):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=(rows, size)).astype(dtype) for rows in (2, 1))
+    b[0, 3] = np.nan
+    beta = np.array([0, 0.5], np.float32)
+    problem = Addition(size=size, dtype=a.dtype, batch=(2,), a_batch=(2,), b_batch=(1,), beta_batch=(2,))
+    (result,) = run(hopper(), problem, None, (a, b, beta))
+    expected = np.stack([a[0].astype(np.float64), a[1].astype(np.float64) + 0.5 * b[0].astype(np.float64)])
+    np.testing.assert_array_equal(np.float32(result), np.float32(expected.astype(dtype)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "layout", "k_first"),
+    [
+        ("uint8", (1, 144, 16), None, False),
+        ("uint16", (2, 8, 136), None, False),
+        ("uint32", (1, 68, 12), None, False),
+        ("uint32", (1, 67, 3), None, False),
+        ("uint16", (2, 121, 3), None, False),
+        ("uint8", (2, 3, 32), Layout(16, 1, group=3), True),
+        ("uint16", (1, 9, 12), Layout(3, 4, group=2, k_fastest=True, interleave=True), False),
+    ],
+)
+def test_rearrange(dtype, shape, layout, k_first):
+    fields = dict(zip(("batch", "rows", "cols"), shape, strict=True))
+    check(hopper(), Rearrangement(**fields, dtype=np.dtype(dtype), layout=layout, k_first=k_first))
+
+
+def rich(name, inputs, results, *sizes, **fields):
+    return with_epilogue(product(*sizes, **fields), name, [Input(*x) for x in inputs], results)
+
+
+@pytest.mark.parametrize(
+    ("problem", "chosen"),
+    [
+        (
+            rich(
+                "scale, bias, residual",
+                [((140, 1), F32), ((1, 136), BF16), ((140, 136), BF16)],
+                [BF16],
+                140,
+                136,
+                72,
+            ),
+            config(128, 128, ping_pong=True),
+        ),
+        (
+            rich(
+                "scale, bias, residual",
+                [((70, 136), BF16), ((70, 1), BF16), ((70, 136), F16)],
+                [BF16],
+                70,
+                136,
+                72,
+            ),
+            config(128, 40, swap=True),
+        ),
+        (rich("mask", [((70, 131), BOOL), ((1, 131), F32)], [F32], 70, 131, 40), config(64, 128)),
+        (rich("roundings", [((70, 72), F32)], [BF16, F32, F16], 70, 72, 300), config(64, 64, splits=2)),
+        (rich("mask", [((1, 131), BOOL), ((1, 1), F16)], [BF16], 1, 131, 16), GemvConfig()),
+    ],
+    ids=["every kind", "swapped", "a mask with odd rows", "three results of a split k", "one row"],
+)
+def test_several_inputs_and_results(problem, chosen):
+    check(hopper(), problem, chosen)
+
+
+def move(dtype, rows, cols):
+    return Rearrangement(batch=1, rows=rows, cols=cols, dtype=np.dtype(dtype)), None
+
+
+def case(name):
+    fields, chosen = CASES[name]
+    return product(**{key: x for key, x in fields.items() if key != "activation"}), chosen
+
+
+# For each piece of inline code, a kernel that uses it.
+PIECES = {
+    "store_chunk": lambda: case("odd sizes, both transposed, whole c"),
+    "store_transposed": lambda: case("swapped, few rows, odd n, whole c"),
+    "gather": lambda: case("one row, odd n, bias, pre-activation"),
+    "scatter": lambda: move("uint32", 67, 3),
+    "fill": lambda: move("uint16", 121, 3),
+    "start_from_registers": lambda: case("TF32, a through registers"),
+    "start_on_strips": lambda: case("a tile that ends inside a strip"),
+    "load_transposed": lambda: case("TF32, b loaded by threads"),
+    "transpose_square": lambda: move("uint8", 144, 16),
+}
+
+
+def test_every_piece_of_inline_code_is_compared_with_its_stand_in():
+    kernels = Path(jaxgemm.__file__).parent / "_backends/hopper"
+    with_stand_ins = {
+        node.name
+        for path in kernels.glob("inline/*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef) and any("interpret" in x.arg for x in node.args.kwonlyargs)
+    }
+    assert with_stand_ins == set(PIECES)
+    assert [x.name for x in kernels.glob("[!i]*/*.py") if re.search("inline_mgpu|mlir", x.read_text())] == []
+
+
+@pytest.mark.skipif(not on_hopper(), reason="needs an NVIDIA Hopper GPU")
+@pytest.mark.parametrize("piece", PIECES)
+def test_inline_code_agrees_with_its_stand_in_bit_for_bit(piece):
+    """On small integers every sum is exact, in whatever order."""
+    problem, chosen = PIECES[piece]()
+    rng, called = np.random.default_rng(0), set()
+    arguments = [np.asarray(rng.integers(0, 8, x.shape)).astype(x.dtype) for x in problem.arguments]
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+    try:
+        jax.make_jaxpr(lambda *arrays: hopper().launch(problem, chosen, *arrays))(*arguments)
+    finally:
+        sys.setprofile(None)
+    assert piece in called
+    on_card = run(hopper(), problem, chosen, arguments)
+    with jax.default_device(jax.devices("cpu")[0]):
+        interpreted = run(replace(hopper(), interpret=True), problem, chosen, arguments)
+    assert [x.tobytes() for x in on_card] == [x.tobytes() for x in interpreted]

@@ -1,0 +1,212 @@
+"""Every kernel at small, ragged sizes. CI runs this file on PoCL, under Oclgrind and on Intel's runtime."""
+
+import random
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from opencl_harness import BF16, F16, F32, F64, check_product, config, disguised, product
+
+from jaxgemm import OpenCLConfig, UnsupportedError
+from jaxgemm._backends.opencl.choice.defaults import weight_layout
+from jaxgemm._backends.opencl.choice.rules import fits
+from jaxgemm._backends.opencl.codegen import assembly as kernels
+from jaxgemm._backends.opencl.codegen import job
+from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
+from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.opencl_config import FAMILIES, lhs_layout, rhs_layout
+from jaxgemm._core.problem import Addition, Rearrangement
+
+BIAS = {"c": (1, 22), "c_dtype": F32, "alpha_batch": (), "beta_batch": ()}
+TRANSPOSES = [(False, False), (False, True), (True, False), (True, True)]
+PACKING = [
+    config("reshaped_rhs", 5, 4, 3, h0=2, rhs_interleave=True),
+    config("reshaped_rhs", 4, 3, 8, h0=3, rhs_transpose=True),
+    config("reshaped", 7, 2, 16, v0=2, h0=4, lhs_interleave=True, rhs_transpose=True, rhs_interleave=True),
+    config("reshaped", 3, 16, 2, v0=3, lhs_transpose=True),
+]
+
+
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), TRANSPOSES)
+def test_native_reads_every_transpose_in_place(mali, transpose_a, transpose_b):
+    problem = product(transpose_a=transpose_a, transpose_b=transpose_b, activation="relu", **BIAS)
+    assert not check_product(mali, problem, config("native", 4, 4, 4)).scratch
+
+
+@pytest.mark.parametrize("packing", PACKING, ids=repr)
+def test_packing_families_with_a_shared_b(mali, packing):
+    problem = product(batch=(3,), a_batch=(3,), b_batch=(1,), c=(1, 1, 22), c_dtype=F32, activation="relu")
+    check_product(mali, problem, packing)
+    check_product(mali, problem.stored_as(lhs_layout(packing), rhs_layout(packing)))
+
+
+@pytest.mark.parametrize(("dtype", "transposed"), [(F32, False), (F16, True), (BF16, False)])
+def test_local_memory_kernels(as_cpu, nvidia, dtype, transposed):
+    problem = product(29, 22, 37, dtype, transpose_a=transposed, transpose_b=transposed, **BIAS)
+    blocked = config("native", 4, 8, 16, v0=1 if dtype == BF16 else 3, h0=2)
+    kernel_names = [
+        check_product(device, problem, blocked).launches[0].source.kernel for device in (as_cpu, nvidia)
+    ]
+    assert kernel_names == ["gemm_blocked", "gemm_local"]
+
+
+def test_cpu_tiles(as_cpu):
+    check_product(as_cpu, product(13, 100, 9), config("reshaped_rhs", 6, 64, 4))
+    dots = check_product(as_cpu, product(5, 22, 35, F16, transpose_b=True), config("native", 2, 4, 16))
+    assert "#define DOT_PRODUCTS 1" in dots.launches[0].source.text
+
+
+def test_whole_vectors_take_the_aligned_path(mali, nvidia):
+    problem = product(12, 20, 24, c=(12, 20), c_dtype=F16, preactivation_dtype=BF16, activation="relu")
+    for device, tile in (mali, config("native", 8, 8, 4)), (nvidia, config("native", 4, 4, 8, v0=2, h0=2)):
+        assert "#define OUT_ALIGNED 1" in check_product(device, problem, tile).launches[0].source.text
+
+
+def test_tiles_larger_than_the_matrix(mali):
+    check_product(mali, product(3, 5, 2, transpose_a=True), config("native", 8, 16, 16))
+
+
+def test_every_operand_broadcasts_on_its_own(mali):
+    batches = {"a_batch": (2, 1, 2), "b_batch": (1, 3, 2), "alpha_batch": (2, 1, 1), "beta_batch": (1, 1, 2)}
+    check_product(mali, product(5, 6, 7, batch=(2, 3, 2), c=(1, 3, 1, 5, 1), c_dtype=BF16, **batches))
+
+
+def test_doubles(mali):
+    if not mali.description.fp64:
+        pytest.skip("the device has no cl_khr_fp64")
+    check_product(mali, product(dtype=F64, activation="relu", **BIAS))
+
+
+def test_intels_runtime_has_what_ci_installs_it_for(runtime):
+    """Or else the tests of half arithmetic and images would be skipped there without anyone noticing."""
+    device = runtime.description
+    assert not (device.is_cpu and "Intel" in device.driver) or (device.fp16 and device.image_pitch_alignment)
+
+
+@pytest.mark.parametrize("half_sums", [False, True])
+def test_f16_modes(mali, half_sums):
+    """2048 + 1 is 2048 in f16, so the sum shows which arithmetic was used."""
+    problem = product(1, 1, 2100, F16, half_sums=half_sums)
+    ones, out = np.ones(2100, F16), np.zeros(1, F16)
+    mali.run(schedule_product(problem, config("native", 1, 1, 4), mali.description), [ones, ones, out])
+    assert out[0] == (2048 if half_sums and mali.description.fp16 else 2100)
+
+
+@pytest.mark.parametrize("family", [config("native", 4, 8, 8), *PACKING], ids=repr)
+def test_half_arithmetic(mali, family):
+    if not mali.description.fp16:
+        pytest.skip("the device has no cl_khr_fp16")
+    assert (
+        "#define SUM half"
+        in check_product(mali, product(dtype=F16, half_sums=True, **BIAS), family).launches[-1].source.text
+    )
+
+
+@pytest.mark.parametrize(("dtype", "half_sums"), [(F32, False), (F16, False), (F16, True)])
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        (config("native", 3, 8, 2), {"n": 20}),
+        (config("native", 3, 2, 8), {"k": 28, "transpose_b": True}),
+        (config("reshaped_rhs", 4, 4, 3, h0=2, rhs_interleave=True), {}),
+        (config("reshaped_rhs", 4, 3, 8, h0=2, rhs_transpose=True), {"b_layout": Layout(3, 8, 2, True)}),
+        (config("reshaped", 4, 16, 4, v0=2, lhs_transpose=True), {}),
+        (config("reshaped", 5, 4, 4, rhs_transpose=True), {}),
+    ],
+)
+def test_images(mali, family, fields, dtype, half_sums):
+    if not mali.description.image_pitch_alignment:
+        pytest.skip("the device has no cl_khr_image2d_from_buffer")
+    problem = product(dtype=dtype, half_sums=half_sums, batch=(2,), a_batch=(2,), b_batch=(2,), **fields)
+    assert check_product(mali, problem, replace(family, rhs_image=True)).image
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "m"), [("Mali-G52", F32, 257), ("Mali-LODX r0p0", F16, 7), ("Mali-T860", BF16, 2)]
+)
+def test_mali_defaults_on_prepacked_weights(runtime, name, dtype, m):
+    board = disguised(runtime, name)
+    check_product(board, product(m, 18, 9, dtype, b_layout=weight_layout(9, 18, dtype, board.description)))
+
+
+def test_long_launches_are_split_in_every_direction(runtime, monkeypatch):
+    monkeypatch.setitem(job._WORK_PER_CORE, "valhall", 20_000)
+    board = disguised(runtime, "Mali-G610", compute_units=1)
+    problem = product(21, 38, 19, batch=(2,), a_batch=(2,), b_batch=(1,), activation="relu")
+    split = check_product(board, problem, config("native", 4, 4, 4, local_size=(8, 4)))
+    pieces = board.session.bind(split).launches[0].pieces
+    assert len(split.launches) == 5
+    assert [len({piece.offset[axis] for piece in pieces}) for axis in range(3)] == [2, 2, 2]
+
+
+def test_random_configs_run_right_or_are_refused(mali, as_cpu, request):
+    rng = random.Random(0)
+    cheap_builds = "Portable" not in mali.device.platform.name
+    left = 300 if request.config.getoption("long") else 24 if cheap_builds else 6
+    while left:
+        flags = "lhs_transpose", "lhs_interleave", "rhs_transpose", "rhs_interleave", "rhs_image"
+        drawn = OpenCLConfig(
+            FAMILIES[left % 3],
+            m0=rng.randint(1, 9),
+            n0=rng.choice((1, 2, 3, 4, 5, 8, 16, 24)),
+            k0=rng.choice((1, 2, 3, 4, 8, 16, 20)),
+            v0=rng.choice((1, 1, 2, 3)),
+            h0=rng.choice((1, 1, 2, 5)),
+            local_size=rng.choice((None, None, (1, 1), (3, 5, 2))),
+            **{flag: rng.random() < 0.4 for flag in flags},
+        )
+        sizes = [rng.choice((rng.randint(1, 40), 4 * rng.randint(1, 8))) for _ in range(3)]
+        modes = {name: rng.random() < 0.5 for name in ("transpose_a", "transpose_b", "half_sums")}
+        problem = product(*sizes, rng.choice((F32, F16, BF16)), c=tuple(sizes[:2]), c_dtype=F32, **modes)
+        device = rng.choice((mali, as_cpu))
+        if fits(problem, drawn, device.description):
+            check_product(device, problem, drawn)
+            left -= 1
+        else:
+            with pytest.raises((ValueError, UnsupportedError)):
+                check_product(device, problem, drawn)
+
+
+def test_a_planted_off_by_one_is_caught(runtime, monkeypatch):
+    def mutated(name, read=kernels.read_file):
+        return read(name).replace("sizes.k % K0)", "sizes.k % K0 - 1)")
+
+    monkeypatch.setattr(kernels, "read_file", mutated)
+    monkeypatch.setattr(kernels, "_join", kernels._join.__wrapped__)
+    with pytest.raises(AssertionError, match="wrong, first at"):
+        check_product(runtime, product(), config("native", 2, 2, 4))
+
+
+def test_oclgrind_reports_a_planted_overrun(runtime, capfd):
+    if "Oclgrind" not in runtime.description.name:
+        pytest.skip("only Oclgrind can survive an overrun")
+    overrun = schedule_product(product(4, 4, 4), config("native", 4, 4, 4), runtime.description)
+    runtime.run(overrun, [np.ones(16, F32), np.ones(15, F32), np.ones(16, F32)])
+    assert "\n\tKernel: gemm_native" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "k_first"),
+    [
+        ("u1", None, False),
+        ("u4", None, False),
+        ("u2", Layout(4, 8, 3, True, True), False),
+        ("u1", Layout(16, 1), True),
+    ],
+)
+def test_moves(mali, dtype, layout, k_first):
+    x = np.random.default_rng(0).integers(1, 256, (2, 19, 37)).astype(dtype)
+    problem = Rearrangement(batch=2, rows=19, cols=37, dtype=x.dtype, layout=layout, k_first=k_first)
+    out = np.ones(problem.out_shape, dtype)
+    mali.run(schedule_rearrangement(problem, mali.description), [x, out])
+    np.testing.assert_array_equal(out, layout.pack(jnp.asarray(x), k_first=k_first) if layout else x.mT)
+
+
+def test_addition(mali):
+    a, b = np.random.default_rng(0).integers(-99, 99, (2, 3, 37)).astype(F16)
+    problem = Addition(size=37, dtype=F16, batch=(3,), a_batch=(3,), b_batch=(1,), beta_batch=(3,))
+    beta, out = np.array([2, 0, -1], F32), np.empty_like(a)
+    mali.run(schedule_addition(problem, mali.description), [a, b[0], beta, out])
+    np.testing.assert_array_equal(out, a + beta[:, None] * b[0])

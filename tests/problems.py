@@ -1,0 +1,197 @@
+"""Problems as backends get them: written out, or drawn at random."""
+
+import math
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+from jaxgemm._backends.hopper.backend import HopperBackend, open_backend
+from jaxgemm._backends.opencl.backend import OpenCLBackend
+from jaxgemm._backends.opencl.codegen.gemm import sum_type
+from jaxgemm._core.layout import Layout
+from jaxgemm._core.problem import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    Addition,
+    Input,
+    Major,
+    Operand,
+    Product,
+    Rearrangement,
+)
+from jaxgemm._fusion.graph import Graph, Scope
+from jaxgemm._fusion.translate import ELEMENTWISE, Term, Translator
+
+HAS_HOPPER_KERNELS = jax.__version_info__[:3] >= (0, 11, 2)
+needs_kernels = pytest.mark.skipif(
+    not HAS_HOPPER_KERNELS, reason="the Hopper kernels need JAX 0.11.2 or later"
+)
+TYPES = {"bf16": BF16, "f16": F16, "tf32": F32, "f32": F32}
+
+
+def on_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0" and HAS_HOPPER_KERNELS
+
+
+def hopper(cores=2):
+    """The real card or else the interpreter. With few cores, small problems take several waves."""
+    return open_backend("NVIDIA H100", cores, interpret=not on_hopper())
+
+
+def program_of(function, inputs=0):
+    """Of `function(accumulator, *inputs)`, which returns one array or several."""
+    jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), F32)] * (1 + inputs))
+    graph, builder = Graph(jaxpr, Scope(marks_results=False)), Translator()
+    terms = dict(zip(graph.inputs, map(Term, [0, *map(builder.input, range(inputs))]), strict=True))
+    for node in graph.nodes:
+        args = [terms[x] if x.scalar is None else Term(builder.constant(x.scalar)) for x in node.inputs]
+        terms[node.outputs[0]] = builder.step(node.eqn, args) if node.name in ELEMENTWISE else args[0]
+    return builder.finish(*(terms[x].position for x in graph.results))
+
+
+def product(m, n, k, kind="bf16", transposes="nn", activation=None, c=None, **fields):
+    """`activation(alpha * a @ b + beta * c)`. c is a shape; `alpha_batch` and `beta_batch` bring those in."""
+    dtype, pop = np.dtype(TYPES.get(kind, kind)), fields.pop
+    alpha, beta, saved = pop("alpha_batch", None), pop("beta_batch", None), pop("preactivation_dtype", None)
+    c_dtype, a_layout, b_layout = pop("c_dtype", dtype), pop("a_layout", None), pop("b_layout", None)
+    scalar_dtype = np.promote_types(F32, dtype if dtype != BF16 else F32)
+    inputs = {
+        "c": c and Input(c, c_dtype),
+        "alpha": None if alpha is None else Input((*alpha, 1, 1), scalar_dtype),
+        "beta": None if beta is None or c is None else Input((*beta, 1, 1), scalar_dtype),
+    }
+    present = [name for name, x in inputs.items() if x]
+
+    def epilogue(z, *arrays):
+        x = dict(zip(present, arrays, strict=True))
+        z = z * x["alpha"] if "alpha" in x else z
+        z = z + (x["beta"] * x["c"] if "beta" in x else x["c"]) if "c" in x else z
+        y = getattr(jax.nn, activation)(z) if activation else z
+        return y if saved is None else (y, z)
+
+    return Product(
+        m=m,
+        n=n,
+        k=k,
+        a=Operand(dtype, a_layout or (Major.MN if transposes[0] == "t" else Major.K), pop("a_batch", ())),
+        b=Operand(dtype, b_layout or (Major.K if transposes[1] == "t" else Major.MN), pop("b_batch", ())),
+        result_dtypes=(pop("out_dtype", dtype), *([] if saved is None else [saved])),
+        program=program_of(epilogue, len(present)),
+        inputs=tuple(inputs[name] for name in present),
+        precision=jax.lax.Precision.HIGHEST if str(kind) == "f32" else jax.lax.Precision.DEFAULT,
+        **fields,
+    )
+
+
+def _gelu_slope(z):
+    return jax.grad(jax.nn.gelu)(z)
+
+
+# Each with a letter for each input: f for any float array, b for a mask.
+EPILOGUES = {
+    "none": (lambda z: z, ""),
+    "relu": (jax.nn.relu, ""),
+    "addend": (lambda z, c: z + c, "f"),
+    "addend, gelu": (lambda z, c: jax.nn.gelu(z + c), "f"),
+    "saved for the backward pass": (lambda z, c: (jax.nn.silu(z + c), z + c), "f"),
+    "scale, bias, residual": (lambda z, scale, bias, c: jax.nn.relu(z * scale + bias + c), "fff"),
+    "batch norm": (
+        lambda z, mean, spread, gain: (z - mean) * jax.lax.rsqrt(spread * spread + 1) * gain,
+        "fff",
+    ),
+    "mask": (lambda z, mask, fill: jnp.where(mask != 0, jnp.tanh(z), fill), "bf"),
+    "gate": (lambda z, gate: jax.nn.silu(gate) * z, "f"),
+    "backward": (lambda z, saved: z * _gelu_slope(saved), "f"),
+    "roundings": (lambda z, c: (z.astype(BF16).astype(F32) + c.astype(F16).astype(F32), z, z * c), "f"),
+}
+
+
+def with_epilogue(problem, name, inputs, result_dtypes):
+    """`result_dtypes` may offer more types than there are results."""
+    program = program_of(EPILOGUES[name][0], len(inputs))
+    dtypes = tuple(result_dtypes[: len(program.results)])
+    return replace(problem, program=program, inputs=tuple(inputs), result_dtypes=dtypes)
+
+
+def draw_size(draw, largest):
+    """Uniform in its logarithm, and mostly ragged."""
+    size = round(
+        math.exp(
+            draw.uniform(0, math.log(largest))
+            if draw.random() < 0.4
+            else draw.uniform(0.6, 1) * math.log(largest)
+        )
+    )
+    multiple = draw.choice([1, 1, 1, 1, 8, 8, 64])
+    return size if size < multiple else size // multiple * multiple
+
+
+def draw_product(draw, largest):
+    batch = draw.choice([(), (), (), (3,), (2, 3)])
+    m, n, k = (draw_size(draw, largest // (2 if batch else 1)) for _ in "mnk")
+
+    def shared():
+        return tuple(draw.choice([1, size]) for size in batch)
+
+    kind, transposes = draw.choice(list(TYPES)), draw.choice(["nn", "nt", "tn", "tt"])
+    batches = dict(zip(draw.sample(["a_batch", "b_batch"], 2), (batch, shared()), strict=True))
+    problem, name = product(m, n, k, kind, transposes, batch=batch, **batches), draw.choice(list(EPILOGUES))
+    dtypes = [problem.dtype] * 3 + [F32, F16, BF16]
+    inputs = [
+        Input(
+            (*shared(), draw.choice([1, m]), draw.choice([1, n, n])),
+            BOOL if x == "b" else draw.choice(dtypes),
+        )
+        for x in EPILOGUES[name][1]
+    ]
+    return with_epilogue(problem, name, inputs, draw.choices(dtypes, k=3))
+
+
+def draw_move(draw, largest):
+    batch, rows, cols = draw.choice([1, 1, 3]), draw_size(draw, largest), draw_size(draw, largest)
+    if draw.random() < 0.3:
+        batches = {name: (draw.choice([1, batch]),) for name in ("b_batch", "beta_batch")}
+        dtype = draw.choice([F32, F16, BF16])
+        return Addition(size=rows * cols, dtype=dtype, batch=(batch,), a_batch=(batch,), **batches)
+    flags = {name: draw.random() < 0.5 for name in ("k_fastest", "interleave")}
+    layout = draw.choice(
+        [None, Layout(draw.choice([2, 3, 4, 16]), draw.choice([1, 3, 4]), draw.randint(1, 2), **flags)]
+    )
+    dtype, k_first = np.dtype(draw.choice(["u1", "u2", "u4"])), bool(layout) and draw.random() < 0.5
+    return Rearrangement(batch=batch, rows=rows, cols=cols, dtype=dtype, layout=layout, k_first=k_first)
+
+
+def run(backend, problem, config, arguments):
+    config = backend.choose(problem, config).config
+    return jax.device_get(jax.jit(lambda *arrays: backend.launch(problem, config, *arrays))(*arguments))
+
+
+def sum_error(backend, problem):
+    half_sums = isinstance(backend, OpenCLBackend) and sum_type(problem, backend.runtime.description) == F16
+    return oracle.sum_error(problem, tensor_cores=isinstance(backend, HopperBackend), half_sums=half_sums)
+
+
+def check(backend, problem, config=None, seed=0):
+    """Runs any problem on random arrays, and asserts that the result is right."""
+    if isinstance(problem, Product):
+        arguments = oracle.random_arguments(problem, seed)
+        results = run(backend, problem, config, arguments)
+        return oracle.assert_right(problem, arguments, results, sum_error(backend, problem))
+    rng = np.random.default_rng(seed)
+    if isinstance(problem, Addition):  # on halves of small integers, so that it is exact
+        a, b, beta = ((rng.integers(-6, 7, x.shape) / 2).astype(x.dtype) for x in problem.arguments)
+        arguments, expected = (a, b, beta), oracle.wide(a) + oracle.wide(beta)[..., None] * oracle.wide(b)
+    else:
+        x = rng.integers(1, np.iinfo(problem.dtype).max, problem.arguments[0].shape, problem.dtype)
+        arguments, expected = (
+            (x,),
+            problem.layout.pack(x, k_first=problem.k_first) if problem.layout else x.mT,
+        )
+    (result,) = run(backend, problem, config, arguments)
+    return np.testing.assert_array_equal(oracle.wide(result), oracle.wide(expected), strict=True)

@@ -1,0 +1,114 @@
+"""Seeded random programs under random stacks of transformations, beside plain JAX. See `--long`."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from oracle import normal, wide
+
+import jaxgemm
+
+SIDE = 6
+
+
+@jax.custom_vjp
+def odd_gradient(x):
+    return jnp.sin(x)
+
+
+odd_gradient.defvjp(lambda x: (jnp.sin(x) * 1.5, x), lambda x, g: (-g * jnp.cos(2 * x),))
+
+
+@jax.custom_jvp
+def odd_tangent(x, y):
+    return x @ y / 2
+
+
+odd_tangent.defjvp(lambda p, t: (p[0] @ p[1] / 4, t[0] @ p[1] - p[0] @ t[1]))
+
+# Each step takes two square matrices and gives one.
+PRODUCTS = [
+    lambda x, y: x @ y / 2,
+    lambda x, y: jnp.einsum("km,nk->nm", x, y) * 0.5,
+    lambda x, y: (
+        jnp.einsum("bmk,bnk->bmn", x.reshape(2, 3, 6), y.reshape(2, 3, 6)).reshape(3, 6).repeat(2, 0) / 2
+    ),
+    lambda x, y: (x.reshape(2, 3, 6) @ y + y[:3]).reshape(6, 6) / 2,
+    lambda x, y: jaxgemm.gemm(x, y, y[0], alpha=0.5, activation=lambda z: jnp.tanh(z) * x),
+    odd_tangent,
+]
+STEPS = [
+    jnp.add,
+    lambda x, y: x * jnp.tanh(y),
+    lambda x, y: x - y[0],
+    lambda x, y: x * jnp.cos(y[:, :1]) / (2 + y[0, 0] ** 2),
+    lambda x, y: jax.nn.gelu(x),
+    lambda x, y: jax.nn.silu(x) * y,
+    lambda x, y: jnp.where(np.tri(SIDE, dtype=bool), x, y),
+    lambda x, y: x.T,
+    lambda x, y: (x.reshape(4, 9) * y.reshape(4, 9)[0]).reshape(6, 6),
+    lambda x, y: (x.reshape(2, 3, 6) + y[:2, None]).reshape(6, 6),
+    lambda x, y: x - x.mean(1, keepdims=True),
+    lambda x, y: jax.nn.softmax(x) + lax.stop_gradient(y),
+    lambda x, y: x + y.astype("bfloat16").astype(x.dtype) * 2.0**-14,  # or one tie would be a large error
+    lambda x, y: (x * 2.0**-10).astype("float16").astype(x.dtype) * 2.0**-4 + y,
+]
+CONTROL = [
+    lambda f, draw: jax.jit(f),
+    lambda f, draw: jax.checkpoint(f, policy=draw.choice([None, jax.checkpoint_policies.dots_saveable])),
+    lambda f, draw: lambda x, y: lax.cond(x[0, 0] < 99, f, lambda x, y: y, x, y),
+    lambda f, draw: lambda x, y: lax.scan(lambda x, _: (jnp.tanh(f(x, y)), None), x, length=2)[0],
+]
+
+
+def draw_program(draw, length, steps, depth=0):
+    program = []
+    for index in range(length):
+        if depth < 2 and draw.random() < 0.15:
+            step = draw.choice(CONTROL)(draw_program(draw, 3, steps, depth + 1), draw)
+        else:
+            step = draw.choice(PRODUCTS if index == 0 or draw.random() < 0.25 else steps)
+        program.append(
+            (step, -1 if draw.random() < 0.8 else draw.randrange(index + 2), draw.randrange(index + 2))
+        )
+    also = draw.randrange(length + 2)
+
+    def run(x, y):
+        values = [x, y]
+        for step, first, second in program:
+            values.append(step(values[first], values[second]))
+        return values[-1] + values[also].sum(0) / 4
+
+    return run
+
+
+TRANSFORMATIONS = {
+    "grad": lambda f: lambda x, y: sum(jax.grad(lambda x, y: jnp.sin(f(x, y)).sum(), (0, 1))(x, y)) / 4,
+    "jvp": lambda f: lambda x, y: sum(jax.jvp(f, (x, y), (y, x))) / 2,
+    "vmap": lambda f: lambda x, y: jax.vmap(f, (2, None))(jnp.stack([x, -y], 2), y).sum(0) / 2,
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "scan": lambda f: lambda x, y: lax.map(lambda y: f(x, y), jnp.stack([y, x]))[1],
+}
+
+
+def test_random_programs_under_random_transformations(request):
+    x, y = (array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE)))
+    for seed in range(600 if request.config.getoption("long") else 16):
+        draw = random.Random(seed)
+        names = draw.choices(list(TRANSFORMATIONS), k=draw.randint(0, 3))
+        steps = STEPS if "jvp" in names else [*STEPS, lambda x, y: odd_gradient(x)]
+        plain = ours = draw_program(draw, draw.randint(2, 7), steps)
+        place = draw.randint(0, len(names))
+        for index, name in enumerate([*names, None]):
+            ours = jaxgemm.accelerate(ours, backend="pallas") if index == place else ours
+            if name:
+                plain, ours = TRANSFORMATIONS[name](plain), TRANSFORMATIONS[name](ours)
+        assert "pallas" in {plan.backend for plan in jaxgemm.explain(ours, x, y)} or not jaxgemm.explain(
+            plain, x, y
+        )
+        expected, actual = (wide(jax.jit(fn)(x, y)) for fn in (plain, ours))
+        bound = 1e-4 * max(1, np.abs(expected).max())
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=f"seed {seed}: {names}")
