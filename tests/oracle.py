@@ -1,5 +1,6 @@
 """Random inputs, and the truth about them in float64 NumPy."""
 
+import functools
 import itertools
 import math
 import zlib
@@ -33,6 +34,7 @@ OPERATIONS = {
     "round_to_bfloat16": lambda x: wide(np.asarray(x).astype(jnp.bfloat16)),
     "round_to_float16": lambda x: wide(np.asarray(x).astype(np.float16)),
 }
+_RISING = {*ROUNDINGS, "add", "max", "min", "exp", "tanh", "logistic"}
 _EXACT = {*PREDICATES, *ROUNDINGS, "select", "max", "min", "abs", "neg", "floor", "ceil", "round"}
 
 
@@ -75,7 +77,9 @@ def sum_error(problem, *, tensor_cores=False, half_sums=False):
         )
     if problem.dtype != np.float32:
         return (4 + problem.k / 16) * 2.0**-23  # they truncate, after each 16 terms
-    return 2.0**-22 if problem.precision == jax.lax.Precision.HIGHEST else 2.0**-9
+    if problem.precision != jax.lax.Precision.HIGHEST:
+        return 2.0**-9
+    return 2.0**-22 * (1 + 2 / math.sqrt(problem.k))  # the second part is for adding up its six sums
 
 
 def assert_right(problem, arguments, results, error):
@@ -104,14 +108,16 @@ def _intervals(program, accumulator, inputs, dtype):
         if not step.args:
             values.append((inputs[step.input] if step.op == "input" else wide(dtype.type(step.value)),))
             continue
-        corners = [OPERATIONS[step.op](*ends) for ends in itertools.product(*(values[i] for i in step.args))]
-        low, high = (
-            reduce(np.broadcast_arrays(*corners)) for reduce in (np.minimum.reduce, np.maximum.reduce)
-        )
+        args = [values[i] for i in step.args]
+        if step.op in _RISING:
+            low, high = (OPERATIONS[step.op](*(ends[end] for ends in args)) for end in (0, -1))
+        else:
+            corners = [OPERATIONS[step.op](*ends) for ends in itertools.product(*args)]
+            low, high = (functools.reduce(extreme, corners) for extreme in (np.minimum, np.maximum))
         if step.op not in _EXACT:
             error = eps * (
                 0.5 if step.op in ("add", "sub", "mul") else 4
             )  # OpenCL allows a function 3 to 5 ulp
             low, high = low - error * np.abs(low), high + error * np.abs(high)
-        values.append((low,) if len(corners) == 1 and step.op in _EXACT else (low, high))
+        values.append((low,) if max(map(len, args)) == 1 and step.op in _EXACT else (low, high))
     return [values[result] for result in program.results]

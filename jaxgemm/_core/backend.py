@@ -118,4 +118,5 @@ def launch_once(
     backend: Backend, problem: Problem, config: Config, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
     """`Backend.launch` under `jit`, so that the equal layers of a model trace and lower one kernel."""
-    return backend.launch(problem, config, *arguments)
+    with jax.check_tracer_leaks(False):  # Pallas itself fails that check
+        return backend.launch(problem, config, *arguments)

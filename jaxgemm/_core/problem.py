@@ -234,8 +234,11 @@ class Rearrangement:
     def out_shape(self) -> Shape:
         if self.layout is None:
             return self.batch, self.cols, self.rows
-        lines, k = (self.cols, self.rows) if self.k_first else (self.rows, self.cols)
-        return (self.batch, *self.layout.packed_shape(lines, k))
+        return (self.batch, *self.layout.packed_shape(*self.lines_and_k))
+
+    @property
+    def lines_and_k(self) -> tuple[int, int]:
+        return (self.cols, self.rows) if self.k_first else (self.rows, self.cols)
 
     @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:

@@ -100,7 +100,7 @@ def test_the_fastest_candidate_that_is_right_wins(clock, records):
     search = searched(Scripted((Script(1), *faulty, Script(0.5), Script(50), Script(0.7))))
     assert search.winner.config == Script(0.5)
     assert stored(records) == [("pallas", 0.5, False)]
-    assert clock.now < 100  # the slow one had a single turn
+    assert clock.now < 100  # the slow one had a single sampling
 
 
 def test_the_default_stays_unless_it_is_clearly_beaten(clock):

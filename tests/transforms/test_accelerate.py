@@ -106,7 +106,7 @@ FOLDS = {
     "scale": (lambda x, w, bias: jnp.tanh(0.5 * (x @ w) + x), ["alpha+c+tanh"]),
     "reshape": (lambda x, w, bias: jnp.tanh((x[:12] @ w).reshape(3, 4, 21) + bias), ["bias+tanh"]),
     "split columns": (lambda x, w, bias: (x @ w).reshape(13, 3, 7) + bias[:7], [""]),
-    "turned": (lambda x, w, bias: jnp.tanh((x @ w + bias).T), ["bias+tanh"]),
+    "transposed": (lambda x, w, bias: jnp.tanh((x @ w + bias).T), ["bias+tanh"]),
     "broadcast": (lambda x, w, bias: x @ w + jnp.broadcast_to(bias, (13, 21)), ["bias"]),
     "grows": (lambda x, w, bias: x[:1] @ w + x, [""]),
     "two products": (lambda x, w, bias: jnp.tanh(x @ w + x @ w.T), ["", "c+tanh"]),
@@ -114,7 +114,7 @@ FOLDS = {
     "softmax": (lambda x, w, bias: jax.nn.softmax(jnp.exp(x @ w + bias)), ["bias+exp"]),
     "product reused": (reused(lambda product, z: jnp.tanh(z) + product.sum()), [""]),
     "sum reused": (reused(lambda product, z: jnp.tanh(z) + z.sum()), ["bias"]),
-    "sum returned": (reused(lambda product, z: (jnp.tanh(z), z)), ["bias+tanh"]),
+    "sum retransposed": (reused(lambda product, z: (jnp.tanh(z), z)), ["bias+tanh"]),
     "predicate": (lambda x, w, bias: jnp.sin(x @ w) > 2, ["sin"]),
     "traced factor": (lambda x, w, bias: jnp.tanh(x @ w) * bias[0], ["elementwise"]),
     "where": (reused(lambda product, z: jnp.where(z > 0, z, jnp.zeros_like(z))), ["bias+elementwise"]),
@@ -196,8 +196,8 @@ def test_repeated_eager_calls_compile_nothing(caplog):
 
 
 def test_packed_arguments_are_read_packed_at_any_depth(opencl):
-    def fn(x, w, turned, stack, bias):
-        x = lax.scan(lambda x, w: (dense(x, w, bias), None), dense(x, turned.T, bias), stack)[0]
+    def fn(x, w, transposed, stack, bias):
+        x = lax.scan(lambda x, w: (dense(x, w, bias), None), dense(x, transposed.T, bias), stack)[0]
         x = lax.fori_loop(0, (x[0, 0] < 9).astype(int), lambda _, x: dense(x, w, bias), x)
         return everything_nested(jaxgemm.gemm(x, w, bias, activation="tanh"), w, bias)
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import checkify, io_callback, jet
 from oracle import assert_close, normal, wide
-from problems import needs_kernels
+from problems import HAS_HOPPER_KERNELS, needs_kernels
 
 import jaxgemm
 
@@ -256,6 +256,7 @@ def test_no_tracer_leaks():
 
     with jax.checking_leaks():
         assert jax.jit(jax.grad(loss, 1))(X, W).shape == W.shape
+        assert not HAS_HOPPER_KERNELS or "mosaic_gpu" in lowered_for(H100, fast(layer), X, W)
 
 
 def test_names_survive_for_profiles(kernels):

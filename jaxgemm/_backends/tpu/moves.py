@@ -108,7 +108,7 @@ def _pack_kernel(
     transposes the packed rows onto the lanes, moves each element of a block as one strided copy, and
     transposes back.
     """
-    lines, k = (problem.cols, problem.rows) if problem.k_first else (problem.rows, problem.cols)
+    lines, k = problem.lines_and_k
     tile_lines, tile_k = _pack_tile(layout)
     lines_per_row, k_blocks = tile_lines // LANES, tile_k // layout.k0
 

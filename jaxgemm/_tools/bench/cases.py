@@ -158,7 +158,7 @@ def product(
 
 
 def residual_layer(group: str, shape: Shape, dtype: str, backend: str | None) -> Case:
-    """Its yardsticks are our product with no epilogue, and the time that memory needs for the residual."""
+    """Its yardsticks are our product with no epilogue, and a kernel that only reads the residual."""
     plain, residual = product(group, shape, dtype, backend=backend), RandomArray(shape[:2], dtype)
 
     def layer(x: jax.Array, w: jax.Array, bias: jax.Array, residual: jax.Array) -> jax.Array:
@@ -174,13 +174,17 @@ def residual_layer(group: str, shape: Shape, dtype: str, backend: str | None) ->
         multiply = jax.jit(plain.ours)
         return Bound(lambda: multiply(x, w).block_until_ready(), None)
 
+    def read(*operands: jax.Array) -> Bound:
+        row_sums = jax.jit(functools.partial(jnp.sum, axis=1))
+        return Bound(lambda: row_sums(operands[-1]).block_until_ready(), None)
+
     return replace(
         plain,
         operands=(*plain.operands, RandomArray((shape.n,), dtype), residual),
         ours=jaxgemm.accelerate(layer, backend=backend),
         xla=layer,
         check=check,
-        libraries={"plain": without_epilogue, "copy": _copy(residual.nbytes)},
+        libraries={"plain": without_epilogue, "read": read},
     )
 
 

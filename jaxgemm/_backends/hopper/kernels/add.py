@@ -48,16 +48,9 @@ def add(
         def last_block() -> None:
             layout = plgpu.Layout.WG_STRIDED((block,), vec_size=1)
             offsets = index * block + plgpu.broadcasted_iota(jnp.int32, (block,), 0, layout=layout)
-            values = sums(
-                lambda ref: gather(ref, jnp.minimum(offsets, size - 1), layout, interpret=interpret)
-            )
-            scatter(
-                out_gmem.at[matrix],
-                jnp.where(offsets < size, offsets, -1),
-                values,
-                layout,
-                interpret=interpret,
-            )
+            sources, targets = jnp.minimum(offsets, size - 1), jnp.where(offsets < size, offsets, -1)
+            values = sums(lambda ref: gather(ref, sources, layout, interpret=interpret))
+            scatter(out_gmem.at[matrix], targets, values, layout, interpret=interpret)
 
         if size >= block:
             pl.when(index < size // block)(whole_block)

@@ -63,8 +63,21 @@ class _Rewriter(Builder):
                 return self.steps[constant].value, other
         return None
 
+    def by_horner(self, value: int) -> int:
+        """GELU's `f * (x + c * x**3)` with one multiplication less. Any other value as it is."""
+        outer = self.as_scaled(value)
+        if outer and self.steps[outer[1]].op == "add":
+            x, inner = self.steps[outer[1]].args[0], self.as_scaled(self.steps[outer[1]].args[1])
+            if inner and inner[1] == self.apply("mul", square := self.apply("mul", x, x), x):
+                factor = self.apply("add", self.constant(outer[0]), self.scale(outer[0] * inner[0], square))
+                return self.apply("mul", x, factor)
+        return value
+
+    def as_scaled(self, x: int) -> tuple[float, int] | None:
+        return self.constant_and_other(self.steps[x].args) if self.steps[x].op == "mul" else None
+
     def scale(self, factor: float, x: int) -> int:
-        if self.steps[x].op == "mul" and (inner := self.constant_and_other(self.steps[x].args)):
+        if inner := self.as_scaled(x):
             merged = factor * inner[0]
             if 2**-20 < abs(merged) < 2**20:  # far from where the order of the factors decides on overflow
                 factor, x = merged, inner[1]
@@ -79,7 +92,7 @@ class _Rewriter(Builder):
             return self.scale(2.0, self.apply("logistic", self.scale(2.0, *self.steps[known[1]].args)))
         if op == "logistic" and self.approximate:
             # Division is a long exact sequence, while the reciprocal square root is one instruction.
-            power = self.apply("exp2", self.scale(-math.log2(math.e), *args))
+            power = self.apply("exp2", self.by_horner(self.scale(-math.log2(math.e), *args)))
             root = self.apply("rsqrt", self.apply("add", self.constant(1.0), power))
             return self.apply("mul", root, root)
         if op == "tanh" and self.approximate:  # the instruction for it has only 11 bits

@@ -97,7 +97,7 @@ class Epilogue:
         scalars = {
             i: self.inputs_gmem[i][self._matrix(tile, x)] for i, x in geometry.inputs("scalar").items()
         }
-        for chunk in range(geometry.slots):
+        for chunk in range(geometry.slots):  # to prefetch the others into L2 costs up to 9%
             self._start_loading_matrices(tile, chunk)
         for i, x in geometry.inputs("row", "column").items():
             gmem = self.inputs_gmem[i]
@@ -135,15 +135,11 @@ class Epilogue:
 
     def _load(self, i: int, chunk: int) -> jax.Array:
         """Input i from shared memory, in the chunk's shape."""
-        kind, place, wgmma = (
-            self.geometry.problem.inputs[i].kind,
-            self.geometry.chunks[chunk],
-            plgpu.Layout.WGMMA,
-        )
+        kind, place = self.geometry.problem.inputs[i].kind, self.geometry.chunks[chunk]
+        wgmma = plgpu.Layout.WGMMA
         if kind == "matrix":
-            return plgpu.load(
-                self._like_accumulator(self.inputs_smem[i], chunk), layout=wgmma, optimized=False
-            )
+            staged = self._like_accumulator(self.inputs_smem[i], chunk)
+            return plgpu.load(staged, layout=wgmma, optimized=False)
         axis, shape = int(kind == "row"), (WGMMA_ROWS, place.cols)
         part = self.inputs_smem[i].at[self.consumer, pl.ds(place[axis], shape[axis])]
         vector = plgpu.load(part, layout=wgmma.reduce(1 - axis), optimized=False).astype(jnp.float32)

@@ -185,7 +185,7 @@ class MainLoop:
         return self.filled.at[stage]
 
     def _next(self, stage: jax.Array) -> jax.Array:
-        """Counted along, because the compiler waves `step % stages` into 64-bit loop state, which spills."""
+        """Counted along, because the compiler makes `step % stages` into 64-bit loop state, which spills."""
         return jnp.where(stage == self.geometry.stages - 1, 0, stage + 1)
 
     def produce(self, scheduler: TileScheduler, a_gmem: Ref, b_gmem: Ref) -> None:
@@ -296,9 +296,8 @@ class MainLoop:
             if geometry.a_k_major:
                 a = a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]
             else:
-                a = a_ring.at[
-                    pl.ds(self._strip(first_row, place), geometry.consumer_rows // geometry.block_k)
-                ]
+                strips = geometry.consumer_rows // geometry.block_k
+                a = a_ring.at[pl.ds(self._strip(first_row, place), strips)]
             return wgmma.start_on_strips(acc, a, b, interpret=self.interpret)
         a = a_ring, self._strip(first_row, place)
         ks = range(part * geometry.block_k // 2, (part + 1) * geometry.block_k // 2)

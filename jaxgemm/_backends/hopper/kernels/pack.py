@@ -26,9 +26,7 @@ def _access_width(problem: Rearrangement, layout: Layout) -> int:
 def pack(hopper: Any, problem: Rearrangement, _: None, x: jax.Array) -> list[jax.Array]:
     layout, k_first, interpret = problem.layout, problem.k_first, hopper.interpret
     assert layout is not None
-    blocked = layout.blocked_shape(
-        *((problem.cols, problem.rows) if k_first else (problem.rows, problem.cols))
-    )
+    blocked = layout.blocked_shape(*problem.lines_and_k)
     out_rows, out_cols = problem.out_shape[1:]
     width = _access_width(problem, layout)
     # With k first, neighbouring packed rows read neighbouring columns, so a warp spans several of them.

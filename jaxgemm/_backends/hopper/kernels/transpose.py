@@ -52,9 +52,7 @@ def _by_tma(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Array:
             plgpu.copy_gmem_to_smem(x_gmem.at[matrix, rows, cols], smem.at[slot], loaded)
         plgpu.barrier_wait(loaded)
         for slot, (rows, cols) in enumerate(windows):
-            transpose_square(
-                smem.at[slot], interpret=interpret
-            )  # in place, which leaves room for more blocks
+            transpose_square(smem.at[slot], interpret=interpret)  # in place, so that more blocks fit an SM
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(smem.at[slot], out_gmem.at[matrix, cols, rows])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
@@ -90,10 +88,8 @@ def _by_threads(problem: Rearrangement, x: jax.Array, interpret: bool) -> jax.Ar
             i, j = positions(lead + side)
             source_rows, source_cols = row - lead + i, col + j
             if not inner:
-                source_rows, source_cols = (
-                    jnp.clip(source_rows, 0, rows - 1),
-                    jnp.minimum(source_cols, cols - 1),
-                )
+                source_rows = jnp.clip(source_rows, 0, rows - 1)
+                source_cols = jnp.minimum(source_cols, cols - 1)
             values = gather(x_gmem.at[matrix], source_rows * cols + source_cols, layout, interpret=interpret)
             fill(smem, i * pitch + j, values, layout, interpret=interpret)
             plgpu.commit_smem()

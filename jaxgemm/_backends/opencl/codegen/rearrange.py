@@ -21,7 +21,7 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
         layout_defines: dict[str, int] = {}
     else:
         transposes = layout.k_fastest == problem.k_first
-        lines, k = (problem.cols, problem.rows) if problem.k_first else (problem.rows, problem.cols)
+        lines, k = problem.lines_and_k
         block = layout.block, layout.k0
         padded = round_up(lines, layout.block * layout.group), round_up(k, layout.k0)
         if problem.k_first:
