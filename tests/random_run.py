@@ -100,6 +100,8 @@ def supervise(args, target=work):
             if event == "started":
                 kernels[detail[0]] += 1
                 worker.case = detail[1]
+                if kernels.total() % 100 == 0:
+                    print(f"at case {worker.index} after {time.monotonic() - start:.0f} s", flush=True)
             elif event == "failed":
                 fail(worker, f"fails with {detail}")
             else:

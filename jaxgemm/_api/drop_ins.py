@@ -41,9 +41,8 @@ def matmul(
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
     out_dtype = checks.result_type(a, b) if preferred_element_type is None else preferred_element_type
     weak_type = preferred_element_type is None and all(getattr(x, "weak_type", False) for x in (a, b))
-    return _product(
-        jnp.matmul, a, b, label_matrices(a, b), checks.canonical(out_dtype), weak_type, options, request
-    )
+    labelled, out_dtype = label_matrices(a, b), checks.canonical(out_dtype)
+    return _product(jnp.matmul, a, b, labelled, out_dtype, weak_type, options, request)
 
 
 def dot_general(
@@ -64,9 +63,8 @@ def dot_general(
         tuple(tuple(np.atleast_1d(axes).astype(int).tolist()) for axes in pair) for pair in dimension_numbers
     )
     preferred = None if preferred_element_type is None else checks.canonical(preferred_element_type)
-    result = _dot_result(
-        *((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in (lhs, rhs)), numbers, preferred
-    )
+    types = ((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in (lhs, rhs))
+    result = _dot_result(*types, numbers, preferred)
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
     on_xla = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
     *labels, out = label_dot(lhs.ndim, rhs.ndim, numbers)

@@ -58,9 +58,8 @@ def reshape_lhs(
     `transpose` stores each block by columns; `interleave` makes the v0 blocks alternate.
     """
     request = Request.parse(backend)
-    return _pack(
-        checks.array("a", a, 2), checks.lhs_layout(m0, k0, v0, transpose, interleave), False, request
-    )
+    layout = checks.lhs_layout(m0, k0, v0, transpose, interleave)
+    return _pack(checks.array("a", a, 2), layout, False, request)
 
 
 def reshape_rhs(

@@ -135,10 +135,8 @@ def label_matrices(
         shared = [label for label, size in own.items() if size == 1 != others.get(label, 1)]
         return Labelled.of(x, (*own, *matrix) if x.ndim > 1 else (k,)).drop(shared)
 
-    lhs, rhs = (
-        labelled(a, b, (k, m) if transpose_a else (m, k)),
-        labelled(b, a, (n, k) if transpose_b else (k, n)),
-    )
+    lhs = labelled(a, b, (k, m) if transpose_a else (m, k))
+    rhs = labelled(b, a, (n, k) if transpose_b else (k, n))
     return lhs, rhs, tuple(label for label in range(k) if label in lhs.labels + rhs.labels)
 
 
@@ -160,9 +158,8 @@ def _gemm(
     if why := beyond_kernels(a, b, types.out, {"precision": precision}):
         planner.plan_without_kernel(why, request)
         flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "precision": precision}
-        return reference.gemm(
-            unpacked(a), unpacked(b), c, acc_dtype=acc_dtype, out_dtype=out_dtype, **flags, **epilogue
-        )
+        flags |= {"acc_dtype": acc_dtype, "out_dtype": out_dtype}
+        return reference.gemm(unpacked(a), unpacked(b), c, **flags, **epilogue)
     lhs, rhs, out = label_matrices(a, b, transpose_a, transpose_b)
     addend = None if c is None else broadcasting(checks.addend(c, shape), out)
     return multiply(lhs, rhs, out, types, precision, request, c=addend, **epilogue)

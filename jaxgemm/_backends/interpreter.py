@@ -66,7 +66,7 @@ def _gemm(
         acc = partial_product(pl.ds(0, tile_k))
         if steps > 1:
             acc = lax.fori_loop(
-                1, steps, lambda step, acc: acc + partial_product(pl.ds(step * tile_k, tile_k)), acc
+                1, steps, lambda i, acc: acc + partial_product(pl.ds(i * tile_k, tile_k)), acc
             )
         if leftover:
             acc += partial_product(pl.ds(steps * tile_k, leftover))
@@ -131,9 +131,8 @@ def _launch(
     kernel: Callable[..., None], grid: Shape, problem: Problem, *arguments: Any
 ) -> Sequence[jax.Array]:
     results = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in problem.results]
-    return pl.pallas_call(kernel, results, grid=grid, cost_estimate=cost_estimate(problem), interpret=True)(
-        *arguments
-    )
+    call = pl.pallas_call(kernel, results, grid=grid, cost_estimate=cost_estimate(problem), interpret=True)
+    return call(*arguments)
 
 
 def _grid_position(rank: int) -> list[jax.Array]:
@@ -159,9 +158,7 @@ def _check_indices(_: Backend, problem: Problem, __: object) -> None:
     sizes = [size for x in (*problem.arguments, *problem.results) for size in x.shape]
     longest = max(*sizes, problem.batch_size if isinstance(problem, Product) else 1)
     if longest > _MAX_INDEX:
-        raise UnsupportedError(
-            f"Pallas indexes an axis up to {_MAX_INDEX}, not {longest}. Use backend='xla'."
-        )
+        raise UnsupportedError(f"Pallas indexes up to {_MAX_INDEX}, not {longest}. Use backend='xla'.")
 
 
 @dataclass(frozen=True)

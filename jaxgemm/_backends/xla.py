@@ -18,9 +18,8 @@ _TINY_ELEMENTS = 4096  # in both operands. XLA's own threshold is 100, but it is
 def _gemm(xla: "XlaBackend", problem: Product, _: None, *arguments: jax.Array) -> Sequence[jax.Array]:
     (a, b, *inputs), m, n, k = arguments, problem.m, problem.n, problem.k
     a, b = problem.a.as_lines(a, m, k), problem.b.as_lines(b, n, k).mT
-    dtype = xla.dot_dtype(
-        problem.dtype, problem.result_dtypes, bare=problem.program == Program(), m=m, n=n, k=k
-    )
+    bare = problem.program == Program()
+    dtype = xla.dot_dtype(problem.dtype, problem.result_dtypes, bare=bare, m=m, n=n, k=k)
     if xla.prefers_reduction(problem.dtype, m=m, n=n):
         product = (a[..., None].astype(dtype) * b[..., None, :, :].astype(dtype)).sum(-2)
     else:

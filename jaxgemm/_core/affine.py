@@ -35,14 +35,7 @@ def addend(c: jax.Array, beta: jax.Array | None, dtype: Any, *, in_kernel: bool 
     return c.astype(dtype) if beta is None else scale(beta, c.astype(dtype))
 
 
-def combine(
-    product: jax.Array,
-    c: jax.Array | None,
-    alpha: jax.Array | None,
-    beta: jax.Array | None,
-    *,
-    in_kernel: bool = False,
-) -> jax.Array:
-    """In the product's type. The others broadcast against the product."""
+def combine(product: jax.Array, c: Any, alpha: Any, beta: Any) -> jax.Array:
+    """In the product's type. The others broadcast against the product, or are None."""
     total = product if alpha is None else alpha * product
-    return total if c is None else total + addend(c, beta, product.dtype, in_kernel=in_kernel)
+    return total if c is None else total + addend(c, beta, product.dtype)

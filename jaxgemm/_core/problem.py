@@ -104,9 +104,8 @@ class Product:
     def plain(cls, m: int, n: int, k: int, dtype: DTypeLike) -> "Product":
         """`(m, k) @ (k, n)`."""
         dtype = np.dtype(dtype)
-        return cls(
-            m=m, n=n, k=k, a=Operand(dtype, Major.K), b=Operand(dtype, Major.MN), result_dtypes=(dtype,)
-        )
+        a, b = Operand(dtype, Major.K), Operand(dtype, Major.MN)
+        return cls(m=m, n=n, k=k, a=a, b=b, result_dtypes=(dtype,))
 
     def stored_as(self, a: Major | Layout | None = None, b: Major | Layout | None = None) -> "Product":
         a, b = a or self.a.storage, b or self.b.storage
@@ -206,9 +205,7 @@ class Addition:
 
     @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:
-        a, b = (
-            jax.ShapeDtypeStruct((*batch, self.size), self.dtype) for batch in (self.a_batch, self.b_batch)
-        )
+        a, b = (jax.ShapeDtypeStruct((*x, self.size), self.dtype) for x in (self.a_batch, self.b_batch))
         return [a, b, jax.ShapeDtypeStruct(self.beta_batch, accumulator_type(self.dtype))]
 
     @property

@@ -149,16 +149,14 @@ class Builder:
             c = self.apply("select", self.apply("eq", beta, zero), zero, self.apply("mul", beta, c))
         return total if c is None else self.apply("add", total, c)
 
-    def copy(
-        self, program: Program, replace: Callable[[int, Step], int | None] = lambda *_: None
-    ) -> list[int]:
-        """Applies a program's steps anew, but for those that `replace` stands in for. Returns its results."""
+    def copy(self, program: Program, inputs: Sequence[int] = ()) -> list[int]:
+        """Applies a program's steps anew, to `inputs` if given. Returns its results."""
         positions: list[int] = []
-        for position, step in enumerate(program.steps):
-            step = step._replace(args=tuple(positions[arg] for arg in step.args))
-            if (new := replace(position, step)) is None:
-                new = self.apply(step.op, *step.args) if step.args else self.append(step)
-            positions.append(new)
+        for step in program.steps:
+            if step.args:
+                positions.append(self.apply(step.op, *(positions[arg] for arg in step.args)))
+            else:
+                positions.append(inputs[step.input] if inputs and step.op == "input" else self.append(step))
         return [positions[result] for result in program.results]
 
     def finish(self, *results: int) -> Program:
@@ -168,7 +166,6 @@ class Builder:
             if position in needed:
                 needed.update(self.steps[position].args)
         new = {old: position for position, old in enumerate(sorted(needed))}
-        steps = (
-            self.steps[old]._replace(args=tuple(new[arg] for arg in self.steps[old].args)) for old in new
-        )
+        kept = [self.steps[old] for old in new]
+        steps = (step._replace(args=tuple(new[arg] for arg in step.args)) for step in kept)
         return Program(tuple(steps), tuple(new[result] for result in results))

@@ -1,9 +1,12 @@
-"""The device that code is being prepared for, which need not be present."""
+"""The device that code is being prepared for, which need not be present, and where that code is kept."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import platformdirs
 from jax.extend.backend import get_default_device
 
 
@@ -40,6 +43,11 @@ def find_target(platform: str | None = None, mesh: Any = None) -> Target:
             raise
         return Target(platform)
     return _describe(device, getattr(device, "core_count", None) or getattr(device, "num_cores", None))
+
+
+def cache_folder() -> Path:
+    """For built programs and tuning records. It need not exist yet."""
+    return Path(os.environ.get("JAXGEMM_CACHE_DIR") or platformdirs.user_cache_path("jaxgemm"))
 
 
 def _default_device() -> Any:

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxgemm._core.jax_compat import open_jaxpr
 from jaxgemm._core.weights import Origin, is_tracked
-from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES, RESHAPES
+from jaxgemm._fusion.translate import CAST, ELEMENTWISE, IDENTITIES, RESHAPES
 from jaxgemm._planning.planner import Request
 from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
 
@@ -96,6 +96,18 @@ class Node:
         has_body = self.name != "jit" and any(jaxprs_in_params(self.eqn.params))
         return self.name in _READ_FROM_MEMORY or has_body or bool(self.eqn.effects)
 
+    @property
+    def only_reshapes(self) -> bool:
+        if self.name not in RESHAPES or self.outputs[0].aval.size != self.inputs[0].aval.size:
+            return False
+        order = self.eqn.params.get("dimensions" if self.name == "reshape" else "broadcast_dimensions") or ()
+        return list(order) == sorted(order)
+
+    @property
+    def variable_dtypes(self) -> list[Any]:
+        """Those of the inputs that are no constants."""
+        return [getattr(x.aval, "dtype", None) for x in self.inputs if x.scalar is None]
+
     def context(self) -> Any:
         """In which errors and profiles point at the user's line."""
         names = source_info_util.current_name_stack() + self.source.name_stack
@@ -138,9 +150,7 @@ class Graph:
     def _add(self, jaxpr: Any, inputs: list[Value], scope: Scope, caller: Any, call: str) -> list[Value]:
         jaxpr, consts = open_jaxpr(jaxpr)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values.update(
-            (var, Value(var.aval, constant=x)) for var, x in zip(jaxpr.constvars, consts, strict=True)
-        )
+        values |= {var: Value(var.aval, constant=x) for var, x in zip(jaxpr.constvars, consts, strict=True)}
 
         def read(atom: Any) -> Value:
             return _literal(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
@@ -149,9 +159,8 @@ class Graph:
             args, name = [read(atom) for atom in eqn.invars], eqn.primitive.name
             # JAX reuses the trace of a function such as `jnp.where`, with the line of its first caller.
             traceback = caller.traceback if call and not scope.activation else eqn.source_info.traceback
-            source = caller.replace(
-                traceback=traceback, name_stack=caller.name_stack + eqn.source_info.name_stack
-            )
+            names = caller.name_stack + eqn.source_info.name_stack
+            source = caller.replace(traceback=traceback, name_stack=names)
             if name == RESULT:
                 self._marked += [(args[0], eqn.params["backward"])] * (scope is self._scope)
                 outputs = args
@@ -217,9 +226,8 @@ def _embedded(eqn: JaxprEqn) -> Origin | None:
 
 def _literal(constant: Any, aval: Any) -> Value:
     is_real = any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
-    return Value(
-        aval, constant=constant, scalar=_as(constant, aval.dtype) if is_real and not aval.ndim else None
-    )
+    scalar = _as(constant, aval.dtype) if is_real and not aval.ndim else None
+    return Value(aval, constant=constant, scalar=scalar)
 
 
 def _as(scalar: Any, dtype: np.dtype) -> Any:
@@ -233,7 +241,7 @@ def _fold(node: Node) -> Any:
         return None
     if node.name in IDENTITIES or node.name in RESHAPES or node.name == "reshard":
         return scalars[0]
-    if node.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
+    if node.name == CAST and jnp.issubdtype(dtype, jnp.floating):
         return _as(scalars[0], dtype)
     with np.errstate(all="ignore"):
         return _FOLDED[node.name](*scalars) if node.name in _FOLDED and dtype == np.float64 else None
@@ -243,13 +251,12 @@ def _unpacking(node: Node) -> Unpacking | None:
     """Follows packed weights through the steps that need no unpacking, such as the transpose in `x @ w.T`."""
     x, params = node.inputs[0], node.eqn.params
     if node.eqn.primitive is rearrange_p:
-        return (
-            Unpacking(replace(op, origin=op.origin or x.origin), x) if (op := params["op"]).inverse else None
-        )
+        op = params["op"]
+        return Unpacking(replace(op, origin=op.origin or x.origin), x) if op.inverse else None
     if x.unpacking is None:
         return None
     op, rank = x.unpacking.op, x.aval.ndim
     if node.name == "transpose" and tuple(params["permutation"]) == (*range(rank - 2), rank - 1, rank - 2):
         return x.unpacking._replace(op=replace(op, k_first=not op.k_first))
-    is_copy = node.name in (*IDENTITIES, "convert_element_type") and node.outputs[0].aval == x.aval
+    is_copy = node.name in (*IDENTITIES, CAST) and node.outputs[0].aval == x.aval
     return x.unpacking if is_copy else None

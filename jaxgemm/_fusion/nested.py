@@ -14,9 +14,7 @@ from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
 
 Enter = Callable[[Scope, Callable[..., Sequence[Any]], Sequence[Any]], Sequence[Any]]
 Unpackings = tuple[Rearrange | None, ...]  # for each operand that is passed packed, how to unpack it
-_ENTERED = frozenset(
-    {"jit", "remat2", "checkpoint", "cond", "while", "scan", "shard_map", "custom_linear_solve"}
-)
+_ENTERED = "jit", "remat2", "checkpoint", "cond", "while", "scan", "shard_map", "custom_linear_solve"
 
 # JAX keys its compilations on a jaxpr's identity, so the same body must keep giving the same wrapper.
 # A wrapper is traced anew and does not refer to its key, so both die with the user's function.
@@ -69,9 +67,8 @@ def run(node: Node, args: Sequence[Any], enter: Enter) -> Sequence[Any]:
         case "cond":
             return node.bind(args, branches=tuple(wrapped))
         case "custom_linear_solve":
-            return node.bind(
-                args, jaxprs=params["jaxprs"]._make(x and wrapped.pop(0) for x in params["jaxprs"])
-            )
+            jaxprs = params["jaxprs"]
+            return node.bind(args, jaxprs=jaxprs._make(x and wrapped.pop(0) for x in jaxprs))
     return node.bind(args, jaxpr=wrapped[0])
 
 
@@ -101,9 +98,7 @@ def _unpackings(node: Node) -> Unpackings:
     elif node.name == "scan":
         body = params["jaxpr"]
         sliced = [x.aval.shape != aval.shape for x, aval in zip(node.inputs, body.in_avals, strict=True)]
-        carries = sum(
-            x.aval.shape == aval.shape for x, aval in zip(node.outputs, body.out_avals, strict=True)
-        )
+        carries = sum(x.aval.shape == y.shape for x, y in zip(node.outputs, body.out_avals, strict=True))
         carried = range(len(ops) - sum(sliced) - carries, len(ops) - sum(sliced))
         for index, op in enumerate(ops):
             if op and sliced[index]:

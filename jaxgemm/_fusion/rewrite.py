@@ -15,7 +15,7 @@ from jaxgemm._core.target import Site
 from jaxgemm._fusion import nested
 from jaxgemm._fusion.epilogue import Finder, Fusion
 from jaxgemm._fusion.graph import PRODUCTS, Graph, Node, Value
-from jaxgemm._fusion.translate import RESHAPES
+from jaxgemm._fusion.translate import CAST, RESHAPES
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_kernels, kernel_precision
 from jaxgemm._planning.planner import Plan
@@ -31,20 +31,17 @@ class Rewrite:
         self.graph, self.site = graph, site
         self.plans: dict[Node, Plan] = {}
         self.fusions: dict[Node, Fusion] = {}  # the other products stay as they were written
+        # jaxgemm's own products that go to XLA, with parameters that keep them from being planned again.
+        self.pinned: dict[Node, dict[str, Gemm]] = {}
         self._operands = {node: nested.operands(node) for node in graph.nodes if nested.is_entered(node)}
         for node in graph.nodes:
             if node.name in PRODUCTS and (op := _as_gemm(node)):
                 with node.eqn.ctx.manager:
                     self._decide(node, op)
 
-    @property
-    def pinned(self) -> list[Node]:
-        """jaxgemm's own products that go to XLA. They must not be planned again, without their epilogues."""
-        return [node for node in self.plans if node not in self.fusions and node.eqn.primitive is gemm_p]
-
     def run(self, args: Sequence[Any], enter: nested.Enter) -> list[Any]:
         values: dict[Value, Any] = dict(zip(self.graph.inputs, args, strict=True))
-        steps, pinned = self.steps(), set(self.pinned)
+        steps = self.steps()
         uses = Counter(value for node in steps for value in self._inputs(node))
         for node in steps:
             inputs = self._inputs(node)
@@ -52,20 +49,11 @@ class Rewrite:
             with node.context(), node.eqn.ctx.manager:
                 if node in self.fusions:
                     values.update(self._launch(node, arrays))
+                elif node in self._operands:
+                    values.update(zip(node.outputs, nested.run(node, arrays, enter), strict=True))
                 else:
-                    changes = (
-                        {"op": replace(node.eqn.params["op"], decided=self.plans[node])}
-                        if node in pinned
-                        else {}
-                    )
-                    results = (
-                        nested.run(node, arrays, enter)
-                        if node in self._operands
-                        else node.bind(arrays, **changes)
-                    )
-                    values.update(
-                        pair for pair in zip(node.outputs, results, strict=True) if not pair[0].kernel
-                    )
+                    results = node.bind(arrays, **self.pinned.get(node, {}))
+                    values.update(zip(node.outputs, results, strict=True))
             uses.subtract(inputs)
             for value in inputs:
                 if not uses[value] and not value.is_result:
@@ -110,18 +98,14 @@ class Rewrite:
             try:
                 plan = plan_of(fusion)
             except (UnsupportedError, ValueError) as error:
-                fusion = Fusion.of_product_alone(
-                    node, replace(op, unfused=f"the epilogue does not fit: {error}")
-                )
-                plan = plan_of(fusion)
+                plan = plan_of(fusion := Fusion.alone(node, op, f"the epilogue does not fit: {error}"))
         if self.site:
-            is_fp8 = op.request.backend is None and all(map(_comes_from_fp8, node.inputs[:2]))
-            if is_fp8 and plan.backend == "pallas":
-                plan = replace(
-                    planner.on_xla("XLA multiplies the fp8 operands as they are"), product=plan.product
-                )
+            if plan.backend == "pallas" and not op.request.backend and all(map(_is_fp8, node.inputs[:2])):
+                plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
             if plan.backend == "xla":
+                if node.eqn.primitive is gemm_p:
+                    self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
                 return
             fusion.op = replace(fusion.op, decided=plan)
         self.fusions[node] = fusion
@@ -140,10 +124,8 @@ class Rewrite:
         ]
         results = operation.bind(gemm_p, op, *factors, *inputs, wanted=_wanted(fusion))
         return {
-            value: sharding.reshard(
-                reorder(results[index], op.out, order).reshape(shape), value.aval.sharding
-            )
-            for value, (index, (order, shape)) in fusion.stored.items()
+            x: sharding.reshard(reorder(results[index], op.out, order).reshape(shape), x.aval.sharding)
+            for x, (index, (order, shape)) in fusion.stored.items()
         }
 
 
@@ -155,9 +137,7 @@ def _as_gemm(node: Node) -> Gemm | None:
         op = params["op"]
         return replace(op, request=request) if request and op.request.backend is None else op
     a, b, out = (value.aval for value in (*node.inputs, *node.outputs))
-    params = params | {
-        "precision": params["precision"] or lax.Precision.DEFAULT
-    }  # not the default of the moment
+    params = params | {"precision": params["precision"] or lax.Precision.DEFAULT}  # not today's default
     if request is None or beyond_kernels(a, b, out.dtype, params):
         return None
     lhs, rhs, labels = label_dot(a.ndim, b.ndim, params["dimension_numbers"])
@@ -173,12 +153,8 @@ def _as_gemm(node: Node) -> Gemm | None:
 
 
 def _operand_type(node: Node) -> Any:
-    a, b = (value.aval for value in node.inputs[:2])
-    return (
-        a.dtype
-        if node.eqn.primitive is gemm_p
-        else checks.gemm_types(a, b, None, node.outputs[0].aval.dtype).operands
-    )
+    a, b, out = (value.aval for value in (*node.inputs[:2], *node.outputs))
+    return a.dtype if node.eqn.primitive is gemm_p else checks.gemm_types(a, b, None, out.dtype).operands
 
 
 def _read_packed(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, list[Value]]:
@@ -188,44 +164,31 @@ def _read_packed(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, list
         if (unpacking := factors[index].unpacking) and not packing:
             labels = (*labels[:-2], labels[-1], labels[-2]) if unpacking.op.k_first else labels
             changes: dict[str, Any] = {f"{name}_packing": unpacking.op.packing}
-            op, factors[index] = (
-                replace(op, axes=op.axes._replace(**{name: labels}), **changes),
-                unpacking.source,
-            )
+            op = replace(op, axes=op.axes._replace(**{name: labels}), **changes)
+            factors[index] = unpacking.source
             origin = unpacking.op.origin if name == "b" else origin
     return replace(op, b_origin=origin if factors[1].aval.dtype == dtype else None), factors
 
 
 def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
     """On an explicit mesh only axes of size 1 come and go."""
-    split = [
-        names for names, size in zip(aval.sharding.spec.partitions, aval.shape, strict=False) if size > 1
-    ]
-    kept = aval.shape == shape
-    return (
-        aval
-        if kept
-        else aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P(*split if any(split) else ())))
-    )
+    if aval.shape == shape:
+        return aval
+    pairs = zip(aval.sharding.spec.partitions, aval.shape, strict=False)
+    spec = [names for names, size in pairs if size > 1 and aval.sharding.mesh.explicit_axes]
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P(*spec)))
 
 
 def _wanted(fusion: Fusion) -> Any:
     return sharding.explicit(list(fusion.stored)[-1].aval)
 
 
-def _comes_from_fp8(value: Value) -> bool:
+def _is_fp8(value: Value) -> bool:
     """Whether the value is an 8-bit float array that was only cast, scaled and moved."""
-    while (node := value.maker) and node.name in (
-        *RESHAPES,
-        "transpose",
-        "convert_element_type",
-        "mul",
-        "div",
-    ):
-        value = max(
-            node.inputs,
-            key=lambda x: (x.aval.size, x.maker is not None and x.maker.name != "broadcast_in_dim"),
-        )
+    while (node := value.maker) and node.name in (*RESHAPES, CAST, "transpose", "mul", "div"):
+        # Of a product's factors, the scale is the smaller one or a broadcast.
+        arrays = [x for x in node.inputs if not (x.maker and x.maker.name == "broadcast_in_dim")]
+        value = max(arrays or node.inputs, key=lambda x: x.aval.size)
         if jnp.issubdtype(value.aval.dtype, jnp.floating) and value.aval.dtype.itemsize == 1:
             return True
     return False

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxgemm._core.problem import BF16, BOOL, F16, F32, F64, HALF_TYPES
 from jaxgemm._core.program import COMPARISONS, OPERATIONS, PREDICATES, Builder
 
+CAST = "convert_element_type"
 IDENTITIES = frozenset({"copy", "stop_gradient", "name", "pvary"})
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 ELEMENTWISE = frozenset(OPERATIONS).difference({"select"}) | {
@@ -111,9 +112,8 @@ class Translator(Builder):
 
     def _emit(self, op: str, *args: int) -> int:
         predicates = len(args) if op in PREDICATES - COMPARISONS else int(op == "select")
-        return self.apply(
-            op, *map(self._as_predicate, args[:predicates]), *map(self._as_float, args[predicates:])
-        )
+        conditions, numbers = args[:predicates], args[predicates:]
+        return self.apply(op, *map(self._as_predicate, conditions), *map(self._as_float, numbers))
 
     def _as_float(self, x: int) -> int:
         is_predicate = self.steps[x].op in PREDICATES

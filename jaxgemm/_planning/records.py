@@ -16,11 +16,12 @@ from typing import Any
 import filelock
 
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
-from jaxgemm._core.cache_folder import cache_folder
 from jaxgemm._core.problem import F32, Problem, Product
+from jaxgemm._core.target import cache_folder
 
 VERSION = 1
 _LOCK_TIMEOUT_S = 30
+_LAYOUT_FIELDS = "block", "k0", "group", "k_fastest", "interleave"
 _REQUIRED_FIELDS = {"product": dict, "backend": str, "device": str, "kernel": str, "config": dict | None}
 
 Record = dict[str, Any]
@@ -133,13 +134,7 @@ def describe(problem: Product) -> dict[str, Any]:
         "results": len(others) > 1 and 1 + len(others),
     }
     for field, layout in ("a_layout", problem.a.layout), ("b_layout", problem.b.layout):
-        optional[field] = layout and {
-            "block": layout.block,
-            "k0": layout.k0,
-            "group": layout.group,
-            "k_fastest": layout.k_fastest,
-            "interleave": layout.interleave,
-        }
+        optional[field] = layout and {name: getattr(layout, name) for name in _LAYOUT_FIELDS}
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "dtype": problem.dtype.name}
     return sizes | {field: value for field, value in optional.items() if value}
 
@@ -171,9 +166,7 @@ def _carries_over(backend: Backend, problem: Product, from_bare: bool) -> bool:
 
 
 def _stored_names(config_type: Any) -> dict[str, str]:
-    return {
-        field.metadata.get("stored_as", field.name): field.name for field in dataclasses.fields(config_type)
-    }
+    return {x.metadata.get("stored_as", x.name): x.name for x in dataclasses.fields(config_type)}
 
 
 def _config_of(record: Record, backend: Backend) -> Config | None:
@@ -181,17 +174,11 @@ def _config_of(record: Record, backend: Backend) -> Config | None:
         return None
     for kernel in backend.kernels:
         if record["kernel"].startswith(kernel.name):
-            names, retired = (
-                _stored_names(kernel.config_type),
-                getattr(kernel.config_type, "retired_fields", ()),
-            )
+            names = _stored_names(kernel.config_type)
+            retired = getattr(kernel.config_type, "retired_fields", ())
             stored = {name: value for name, value in record["config"].items() if name not in retired}
-            return kernel.config_type(
-                **{
-                    names.get(name, name): tuple(v) if isinstance(v, list) else v
-                    for name, v in stored.items()
-                }
-            )
+            values = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+            return kernel.config_type(**{names.get(name, name): x for name, x in values.items()})
     raise ValueError(f"there is no kernel {record['kernel']!r}")
 
 

@@ -57,10 +57,7 @@ class Add(operation.Operation):
         return [result.reshape(self.results(operands)[0])]
 
     def in_plain_jax(self, *operands: jax.Array) -> jax.Array:
-        a, b, beta = (
-            align(x, labels, self.out)
-            for x, labels in zip(operation.as_arrays(operands), self.axes, strict=True)
-        )
+        a, b, beta = map(align, operation.as_arrays(operands), self.axes, [self.out] * 3)
         return affine.combine(a.astype(beta.dtype), b, None, beta).astype(a.dtype)
 
     def _problem(self, sizes: Sizes, dtype: np.dtype) -> Addition:

@@ -64,9 +64,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Gemm) -> tuple[
 
     (z,) = gemm_p.bind(*primals, op=op)
     linear = replace(op.bare(acc_dtype, keep_alpha=True), request=op.request.for_derivatives(), unfused="")
-    terms = [
-        bind(linear, a, b, x.alpha) for a, b in ((dx.a, x.b), (x.a, dx.b)) if a is not None and b is not None
-    ]
+    pairs = (dx.a, x.b), (x.a, dx.b)
+    terms = [bind(linear, a, b, x.alpha) for a, b in pairs if a is not None and b is not None]
     if dx.c is not None or dx.beta is not None:
 
         def addend(c: jax.Array, beta: jax.Array | None) -> jax.Array:
@@ -144,19 +143,12 @@ def _batch(
 
     for name, packing in ("a", op.a_packing), ("b", op.b_packing):
         if packing and (axis := getattr(mapped, name)):
-            x, mapped = (
-                x._replace(**{name: jnp.moveaxis(getattr(x, name), axis, 0)}),
-                mapped._replace(**{name: 0}),
-            )
+            x = x._replace(**{name: jnp.moveaxis(getattr(x, name), axis, 0)})
+            mapped = mapped._replace(**{name: 0})
     label = new_label(*op.operand_labels)
     pairs = zip(op.axes, mapped, strict=True)
-    batched = replace(
-        op,
-        axes=Axes._make(
-            labels if labels is None else insert_label(labels, axis, label) for labels, axis in pairs
-        ),
-        out=(label, *op.out),
-    )
+    labelled = Axes._make(own if own is None else insert_label(own, axis, label) for own, axis in pairs)
+    batched = replace(op, axes=labelled, out=(label, *op.out))
     return [bind(batched, *x)], [0]
 
 

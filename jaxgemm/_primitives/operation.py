@@ -126,9 +126,8 @@ def _plan(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None) -
 
 
 def _split(op: Operation, avals: Sequence[Any], wanted: Any = None) -> sharding.Split:
-    return sharding.Split.of(
-        avals, op.operand_labels, op.result_labels, op.sizes(avals), op.split_units(), wanted
-    )
+    labels = op.operand_labels, op.result_labels
+    return sharding.Split.of(avals, *labels, op.sizes(avals), op.split_units(), wanted)
 
 
 def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
@@ -151,9 +150,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
     on_mesh = split.map(run, op.operand_labels, results, site.devices, automatic_too=plan.backend != "xla")
     # Kernels and callbacks do not track which mesh axes their values vary over; `_abstract_eval` has.
     untyped = {"manual_axis_type": jax.sharding.ManualAxisType(), "weak_type": False}
-    return mlir.lower_fun(on_mesh)(
-        ctx.replace(avals_in=[aval.update(**untyped) for aval in ctx.avals_in]), *args
-    )
+    avals = [aval.update(**untyped) for aval in ctx.avals_in]
+    return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *args)
 
 
 def as_arrays(operands: Sequence[Any]) -> list[Any]:

@@ -194,9 +194,8 @@ class Gemm(Operation):
     def _finish(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, outside the kernel."""
         program, labels, dtypes, _ = self.epilogue
-        results = program.evaluate(
-            product, [align(*pair, self.out) for pair in zip(inputs, labels, strict=True)]
-        )
+        aligned = [align(x, own, self.out) for x, own in zip(inputs, labels, strict=True)]
+        results = program.evaluate(product, aligned)
         return [x.astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
 
     # XLA takes the axes as they are: merging them would hide their shardings from it.
@@ -286,9 +285,8 @@ class Gemm(Operation):
             arguments.append(arrangement.merge(x, labels, arrangement.result_groups))
         if backend.reads_layouts:
             problem = self._with_origin(problem, arrangement)
-        return [
-            arrangement.unmerge(x, self.out) for x in launch_once(backend, problem, plan.config, *arguments)
-        ]
+        results = launch_once(backend, problem, plan.config, *arguments)
+        return [arrangement.unmerge(x, self.out) for x in results]
 
     def _detour(self, sizes: Sizes, acc_dtype: np.dtype) -> Detour | None:
         bare = self.bare(acc_dtype)

@@ -57,9 +57,8 @@ class Rearrange(operation.Operation):
         return dict(zip((_LINES, _K), self.packing.block_shape, strict=True)) if self.packing else {}
 
     def on_shard(self, split: sharding.Split) -> "Rearrange":
-        return replace(
-            self, packing=self.packing and self.packing.shard(split.parts(_LINES), split.parts(_K))
-        )
+        parts = split.parts(_LINES), split.parts(_K)
+        return replace(self, packing=self.packing and self.packing.shard(*parts))
 
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
         shape = tuple(map(self.sizes(avals).__getitem__, self.result_labels))

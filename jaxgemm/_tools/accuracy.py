@@ -61,9 +61,8 @@ def require_memory(arrays: Iterable[RandomArray]) -> None:
 def tolerance(dtype: DTypeLike, k: int, *, exact_f32: bool = False, half_sums: bool = False) -> float:
     """The largest error that rounding explains, as a share of the largest value of the result."""
     dtype = np.dtype(dtype)
-    summing = math.sqrt(k) * float(
-        jnp.finfo(jnp.float16 if half_sums else jnp.promote_types(dtype, "f4")).eps
-    )
+    sum_type = jnp.float16 if half_sums else jnp.promote_types(dtype, "f4")
+    summing = math.sqrt(k) * float(jnp.finfo(sum_type).eps)
     if dtype == np.float32 and not exact_f32:
         # By default a GPU may round f32 operands to TF32, which has f16's precision, and a TPU to bf16.
         dtype = np.dtype({"gpu": jnp.float16, "tpu": jnp.bfloat16}.get(jax.default_backend(), dtype))

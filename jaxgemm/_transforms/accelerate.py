@@ -54,17 +54,14 @@ def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
         copies = dict(zip(order, jax.tree.map(unpacked, rebuild(arrays), is_leaf=_is_packed), strict=True))
         args, kwargs = structure.unflatten(copies[key] for key in keys)
         variables = {key: x for key, x in copies.items() if _is_variable(x)}
-        before = (
-            _snapshot((args, kwargs)),
-            {key: _snapshot(x.get_raw_value()) for key, x in variables.items()},
-        )
+        before = _snapshot((args, kwargs))
+        initial = {key: _snapshot(x.get_raw_value()) for key, x in variables.items()}
         result = fn(*args, **kwargs)
-        if _differs((args, kwargs), before[0]):
+        if _differs((args, kwargs), before):
             warnings.warn(_CHANGE_LOST, stacklevel=2)
         values = {key: x.get_raw_value() for key, x in variables.items()}
-        outputs, rebuild_outputs = split_arrays(
-            (result, {k: x for k, x in values.items() if _differs(x, before[1][k])})
-        )
+        changed = {key: x for key, x in values.items() if _differs(x, initial[key])}
+        outputs, rebuild_outputs = split_arrays((result, changed))
         rebuilders.append(rebuild_outputs)
         return outputs
 

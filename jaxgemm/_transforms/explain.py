@@ -91,9 +91,7 @@ def _devices_in(jaxpr: Any) -> int:
 def _left_to_xla(eqn: Any) -> Plan:
     a, b, out = (x.aval for x in (*eqn.invars, *eqn.outvars))
     why = beyond_kernels(a, b, out.dtype, eqn.params)
-    reason = (
-        f"no kernel covers {why}" if why else "a plain JAX product, outside `accelerate` or out of its reach"
-    )
+    reason = f"no kernel covers {why}" if why else "a plain JAX product, out of the reach of `accelerate`"
     (a_summed, b_summed), (a_batch, b_batch) = eqn.params["dimension_numbers"]
 
     def size(x: Any, axes: Any) -> int:

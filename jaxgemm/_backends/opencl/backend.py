@@ -114,9 +114,7 @@ class OpenCLBackend(Backend):
         if config is None:
             return defaults.weight_layout(k, n, np.dtype(dtype), self.runtime.description)
         if (layout := rhs_layout(config)) is None:
-            raise ValueError(
-                f"prepack needs a kernel that packs b, 'reshaped_rhs' or 'reshaped', not {config}"
-            )
+            raise ValueError(f"prepack needs a kernel that packs b, which 'native' does not: {config}")
         return layout
 
 

@@ -6,6 +6,7 @@ import platform
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 CACHED_BYTES = 256 << 10  # this much stays in any CPU core's own cache
 _MALI_MODELS = {
@@ -88,13 +89,8 @@ def describe_named(gpu: str) -> Description:
         raise ValueError(f"unknown GPU {gpu!r}; choose from {', '.join(GPU_NAMES)}")
     description = replace(_TYPICAL.get(named.architecture, named), name=name)
     if "panfrost" in gpu.lower():
-        return replace(
-            description,
-            driver="rusticl",
-            max_group_size=256,
-            max_group_shape=(256,) * 3,
-            image_pitch_alignment=0,
-        )
+        limits: dict[str, Any] = {"max_group_size": 256, "max_group_shape": (256,) * 3}
+        return replace(description, driver="rusticl", image_pitch_alignment=0, **limits)
     return description
 
 

@@ -99,9 +99,8 @@ def _kernel(problem: Product, tile_k: int, operand_refs: tuple[Any, ...], *refs:
 
     def accumulate(a: jax.Array, b: jax.Array) -> jax.Array:
         precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
-        return acc_vmem[...] + lax.dot_general(
-            a, b, (((a_axis,), (b_axis,)), ((), ())), precision, jnp.float32
-        )
+        numbers = ((a_axis,), (b_axis,)), ((), ())
+        return acc_vmem[...] + lax.dot_general(a, b, numbers, precision, jnp.float32)
 
     def within_k(ref: Any, axis: int) -> jax.Array:
         """The last block overhangs the array, and what it holds there may be NaN."""

@@ -20,9 +20,8 @@ _TILE = 512
 
 def add(tpu: Any, problem: Addition, _: None, a: jax.Array, b: jax.Array, beta: jax.Array) -> list[jax.Array]:
     def kernel(a_vmem: Any, b_vmem: Any, beta_smem: Any, out_vmem: Any) -> None:
-        total = affine.combine(
-            a_vmem[...].astype(jnp.float32), b_vmem[...], None, beta_smem[0, 0], in_kernel=True
-        )
+        a, beta = a_vmem[...].astype(jnp.float32), beta_smem[0, 0]
+        total = a + affine.addend(b_vmem[...], beta, a.dtype, in_kernel=True)
         out_vmem[...] = total.astype(out_vmem.dtype)
 
     # Rows of whole registers if the size allows it; otherwise one long row, which needs no padding.
@@ -115,20 +114,16 @@ def _pack_kernel(
     x = x_vmem[...].astype(jnp.uint32)
     x = x.T if problem.k_first else x
     for axis, size in enumerate((lines, k)):
-        x = jnp.where(
-            lax.broadcasted_iota(jnp.int32, x.shape, axis) < size - pl.program_id(1 + axis) * x.shape[axis],
-            x,
-            0,
-        )
+        left = size - pl.program_id(1 + axis) * x.shape[axis]
+        x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < left, x, 0)
     for chunk in range(tile_k // LANES):
         lines_vmem[chunk] = x[:, chunk * LANES : (chunk + 1) * LANES]
 
     @pl.loop(0, lines_per_row)
     def _place_line(line: jax.Array) -> None:
         for chunk in range(tile_k // LANES):
-            line_vmem[pl.ds(chunk * LANES, LANES), :] = lines_vmem[
-                chunk, pl.ds(line, LANES, lines_per_row), :
-            ].T
+            lines = lines_vmem[chunk, pl.ds(line, LANES, lines_per_row), :]
+            line_vmem[pl.ds(chunk * LANES, LANES), :] = lines.T
         for j in range(layout.k0):
             place = pl.ds(layout.offset(line, j), k_blocks, lines_per_row * layout.k0)
             packed_vmem[place, :] = line_vmem[pl.ds(j, k_blocks, layout.k0), :]

@@ -131,15 +131,8 @@ def product(
         return a, b, *c
 
     half_sums = options.get("acc_dtype") is not None
-    details = [
-        str(shape),
-        dtype,
-        transposes != "NN" and transposes,
-        epilogue,
-        precision,
-        half_sums and "half sums",
-        prepacked and "prepacked",
-    ]
+    details = [str(shape), dtype, transposes != "NN" and transposes, epilogue, precision]
+    details += [half_sums and "half sums", prepacked and "prepacked"]
     return Case(
         group=group,
         name=" ".join(detail for detail in details if detail),
@@ -196,9 +189,8 @@ def mlp(group: str, tokens: int, width: int, hidden: int, dtype: str, backend: s
         return y, *backward(inputs[-1])
 
     def ours(x: jax.Array, w1: jax.Array, b1: jax.Array, w2: jax.Array, b2: jax.Array) -> jax.Array:
-        return jaxgemm.gemm(
-            jaxgemm.gemm(x, w1, b1, activation="gelu", backend=backend), w2, b2, backend=backend
-        )
+        h = jaxgemm.gemm(x, w1, b1, activation="gelu", backend=backend)
+        return jaxgemm.gemm(h, w2, b2, backend=backend)
 
     def xla(x: jax.Array, w1: jax.Array, b1: jax.Array, w2: jax.Array, b2: jax.Array) -> jax.Array:
         return jax.nn.gelu(x @ w1 + b1) @ w2 + b2

@@ -87,22 +87,16 @@ def _bind_clblast(path: str, on_device: bool, a: jax.Array, b: jax.Array) -> Bou
         if status:
             raise RuntimeError(f"CLBlast returned status {status}")
 
-    checked(
-        library.CLBlastSGemmTempBufferSize(
-            *problem, *a_place, *b_place, *out_place, queue_handle, ctypes.byref(scratch_bytes)
-        )
-    )
+    places = *a_place, *b_place, *out_place
+    checked(library.CLBlastSGemmTempBufferSize(*problem, *places, queue_handle, ctypes.byref(scratch_bytes)))
     buffers.append(cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(scratch_bytes.value, 1)))
 
     def enqueue() -> cl.Event:
         a_handle, b_handle, out_handle, scratch = (pointer(buffer.int_ptr) for buffer in buffers)
         alpha, beta, event = ctypes.c_float(1), ctypes.c_float(0), pointer()
         operands = (alpha, a_handle, *a_place, b_handle, *b_place, beta, out_handle, *out_place)
-        checked(
-            library.CLBlastSgemmWithTempBuffer(
-                *problem, *operands, queue_handle, ctypes.byref(event), scratch
-            )
-        )
+        launch = library.CLBlastSgemmWithTempBuffer
+        checked(launch(*problem, *operands, queue_handle, ctypes.byref(event), scratch))
         return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
     def device_seconds() -> float:

@@ -139,9 +139,8 @@ class _Trial:
             if not self.result.contenders[name].failure:
                 with self._attempt(name):
                     error = self.case.check([np.asarray(array) for array in inputs], output)
-                    self.result.contenders[name].error = (
-                        error.relative if np.isfinite(error.relative) else None
-                    )
+                    relative = error.relative if np.isfinite(error.relative) else None
+                    self.result.contenders[name].error = relative
                     if not error.worst <= self.case.tolerance:
                         raise ArithmeticError(
                             f"wrong result: off by {error.worst:.2g} of the largest value, "

@@ -61,9 +61,8 @@ def _named_set(name: str, options: Options) -> Iterator[Case]:
 
 def _dense(options: Options) -> Iterator[Case]:
     for transposes in [options.transposes] if options.transposes else TRANSPOSES:
-        yield from products(
-            f"dense {transposes}", SHAPE_SETS["dense"], options._replace(transposes=transposes)
-        )
+        settings = options._replace(transposes=transposes)
+        yield from products(f"dense {transposes}", SHAPE_SETS["dense"], settings)
 
 
 def _fused(options: Options) -> Iterator[Case]:

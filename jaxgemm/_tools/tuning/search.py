@@ -126,9 +126,8 @@ class Search:
                 return work(*args)
 
         if problem not in self._workloads:
-            self._workloads[problem] = self._pool.submit(in_thread, Workload, problem).result(
-                self._time_left()
-            )
+            making = self._pool.submit(in_thread, Workload, problem)
+            self._workloads[problem] = making.result(self._time_left())
         build = self._workloads[problem].build
         futures = {c: self._pool.submit(in_thread, build, c.backend, c.config) for c in batch}
         for candidate, future in futures.items():

@@ -76,9 +76,8 @@ def run_searches(searches: Sequence[Search], budget_s: float) -> None:
                     break
                 bar.set_description_str(f"tuning product {done + 1} of {len(queue)}")
                 try:
-                    search.run(
-                        _hints(search, queue[:done]), now + (limit - now) / (len(queue) - done), limit, tick
-                    )
+                    deadline = now + (limit - now) / (len(queue) - done)
+                    search.run(_hints(search, queue[:done]), deadline, limit, tick)
                 except (ValueError, jax.errors.JaxRuntimeError) as error:  # such as a lack of memory
                     warnings.warn(f"{records.describe(search.problem)} was not tuned: {error}", stacklevel=3)
                 finally:

@@ -1,6 +1,7 @@
 """A product with random operands, on which any backend's config can be run and judged."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,15 +18,9 @@ class Workload:
     def __init__(self, problem: Product) -> None:
         self.problem, plain = problem, problem.unpacked()
         a = RandomArray(plain.a_shape, problem.dtype)
-        b = RandomArray(
-            plain.b_shape, problem.dtype, problem.k**-0.5
-        )  # sums near 1, where the epilogue shows
+        b = RandomArray(plain.b_shape, problem.dtype, problem.k**-0.5)  # so that sums are near 1
         require_memory([a, b, RandomArray(problem.out_shape, problem.acc_dtype)])
-        self._arguments = [
-            a.make(0),
-            b.make(1),
-            *(_make(x, seed) for seed, x in enumerate(problem.inputs, 2)),
-        ]
+        self._arguments = [a.make(0), b.make(1), *map(_make, problem.inputs, itertools.count(2))]
         self._bounds = _bounds(plain, *self._arguments)
         if problem != plain:
             self._arguments[:2] = _pack(problem, *self._arguments[:2])
@@ -94,6 +89,5 @@ def _within(results: Sequence[jax.Array], bounds: Sequence[tuple[jax.Array, ...]
 @functools.partial(jax.jit, static_argnums=0)
 def _pack(problem: Product, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     a_layout, b_layout = problem.a.layout, problem.b.layout
-    return a_layout.pack(a, k_first=False) if a_layout else a, b_layout.pack(
-        b, k_first=True
-    ) if b_layout else b
+    a = a_layout.pack(a, k_first=False) if a_layout else a
+    return a, b_layout.pack(b, k_first=True) if b_layout else b

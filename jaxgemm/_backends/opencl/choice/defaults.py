@@ -39,9 +39,8 @@ def reading_given_layouts(config: OpenCLConfig, problem: Product) -> OpenCLConfi
     if b := problem.b.layout:
         if config.kernel == "native":
             config = replace(config, kernel="reshaped_rhs", v0=1)
-        config = replace(
-            config, n0=b.block, k0=b.k0, h0=b.group, rhs_transpose=b.k_fastest, rhs_interleave=b.interleave
-        )
+        config = replace(config, n0=b.block, k0=b.k0, h0=b.group)
+        config = replace(config, rhs_transpose=b.k_fastest, rhs_interleave=b.interleave)
     if a := problem.a.layout:
         config = replace(config, kernel="reshaped", m0=a.block, k0=a.k0, v0=a.group)
         config = replace(config, lhs_transpose=not a.k_fastest, lhs_interleave=a.interleave)

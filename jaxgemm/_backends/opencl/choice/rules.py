@@ -1,6 +1,7 @@
 """What a device cannot do (UnsupportedError), and which configs do not fit a product (ValueError)."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -43,9 +44,7 @@ def check_config(problem: Product, config: OpenCLConfig, device: Description) ->
     if is_blocked(config):
         _check_blocked(problem, config, device)
     if config.local_size:
-        too_long = any(
-            size > most for size, most in zip(config.local_size, device.max_group_shape, strict=False)
-        )
+        too_long = any(map(operator.gt, config.local_size, device.max_group_shape))
         if too_long or math.prod(config.local_size) > device.max_group_size:
             raise ValueError(
                 f"local_size={config.local_size} is too large: a work-group of {device.name} has at most "
@@ -76,13 +75,9 @@ def _check_family(config: OpenCLConfig) -> None:
     if config.kernel != "native" and config.k0 > MAX_K0:
         raise ValueError(f"k0 of a packed operand may be at most {MAX_K0}: {config}")
     if config.kernel != "reshaped" and (config.lhs_transpose or config.lhs_interleave):
-        raise ValueError(
-            f"lhs_transpose and lhs_interleave describe a packed a, so need kernel='reshaped': {config}"
-        )
+        raise ValueError(f"lhs_transpose and lhs_interleave need kernel='reshaped', which packs a: {config}")
     if config.kernel == "native" and (config.rhs_transpose or config.rhs_interleave):
-        raise ValueError(
-            f"rhs_transpose and rhs_interleave describe a packed b, and 'native' packs nothing: {config}"
-        )
+        raise ValueError(f"'native' packs nothing, so takes no rhs_transpose or rhs_interleave: {config}")
     if config.kernel == "reshaped_rhs" and config.v0 > 1:
         raise ValueError(f"v0 describes a packed a, and 'reshaped_rhs' packs only b: {config}")
 
@@ -105,9 +100,7 @@ def _check_blocked(problem: Product, config: OpenCLConfig, device: Description) 
             )
         elements = 2 * config.k0 * (rows + cols + 8)
     if (needed := elements * problem.acc_dtype.itemsize) > device.local_memory:
-        raise ValueError(
-            f"{config} needs {needed} bytes of local memory, and {device.name} has {device.local_memory}"
-        )
+        raise ValueError(f"{config} needs {needed} bytes of local memory; there are {device.local_memory}")
 
 
 def _check_image(problem: Product, config: OpenCLConfig, device: Description) -> None:
@@ -118,9 +111,7 @@ def _check_image(problem: Product, config: OpenCLConfig, device: Description) ->
     if run not in (4, 8, 16):
         raise ValueError(f"rhs_image needs {name}, along which b is contiguous, to be 4, 8 or 16, not {run}")
     if b.cols % 4:
-        raise ValueError(
-            f"rhs_image needs rows of b that are whole pixels of 4 elements, not {b.cols} elements"
-        )
+        raise ValueError(f"rhs_image needs rows of b in whole pixels of 4 elements, not {b.cols} elements")
     if not device.image_pitch_alignment:
         raise UnsupportedError(
             f"rhs_image needs cl_khr_image2d_from_buffer with a pitch alignment, which {device.name} lacks. "

@@ -90,14 +90,11 @@ def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Stored, Sto
                 batch=matrices, rows=rows, cols=cols, dtype=bits, layout=wanted, k_first=not operand.k_major
             )
             _, rows, cols = packing.out_shape
-        return Stored(
-            name, wanted, packing, wanted.k_fastest if wanted else operand.k_major, matrices, rows, cols
-        )
+        k_fastest = wanted.k_fastest if wanted else operand.k_major
+        return Stored(name, wanted, packing, k_fastest, matrices, rows, cols)
 
-    return (
-        stored("a", problem.a, problem.a_shape, lhs_layout(config)),
-        stored("b", problem.b, problem.b_shape, rhs_layout(config)),
-    )
+    a = stored("a", problem.a, problem.a_shape, lhs_layout(config))
+    return a, stored("b", problem.b, problem.b_shape, rhs_layout(config))
 
 
 def schedule_product(problem: Product, config: OpenCLConfig, device: Description) -> Job:
@@ -208,11 +205,8 @@ def _blocked_launch(
 ) -> Launch:
     """A block of tiles is one work item of gemm_blocked.cl, or one work-group of gemm_local.cl."""
     if device.is_cpu:
-        kernel, group, lanes = (
-            "gemm_blocked",
-            (1, 1, 1),
-            lanes_dividing(config.n0, _widest_vector(problem, device)),
-        )
+        kernel, group = "gemm_blocked", (1, 1, 1)
+        lanes = lanes_dividing(config.n0, _widest_vector(problem, device))
     else:
         kernel, group, lanes = "gemm_local", (config.h0, config.v0, 1), 4
     defines = {

@@ -34,11 +34,7 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
             "INTERLEAVE": layout.interleave,
             "K_FIRST": problem.k_first,
         }
-    widest = (
-        (8 if transposes else 16)
-        if device.is_cpu
-        else min(16 // problem.dtype.itemsize, 8 if transposes else 16)
-    )
+    widest = min(16 if device.is_cpu else 16 // problem.dtype.itemsize, 8 if transposes else 16)
     rows = lanes_dividing(block[0], widest if transposes else 4)
     cols = lanes_dividing(block[1], widest)
     defines: dict[str, int | str] = {

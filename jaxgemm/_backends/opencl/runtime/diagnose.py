@@ -8,13 +8,7 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._backends.opencl.runtime.discovery import (
-    describe,
-    devices_of,
-    obstacle,
-    platforms,
-    select_device,
-)
+from jaxgemm._backends.opencl.runtime import discovery
 from jaxgemm._core.backend import UnsupportedError
 
 
@@ -37,15 +31,15 @@ class ListedDevice(NamedTuple):
 
 def list_devices() -> list[ListedDevice]:
     try:
-        chosen = select_device()
+        chosen = discovery.select_device()
     except UnsupportedError:
         chosen = None
     selectors: dict[cl.Device, str] = {}  # a driver that is registered twice lists the same device twice
-    for i, platform in enumerate(platforms()):
-        for j, device in enumerate(devices_of(platform)):
+    for i, platform in enumerate(discovery.platforms()):
+        for j, device in enumerate(discovery.devices_of(platform)):
             selectors.setdefault(device, f"{i}:{j}")
     return [
-        ListedDevice(selector, describe(device), device == chosen, obstacle(device))
+        ListedDevice(selector, discovery.describe(device), device == chosen, discovery.obstacle(device))
         for device, selector in selectors.items()
     ]
 
@@ -55,11 +49,11 @@ def diagnose(root: Path = Path("/")) -> list[str]:
     devices = list_devices()
     findings = [device.obstacle for device in devices if device.obstacle]
     try:
-        select_device()
+        discovery.select_device()
     except UnsupportedError as error:
         findings.append(str(error))
     if all(device.description.is_cpu for device in devices):
-        empty = [platform.name for platform in platforms() if not devices_of(platform)]
+        empty = [platform.name for platform in discovery.platforms() if not discovery.devices_of(platform)]
         findings += [*_loader_findings(root), *_platform_findings(empty), *_permission_findings(root)]
     return list(dict.fromkeys(findings))
 

@@ -96,9 +96,7 @@ def select_device() -> cl.Device:
 def obstacle(device: cl.Device) -> str | None:
     """Why the device could not run a kernel, and what to do about it."""
     if not (device.available and device.compiler_available):
-        return (
-            f"{device.name} is not available, or its driver has no compiler. Choose another with PYOPENCL_CTX"
-        )
+        return f"{device.name} is not available, or has no compiler. Choose another with PYOPENCL_CTX"
     return pocl.obstacle(device)
 
 

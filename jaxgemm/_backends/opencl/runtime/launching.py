@@ -56,10 +56,8 @@ class PreboundKernel:
     ) -> None:
         self._queue = queue
         self._command = queue, kernel, size, group
-        self._inputs, self._outputs = (
-            list(enumerate(hosts[:input_count])),
-            list(enumerate(hosts[input_count:])),
-        )
+        self._inputs = list(enumerate(hosts[:input_count]))
+        self._outputs = list(enumerate(hosts[input_count:]))
         self._buffers = buffers  # a kernel does not keep its arguments alive
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.assembly import Source
-from jaxgemm._core.cache_folder import cache_folder
+from jaxgemm._core.target import cache_folder
 
 # Raising the generation retires the binaries in this cache and in the drivers' own, which may be faulty.
 _OPTIONS = ["-cl-std=CL1.2", "-w", "-DJAXGEMM_GENERATION=1"]

@@ -35,9 +35,8 @@ def open_runtime() -> "Runtime":
         if wanted not in _runtimes:
             try:
                 device = select_device()
-                _runtimes[wanted] = Runtime(
-                    device, rehearsing(describe(device), gpu) if gpu else describe(device)
-                )
+                real = describe(device)
+                _runtimes[wanted] = Runtime(device, rehearsing(real, gpu) if gpu else real)
             except (cl.Error, OSError) as error:
                 raise UnsupportedError(f"OpenCL could not be started: {error}") from None
         return _runtimes[wanted]
@@ -117,9 +116,8 @@ class Runtime:
             idle.append(taken)
 
         nbytes = sum(like.size * like.dtype.itemsize for like in likes)
-        return interrupts.interruptible(
-            by_prebound_kernel if self._locked(Session.can_prebind, job, nbytes) else in_place
-        )
+        is_tiny = self._locked(Session.can_prebind, job, nbytes)
+        return interrupts.interruptible(by_prebound_kernel if is_tiny else in_place)
 
     def _locked(self, work: Callable[..., Result], *arguments: Any) -> Result:
         refuse_forked_child()

@@ -10,12 +10,7 @@ import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.job import Grid, ImageView, Job, Launch, Piece, fit_group, split_launch
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._backends.opencl.runtime.launching import (
-    PREBOUND_BYTES,
-    PreboundKernel,
-    completes_at_once,
-    wait_for,
-)
+from jaxgemm._backends.opencl.runtime import launching
 from jaxgemm._backends.opencl.runtime.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._backends.opencl.runtime.programs import Programs
 from jaxgemm._core.weights import Origin
@@ -114,16 +109,18 @@ class Session:
         """`nbytes` is the size of the job's inputs and outputs together."""
         bound = self.bind(job)
         pieces = sum(len(launch.pieces) for launch in bound.launches)
-        return bool(bound.host_flags) and nbytes <= PREBOUND_BYTES and pieces == 1
+        return bool(bound.host_flags) and nbytes <= launching.PREBOUND_BYTES and pieces == 1
 
-    def prebind(self, job: Job, likes: Sequence[Any]) -> PreboundKernel:
+    def prebind(self, job: Job, likes: Sequence[Any]) -> launching.PreboundKernel:
         """`likes` have the shapes and types of the job's inputs, then of its outputs."""
         kernel, arguments, group, (piece,) = self._bind(job.launches[0], job)
         hosts = [np.empty(like.shape, like.dtype) for like in likes]
         buffers = self._buffers_over(self.bind(job), hosts)
         for index, position in arguments:
             kernel.set_arg(index, buffers[position])
-        return PreboundKernel(self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs))
+        return launching.PreboundKernel(
+            self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs)
+        )
 
     def _buffers_over(self, bound: BoundJob, hosts: Sequence[np.ndarray]) -> list[cl.Buffer]:
         return [
@@ -153,8 +150,8 @@ class Session:
                     if events and not self._description.is_cpu:
                         queue.finish()  # or the driver may merge the pieces into one long job again
                     events.append(cl.enqueue_nd_range_kernel(queue, kernel, size, group, offset))
-            if not (bound.is_brief and all(map(completes_at_once, events))):
-                wait_for(queue, events)
+            if not (bound.is_brief and all(map(launching.completes_at_once, events))):
+                launching.wait_for(queue, events)
         except BaseException:
             queue.finish()  # even on Ctrl-C: no kernel may outlive the arrays that it writes
             raise
