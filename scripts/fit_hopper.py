@@ -1,7 +1,7 @@
 """Measures a Hopper card, and fits the terms of its cost model to the measurements.
 
-cp jaxgemm/_backends/hopper/chips/h100.json jaxgemm/_backends/hopper/chips/new.json  # and edit its sizes
-python scripts/fit_hopper.py measure new  # on the card: writes new.csv, in about three minutes on 16 cores
+cp jaxgemm/_backends/hopper/chips/h100.json jaxgemm/_backends/hopper/chips/new.json  # then edit it
+python scripts/fit_hopper.py measure new  # on the card: writes new.csv, in about three minutes
 python scripts/fit_hopper.py fit new      # anywhere: rewrites the terms in new.json
 """
 
@@ -33,9 +33,13 @@ from jaxgemm._tools.bench.shapes import SHAPE_KINDS, Shape, draw_shape, draw_siz
 from jaxgemm._tools.tuning.workload import Workload
 
 _XLA_EVERY = 11  # products, since its autotuner takes far longer than all of our kernels
-_STEPS = 2.0 ** np.array([1 / 16, 1 / 4])  # factors by which a term is tried larger and smaller
+# These follow from the data sheet. Left free, they would pass what the card can do, to hide other errors.
+_RATES = "multiply", "memory_rate", "l2_rate"
+_STEPS = 2.0 ** np.array([1 / 16, 1 / 4, 1])  # factors by which a term is tried larger and smaller
 _WEIGHT_OF_CHOICES = 4  # the model is there to rank configs; its absolute times matter only against XLA
-_LEAST_GAIN = 0.002  # a term moves only for this much, so one that few measurements bear on stays as it is
+# A term moves only if each part of the measurements gains this much. Smaller gains do not carry over to
+# other shapes.
+_PARTS, _LEAST_GAIN = 3, 0.02
 
 
 class Work(NamedTuple):
@@ -138,21 +142,25 @@ def fit(name: str) -> None:
     path, measurements = CHIPS / f"{name}.json", load(name)
     chip = start = load_chip(path)
 
-    def loss(chip: Chip) -> float:
-        return float(np.dot(errors(chip, measurements), (1, _WEIGHT_OF_CHOICES)))
+    parts = [dict(list(measurements.items())[i::_PARTS]) for i in range(_PARTS)]
+
+    def losses(chip: Chip) -> np.ndarray:
+        return np.array([np.dot(errors(chip, part), (1, _WEIGHT_OF_CHOICES)) for part in parts])
 
     def neighbours(chip: Chip, term: str) -> Sequence[Chip]:
         values = (float(f"{getattr(chip.terms, term) * factor:.4g}") for factor in (*_STEPS, *1 / _STEPS))
         return [dataclasses.replace(chip, terms=dataclasses.replace(chip.terms, **{term: x})) for x in values]
 
-    before, least = None, loss(chip)
+    before, least = None, losses(chip)
     while chip != before:
         before = chip
-        for term in vars(chip.terms):
-            new_loss, best = min(((loss(x), x) for x in neighbours(chip, term)), key=lambda pair: pair[0])
-            if new_loss < least - _LEAST_GAIN:
+        for term in (name for name in vars(chip.terms) if name not in _RATES):
+            gain, best = max(
+                ((min(least - losses(x)), x) for x in neighbours(chip, term)), key=lambda x: x[0]
+            )
+            if gain > _LEAST_GAIN:
                 print(f"{term}: {getattr(chip.terms, term)} to {getattr(best.terms, term)}", flush=True)
-                chip, least = best, new_loss
+                chip, least = best, losses(best)
     for label, each in ("before", start), ("after", chip):
         print(
             "{}: times are off by {:.1%}, and choices lose {:.1%}".format(label, *errors(each, measurements))

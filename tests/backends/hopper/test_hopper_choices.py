@@ -1,5 +1,8 @@
 """Configs, limits and rewritten programs: all pure functions, with no GPU and no Mosaic."""
 
+import json
+
+import fit_hopper
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ from oracle import IN_FLOAT64, erf, erfc
 from problems import TYPES, product, program_of
 
 from jaxgemm import UnsupportedError
+from jaxgemm._backends.hopper import chip
 from jaxgemm._backends.hopper.backend import HopperBackend
 from jaxgemm._backends.hopper.bf16x6 import TERM_PAIRS, Order, Range, balancing_scales
 from jaxgemm._backends.hopper.chip import find_chip
@@ -221,3 +225,17 @@ def test_emulated_functions_keep_their_relative_accuracy(name, exact):
     x = np.float32(np.concatenate([np.linspace(-4, 4, 2001), np.geomspace(1e-30, 1, 99), SPECIAL]))
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(EMULATED[name](jnp.asarray(x)), exact(np.float64(x)), rtol=1.5e-6)
+
+
+def test_the_cost_model_agrees_with_the_measurements_beside_it():
+    time_error, lost_by_choices = fit_hopper.errors(CHIP, fit_hopper.load("h100"))
+    assert time_error < 0.12
+    assert lost_by_choices < 0.04
+
+
+def test_a_new_card_is_a_file(tmp_path, monkeypatch):
+    h100 = json.loads((chip.CHIPS / "h100.json").read_text())
+    (tmp_path / "h100.json").write_text(json.dumps(h100))
+    (tmp_path / "pcie.json").write_text(json.dumps(h100 | {"names": ["H100 PCIe"], "measured_cores": 114}))
+    monkeypatch.setattr(chip, "CHIPS", tmp_path)
+    assert [find_chip(f"NVIDIA {name}").cores for name in ("H100 PCIe", "H100 80GB HBM3")] == [114, 132]
