@@ -1,5 +1,6 @@
 """Settings for every test, and the `backend` fixture that runs one suite over all backends."""
 
+import gc
 import os
 import tempfile
 
@@ -27,6 +28,12 @@ def pytest_addoption(parser):
         help="fail, instead of skipping, if this backend has no device",
     )
     parser.addoption("--long", action="store_true", help="give the random tests many more examples")
+
+
+def pytest_runtest_setup():
+    """JAX's caches grow to millions of objects, and collections that walk them double a test's time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

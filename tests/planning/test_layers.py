@@ -33,7 +33,8 @@ def importers(prefix):
 
 
 def test_imports_point_down():
-    assert {path.name for path in ROOT.iterdir() if path.is_dir()} - {"__pycache__"} == set(LAYERS)
+    folders = {path.name for path in ROOT.iterdir() if path.is_dir()}
+    assert folders - {"__pycache__", "cl_kernels"} == set(LAYERS)  # a wheel has the OpenCL sources inside
     for index, layer in enumerate(LAYERS):
         below = (*(f"jaxgemm.{x}" for x in LAYERS[:index]), "jaxgemm.activations")
         assert [name for name in importers(f"jaxgemm.{layer}") if name.startswith(below)] == []
