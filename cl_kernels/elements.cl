@@ -30,6 +30,7 @@
 #define JOIN(a, b) JOIN_EXPANDED(a, b)
 
 // A vector of one lane is a scalar.
+#define char1 char
 #define uchar1 uchar
 #define ushort1 ushort
 #define int1 int
@@ -101,6 +102,10 @@
 // Booleans are only loaded.
 #define stored_pred uchar
 #define load_pred(lanes, aligned, p) (VECTOR(uchar, lanes))READ(uchar, lanes, aligned, p)
+
+// Exact sums are only stored.
+#define stored_i32 int
+#define store_i32(lanes, aligned, value, p) WRITE(int, lanes, aligned, value, p)
 
 #define stored_f64 double
 #define load_f64(lanes, aligned, p) READ(double, lanes, aligned, p)

@@ -110,11 +110,10 @@ INLINE void run_program(EACH_INPUT(INPUT_PARAMETER) const Sizes *sizes, const ui
     PROGRAM
 }
 
-// Finishes the vector of matrix `z` that starts at (row, col), but for columns before `first_col` or past n.
-INLINE void finish_vector(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, const uint row,
-                          const uint col, const uint first_col, const Sums sums)
+// Finishes lanes `begin` to `end` of the vector of matrix `z` that starts at (row, col).
+INLINE void finish_lanes(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, const uint row, const uint col,
+                         const int begin, const int end, const Sums sums)
 {
-    const int begin = first_col - col, end = sizes->n - col;
     if (begin >= LANES || end <= 0) return;
 
     Reals results[RESULTS];
@@ -138,4 +137,11 @@ INLINE void finish_vector(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, 
     const size_t offset = (size_t)(z * sizes->m + row) * sizes->n + col;
 #define STORE_RESULT(index, format) STORE_BETWEEN(format, begin, end, results[index], out##index + offset)
     EACH_RESULT(STORE_RESULT)
+}
+
+// The same, but for columns before `first_col` or past n.
+INLINE void finish_vector(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, const uint row,
+                          const uint col, const uint first_col, const Sums sums)
+{
+    finish_lanes(EPILOGUE_ARGUMENTS sizes, z, row, col, first_col - col, sizes->n - col, sums);
 }

@@ -5,6 +5,7 @@ from jaxgemm._api.drop_ins import dot_general, matmul
 from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
 from jaxgemm._api.packed import Packed, prepack
 from jaxgemm._api.products import gemm, gemm_reshaped
+from jaxgemm._api.quantized import Quantized, quantize
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._tools.tuning.tune import tune
@@ -14,6 +15,7 @@ from jaxgemm._transforms.explain import explain
 __all__ = [
     "OpenCLConfig",
     "Packed",
+    "Quantized",
     "UnsupportedError",
     "accelerate",
     "activations",
@@ -25,6 +27,7 @@ __all__ = [
     "matmul",
     "matrix_add",
     "prepack",
+    "quantize",
     "reference",
     "reshape_lhs",
     "reshape_rhs",

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
 from jaxgemm._core.program import PREDICATES, ROUNDINGS
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
@@ -59,14 +60,39 @@ def assert_close(actual, expected, tolerance=None):
 
 
 def random_arguments(problem, seed=0):
-    """a, b and the inputs of a product with no packed operand. Sums are near 1, where an epilogue shows."""
-    rng = np.random.default_rng(seed)
+    """For a product with no packed operand. Sums are near 1 where scales allow, so that an epilogue shows."""
+    rng, (a_likes, b_likes, _) = np.random.default_rng(seed), problem.sort(problem.arguments)
     arrays = [rng.standard_normal(like.shape) for like in problem.arguments]
-    arrays[1] /= math.sqrt(problem.k)
+    a, b, inputs = problem.sort(arrays)
+    for x, own, likes, size in (problem.a, a, a_likes, 1), (problem.b, b, b_likes, problem.k**-0.5):
+        if not x.is_quantized:
+            own[0] *= size
+            continue
+        if x.dtype in (INT4, INT8):
+            own[0] = rng.integers(0, 256, own[0].shape, np.uint8).view(likes[0].dtype)
+        else:
+            own[0] = (own[0] * np.exp2(rng.integers(-9, 2, own[0].shape))).astype(x.dtype).view(np.uint8)
+        for entries, spread in zip(own[1:], ({INT4: 5, INT8: 74}.get(x.dtype, 1), 1), strict=False):
+            entries *= size / spread
     return [
         np.asarray(x > 0 if like.dtype == bool else x, like.dtype)
-        for x, like in zip(arrays, problem.arguments, strict=True)
+        for x, like in zip((a[0], b[0], *a[1:], *b[1:], *inputs), problem.arguments, strict=True)
     ]
+
+
+def expanded(x, arrays, lines, k):
+    """An operand as `(..., lines, k)`, and the magnitudes that its roundings are relative to."""
+    values, cols = np.asarray(arrays[0]), x.shape(lines, k)[-1]
+    if x.dtype == INT4:
+        nibbles = np.stack([values << 4, values], -1).view(np.int8) >> 4
+        values = nibbles.reshape(*values.shape[:-1], -1)[..., :cols]
+    values = wide(values.view(x.dtype) if x.dtype != INT4 else values)
+    values, terms = values if x.k_major else values.mT, []
+    for entries in arrays[1:]:
+        entries = wide(entries if x.k_major else entries.mT)
+        terms.append(entries[..., np.arange(lines) // x.scales.lines, :][..., np.arange(k) // x.scales.k])
+    terms[:1] = [values * terms[0] if terms else values]
+    return sum(terms), sum(map(np.abs, terms))
 
 
 def sum_error(problem, *, tensor_cores=False, half_sums=False):
@@ -75,6 +101,10 @@ def sum_error(problem, *, tensor_cores=False, half_sums=False):
         return (math.sqrt(problem.k) + 4) * float(
             np.finfo(np.float16 if half_sums else problem.acc_dtype).eps
         )
+    if problem.dtype in (E4M3, E5M2):
+        return 2.0**-11  # they align each 32 terms and the sum so far to 14 bits of the largest
+    if problem.dtype == np.float32 and problem.is_quantized:
+        return (4 + problem.k / 16) * 2.0**-23 + 2.0**-14 * (problem.precision != jax.lax.Precision.HIGHEST)
     if problem.dtype != np.float32:
         return (4 + problem.k / 16) * 2.0**-23  # they truncate, after each 16 terms
     if problem.precision != jax.lax.Precision.HIGHEST:
@@ -84,9 +114,15 @@ def sum_error(problem, *, tensor_cores=False, half_sums=False):
 
 def assert_right(problem, arguments, results, error):
     """Every element lies in the interval that `error` in its sum, and rounding in the epilogue, can reach."""
-    a, b, *inputs = map(wide, arguments)
-    a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
-    sums, slack = a @ b, error * (np.abs(a) @ np.abs(b))
+    a, b, inputs = problem.sort(arguments)
+    (a, a_size), (b, b_size) = (
+        expanded(problem.a, a, problem.m, problem.k),
+        expanded(problem.b, b, problem.n, problem.k),
+    )
+    sums, slack, inputs = a @ b.mT, error * (a_size @ b_size.mT), list(map(wide, inputs))
+    if problem.result_dtypes == (np.int32,):
+        expected = np.broadcast_to(sums, problem.out_shape).astype(np.int64).astype(np.int32)
+        return np.testing.assert_array_equal(results[0], expected, strict=True)
     with np.errstate(all="ignore"):
         intervals = _intervals(problem.program, (sums - slack, sums + slack), inputs, problem.acc_dtype)
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in problem.results]

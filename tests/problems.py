@@ -12,18 +12,22 @@ import pytest
 from jaxgemm._backends.hopper.backend import HopperBackend, open_backend
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.codegen.gemm import sum_type
+from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import (
     BF16,
     BOOL,
     F16,
     F32,
+    INT32,
     Addition,
     Input,
     Major,
     Operand,
     Product,
     Rearrangement,
+    Scales,
 )
 from jaxgemm._fusion.graph import Graph, Scope
 from jaxgemm._fusion.translate import ELEMENTWISE, Term, Translator
@@ -153,6 +157,39 @@ def draw_product(draw, largest):
     return with_epilogue(problem, name, inputs, draw.choices(dtypes, k=3))
 
 
+def quantized(problem, b, a=None):
+    """Each side is `(dtype,)` or `(dtype, lines, k)` for its block, then perhaps the scales' type and True."""
+
+    def operand(x, lines, dtype, *block):
+        if not block:
+            return replace(x, dtype=np.dtype(dtype))
+        scale_dtype, has_offset = (*block[2:], *(F32, False)[len(block) - 2 :])
+        scales = Scales(
+            scale_dtype, min(block[0] or lines, lines), min(block[1] or problem.k, problem.k), has_offset
+        )
+        return replace(x, dtype=np.dtype(dtype), scales=scales)
+
+    a = operand(problem.a, problem.m, *a) if a else problem.a
+    return replace(problem, a=a, b=operand(problem.b, problem.n, *b))
+
+
+def draw_quantized(draw, largest):
+    problem = draw_product(draw, largest)
+    if draw.random() < 0.55:
+        lines, k = draw.choice([1, 1, 1, 128, 5, None]), draw.choice([None, 128, 128, 64, 32, 96, 16, 7, 1])
+        block = lines, k, draw.choice([F32, F16, BF16]), draw.random() < 0.4
+        m = min(problem.m, draw.choice([1, 3, 8, 16, 23, 70]))
+        inputs = tuple(x._replace(shape=(*x.batch, min(x.shape[-2], m), x.shape[-1])) for x in problem.inputs)
+        return quantized(
+            replace(problem, m=m, inputs=inputs), (draw.choice([INT4, INT4, INT8, E4M3, E5M2]), *block)
+        )
+    a, b = draw.choice([(INT8, INT8), (INT8, INT8), (E4M3, E4M3), (E4M3, E4M3), (E5M2, E4M3), (INT4, E5M2)])
+    if a == b == INT8 and draw.random() < 0.3:
+        return quantized(replace(problem.without_epilogue(), result_dtypes=(INT32,)), (b,), (a,))
+    blocks = [(1, None), (None, None), *[(1, 128), (128, 128), (40, 256)] * (draw.random() < 0.5)]
+    return quantized(problem, *((x, *draw.choice(blocks), draw.choice([F32, F32, BF16])) for x in (b, a)))
+
+
 def draw_move(draw, largest):
     batch, rows, cols = draw.choice([1, 1, 3]), draw_size(draw, largest), draw_size(draw, largest)
     if draw.random() < 0.3:
@@ -165,6 +202,13 @@ def draw_move(draw, largest):
     )
     dtype, k_first = np.dtype(draw.choice(["u1", "u2", "u4"])), bool(layout) and draw.random() < 0.5
     return Rearrangement(batch=batch, rows=rows, cols=cols, dtype=dtype, layout=layout, k_first=k_first)
+
+
+def runs_on(backend, problem):
+    try:
+        return bool(backend.choose(problem))
+    except UnsupportedError:
+        return False
 
 
 def run(backend, problem, config, arguments):

@@ -17,14 +17,16 @@ import time
 from multiprocessing.connection import wait
 
 
-def draw_case(backend, seed, index, largest):
+def draw_case(backend, seed, index, largest, quantized=False):
     """The default config, or else one that the tuner might try."""
     import problems
 
     draw = random.Random(f"{seed} {index}")
-    if draw.random() < 0.05:
+    if not quantized and draw.random() < 0.05:
         return problems.draw_move(draw, largest), None
-    problem = problems.draw_product(draw, largest)
+    problem = (problems.draw_quantized if quantized else problems.draw_product)(draw, largest)
+    while quantized and not problems.runs_on(backend, problem):
+        problem = problems.draw_quantized(draw, largest)
     candidates = list(itertools.islice(backend.candidates(problem), 40))
     return problem, draw.choice(candidates) if candidates and draw.random() < 0.6 else None
 
@@ -39,7 +41,7 @@ def work(pipe, args):
     backend = open_backend(args.backend)
     pipe.send(("ready", backend.device))
     for index in iter(pipe.recv, None):
-        problem, config = draw_case(backend, args.seed, index, args.largest)
+        problem, config = draw_case(backend, args.seed, index, args.largest, index % 100 < args.quantized)
         kernel, config = backend.choose(problem, config)
         pipe.send(
             ("started", (kernel, f"{getattr(problem, 'summary', problem)} {problem.arguments[2:]} {config}"))
@@ -122,6 +124,7 @@ def parse(argv=None):
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--largest", type=int, default=4000, help="of m, n and k")
+    parser.add_argument("--quantized", type=int, default=30, help="cases in each hundred")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a case hangs")
     return parser.parse_args(argv)

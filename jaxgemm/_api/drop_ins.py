@@ -13,11 +13,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api.multiply import Labelled, multiply
 from jaxgemm._api.packed import Packed, unpacked
-from jaxgemm._api.products import factor, label_matrices
+from jaxgemm._api.products import label_matrices, on_factors
+from jaxgemm._api.quantized import Quantized
 from jaxgemm._core import checks, jax_compat
 from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._fusion.graph import Scope
+from jaxgemm._fusion.scope import enter
 from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_kernels
+from jaxgemm._planning.coverage import beyond_kernels, multiplies_bytes
 from jaxgemm._planning.planner import Request
 from jaxgemm._primitives import sharding
 from jaxgemm._primitives.labels import Labels
@@ -25,8 +28,8 @@ from jaxgemm._primitives.product import label_dot
 
 
 def matmul(
-    a: ArrayLike | Packed,
-    b: ArrayLike | Packed,
+    a: ArrayLike | Packed | Quantized,
+    b: ArrayLike | Packed | Quantized,
     *,
     precision: Any = None,
     preferred_element_type: DTypeLike | None = None,
@@ -34,20 +37,25 @@ def matmul(
     reduction_order: Any = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """As `jnp.matmul`. With `backend=None`, what the kernels do not cover (integers, complex) goes to XLA."""
-    request = Request.parse(backend)
-    a, b = factor("a", a, 1), factor("b", b, 1)
-    checks.product_shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
+    """As `jnp.matmul`. With `backend=None`, what the kernels do not cover, such as complex, goes to XLA."""
     options = _options(precision, preferred_element_type, out_sharding, reduction_order)
-    out_dtype = checks.result_type(a, b) if preferred_element_type is None else preferred_element_type
-    weak_type = preferred_element_type is None and all(getattr(x, "weak_type", False) for x in (a, b))
+    return on_factors(
+        functools.partial(_matmul, options=options), {"a": a, "b": b}, 1, Request.parse(backend)
+    )
+
+
+def _matmul(a: Any, b: Any, options: dict[str, Any], request: Request) -> jax.Array:
+    checks.product_shape(a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1))
+    preferred = options["preferred_element_type"]
+    out_dtype = checks.result_type(a, b) if preferred is None else preferred
+    weak_type = preferred is None and all(getattr(x, "weak_type", False) for x in (a, b))
     labelled, out_dtype = label_matrices(a, b), checks.canonical(out_dtype)
     return _product(jnp.matmul, a, b, labelled, out_dtype, weak_type, options, request)
 
 
 def dot_general(
-    lhs: ArrayLike | Packed,
-    rhs: ArrayLike | Packed,
+    lhs: ArrayLike | Packed | Quantized,
+    rhs: ArrayLike | Packed | Quantized,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: Any = None,
     preferred_element_type: DTypeLike | None = None,
@@ -57,15 +65,21 @@ def dot_general(
     backend: str | None = None,
 ) -> jax.Array:
     """As `lax.dot_general`. With `backend=None`, what the kernels do not cover goes to XLA."""
-    request = Request.parse(backend)
-    lhs, rhs = factor("lhs", lhs, 0), factor("rhs", rhs, 0)
+    options = _options(precision, preferred_element_type, out_sharding, reduction_order)
+    product = functools.partial(_dot_general, dimension_numbers=dimension_numbers, options=options)
+    return on_factors(product, {"lhs": lhs, "rhs": rhs}, 0, Request.parse(backend))
+
+
+def _dot_general(
+    lhs: Any, rhs: Any, dimension_numbers: Any, options: dict[str, Any], request: Request
+) -> jax.Array:
     numbers = tuple(
         tuple(tuple(np.atleast_1d(axes).astype(int).tolist()) for axes in pair) for pair in dimension_numbers
     )
-    preferred = None if preferred_element_type is None else checks.canonical(preferred_element_type)
+    preferred = options["preferred_element_type"]
+    preferred = None if preferred is None else checks.canonical(preferred)
     types = ((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in (lhs, rhs))
     result = _dot_result(*types, numbers, preferred)
-    options = _options(precision, preferred_element_type, out_sharding, reduction_order)
     on_xla = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
     *labels, out = label_dot(lhs.ndim, rhs.ndim, numbers)
     labelled = Labelled.of(lhs, labels[0]), Labelled.of(rhs, labels[1]), out
@@ -104,6 +118,8 @@ def _product(
     if why := beyond_kernels(a, b, out_dtype, options):
         planner.plan_without_kernel(why, request)
         return on_xla(unpacked(a), unpacked(b), **options)
+    if multiplies_bytes(a.dtype, b.dtype, out_dtype):  # JAX's own product has the rules for these types
+        return enter(Scope(request), lambda a, b: [on_xla(a, b, **options)], (a, b))[0]
     wanted = options["out_sharding"]
     if isinstance(wanted, PartitionSpec):
         wanted = NamedSharding(jax.sharding.get_abstract_mesh(), wanted)

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxgemm._api.quantized import Quantized, as_quantized, dequantized, is_quantized
 from jaxgemm._core import checks, weights
 from jaxgemm._core.backend import Config, UnsupportedError
+from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import Packing
-from jaxgemm._core.problem import Product, Shape
+from jaxgemm._core.problem import Product
 from jaxgemm._core.target import find_target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Request
@@ -25,6 +28,8 @@ _TYPICAL_ROWS = 128  # of the a that weights will meet
 @dataclass(frozen=True, eq=False, repr=False)
 class Packed:
     """What `prepack` returns: a stand-in for the array that it was given, and a pytree with one leaf.
+
+    For a `Quantized` it has the leaves of one.
 
     Batch axes are those of the leaf, so `scan` and `vmap` can take a stack of weights apart.
     """
@@ -48,8 +53,8 @@ class Packed:
     def ndim(self) -> int:
         return self._data.ndim
 
-    def unpack(self) -> jax.Array:
-        """The array that was packed."""
+    def unpack(self) -> Any:
+        """The array, or the `Quantized`, that was packed."""
         if self._packing is None:
             return self._data
         leaf = embed() if (embed := self._embedding()) else self._checked()
@@ -74,10 +79,7 @@ class Packed:
     def tree_unflatten(cls, static: tuple[Packing | None, bool], leaves: tuple[Any]) -> "Packed":
         """Takes any leaf, such as a norm or a sharding. Its shape is checked when it is used as weights."""
         (leaf,), packing = leaves, static[0]
-        axis = getattr(leaf, "batch_dim", None) if isinstance(leaf, jax.core.Tracer) else None
-        # Only here can `vmap` over a packed axis be seen, if a batch axis of the same size takes its place.
-        maps_a_packed_axis = isinstance(axis, int) and axis > leaf.ndim - 2
-        if packing and maps_a_packed_axis and _fits(leaf, packing) and _fits(leaf.val, packing):
+        if packing and _fits(leaf, packing) and checks.is_mapped_within_matrix(leaf):  # seen only here
             raise ValueError("vmap can map a Packed only over its batch axes. Call .unpack() first.")
         return cls(leaf, *static)
 
@@ -119,14 +121,34 @@ def unpacked(x: Any) -> Any:
     return x.unpack() if isinstance(x, Packed) else x
 
 
+def is_stand_in(x: Any) -> bool:
+    return isinstance(x, Packed) or is_quantized(x)
+
+
+def as_array(x: Any) -> Any:
+    """What packed or quantized weights stand for. Anything else as it is."""
+    x = unpacked(x)
+    return dequantized(x) if is_quantized(x) else x
+
+
+def holds_quantized(x: Any) -> bool:
+    return is_quantized(x._data if isinstance(x, Packed) else x)
+
+
 def prepack(
-    b: ArrayLike, *, transpose: bool = False, backend: str | None = None, config: Config | None = None
+    b: ArrayLike | Quantized,
+    *,
+    transpose: bool = False,
+    backend: str | None = None,
+    config: Config | None = None,
 ) -> Packed:
     """Lays weights `(..., k, n)` out once for a backend's kernels. Use the result wherever `b` was used.
 
     `transpose=True` is for weights stored `(..., n, k)`, which are then used with `transpose_b=True`.
     """
     request = Request.parse(backend, config)
+    if holds_quantized(b):
+        return Packed(_for_kernels(unpacked(b), -1 if transpose else -2, request), None, bool(transpose))
     # JAX may share a NumPy array's memory, which its owner is free to change afterwards.
     b = checks.array("b", b.copy() if isinstance(b, np.ndarray) else unpacked(b), 2)
     checks.float_type("The type of b", b.dtype)
@@ -148,6 +170,18 @@ def prepack(
     if not isinstance(data, jax.core.Tracer):
         weights.track(data)
     return Packed(data, packing, bool(transpose))
+
+
+def _for_kernels(x: Any, k_axis: int, request: Request) -> Quantized:
+    """Every backend's kernels read quantized values along k."""
+    if request.must_use_kernel and request.backend == "opencl":
+        planner.open_backend("opencl")
+    # Copied, since a device may keep its own copy only of an array that nobody else can change.
+    x = jax.tree.map(jnp.copy, as_quantized(x)._running_along(k_axis))
+    for leaf in jax.tree.leaves(x):
+        if not isinstance(leaf, jax.core.Tracer):
+            weights.track(leaf)
+    return x
 
 
 def _reader(problem: Product, request: Request) -> Any:

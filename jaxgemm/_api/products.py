@@ -1,5 +1,8 @@
 """`gemm` and `gemm_reshaped`."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,12 +10,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm import reference
 from jaxgemm._api.multiply import Labelled, broadcasting, multiply
-from jaxgemm._api.packed import Packed, unpacked
+from jaxgemm._api.packed import Packed, as_array, holds_quantized, unpacked
+from jaxgemm._api.quantized import Quantized
 from jaxgemm._core import checks
 from jaxgemm._core.backend import Config
 from jaxgemm._core.checks import ActivationLike
 from jaxgemm._core.layout import Packing
 from jaxgemm._core.opencl_config import OpenCLConfig, lhs_layout, rhs_layout
+from jaxgemm._fusion.graph import Scope
+from jaxgemm._fusion.scope import enter
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_kernels
 from jaxgemm._planning.planner import Request
@@ -20,8 +26,8 @@ from jaxgemm._primitives.labels import Labels
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike | Packed,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Packed | Quantized,
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1.0,
@@ -40,6 +46,7 @@ def gemm(
     Args:
         a: `(..., m, k)`, or `(..., k, m)` with `transpose_a`.
         b: `(..., k, n)`, or `(..., n, k)` with `transpose_b`; may be `Packed`. Batch axes broadcast.
+            Either may be `Quantized`.
         c: broadcasts to the result: `(n,)` is a bias. With beta = 0 it cannot reach the result.
         alpha, beta: Python or traced scalars.
         activation: the name of a `jax.nn` function, or a JAX callable that keeps the shape. An elementwise
@@ -56,12 +63,9 @@ def gemm(
     Raises:
         UnsupportedError: if the named backend cannot do this here.
     """
-    request = Request.parse(backend, config)
-    return _gemm(
-        factor("a", a, 2),
-        factor("b", b, 2),
-        c,
-        request,
+    product = functools.partial(
+        _gemm,
+        c=c,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         precision=precision,
@@ -71,6 +75,7 @@ def gemm(
         beta=beta,
         activation=activation,
     )
+    return on_factors(product, {"a": a, "b": b}, 2, Request.parse(backend, config))
 
 
 def gemm_reshaped(
@@ -116,8 +121,24 @@ def gemm_reshaped(
     )
 
 
-def factor(name: str, x: Any, min_rank: int) -> jax.Array | Packed:
-    return x if isinstance(x, Packed) else checks.array(name, x, min_rank)
+def on_factors(
+    product: Callable[..., jax.Array], factors: dict[str, Any], min_rank: int, request: Request
+) -> jax.Array:
+    """`product` of two checked factors. Quantized ones are expanded in a scope, which then never does so."""
+
+    def checked(name: str, x: Any) -> jax.Array | Packed:
+        return x if isinstance(x, Packed) else checks.array(name, x, min_rank)
+
+    if not any(map(holds_quantized, factors.values())):
+        return product(*(checked(name, x) for name, x in factors.items()), request=request)
+    if request.must_use_kernel and request.backend == "opencl":
+        planner.open_backend("opencl")  # to refuse while tracing
+
+    def quantized_product() -> list[jax.Array]:
+        a, b = (checked(name, as_array(x)) for name, x in factors.items())
+        return [product(a, b, request=replace(request, quantized=True))]
+
+    return enter(Scope(), quantized_product, ())[0]
 
 
 def label_matrices(

@@ -18,8 +18,9 @@ from jax.experimental import pallas as pl
 from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core import affine, checks
 from jaxgemm._core.backend import Backend, Kernel, UnsupportedError
+from jaxgemm._core.blocks import INT4, INT8, Shape
 from jaxgemm._core.layout import ceil_div
-from jaxgemm._core.problem import Addition, Problem, Product, Rearrangement, Shape
+from jaxgemm._core.problem import F32, INT32, Addition, Operand, Problem, Product, Rearrangement
 
 _MAX_TILE = 8192
 _MAX_INDEX = 2**31 - 1
@@ -45,21 +46,33 @@ def _candidates(_: Backend, problem: Product) -> Iterable[InterpreterConfig]:
     )
 
 
+def _quantized_candidates(_: Backend, problem: Product) -> Iterable[InterpreterConfig]:
+    """Small tiles, since each is expanded."""
+    for n, k in (128, 256), (256, 1024):
+        yield InterpreterConfig(_even_tile(problem.m, 1024), _even_tile(problem.n, n), min(problem.k, k))
+
+
 def _gemm(
     _: Backend, problem: Product, config: InterpreterConfig, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
     tile_m, tile_n = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
-    tile_k = min(config.tile_k, problem.k)
+    tile_k, dtype = min(config.tile_k, problem.k), INT32 if problem.has_integer_sums else problem.acc_dtype
 
-    def kernel(a_ref: Any, b_ref: Any, input_refs: Sequence[Any], *out_refs: Any) -> None:
+    def kernel(
+        a_refs: Sequence[Any], b_refs: Sequence[Any], input_refs: Sequence[Any], *out_refs: Any
+    ) -> None:
         *batch, i, j = _grid_position(len(problem.batch) + 2)
         rows, cols = _tile(i, tile_m, problem.m), _tile(j, tile_n, problem.n)
 
+        def load(x: Operand, refs: Sequence[Any], lines: Any, ks: Any) -> jax.Array:
+            window = (lines, ks) if x.k_major else (ks, lines)
+            return (
+                _expand(x, refs, batch, *window) if x.is_quantized else _load(refs[0], *batch, *window)
+            ).astype(dtype)
+
         def partial_product(ks: Any) -> jax.Array:
-            a = _load(a_ref, *batch, *((rows, ks) if problem.a.k_major else (ks, rows)))
-            b = _load(b_ref, *batch, *((cols, ks) if problem.b.k_major else (ks, cols)))
+            a, b = load(problem.a, a_refs, rows, ks), load(problem.b, b_refs, cols, ks)
             contracted = (int(problem.a.k_major),), (int(problem.b.k_major),)
-            a, b = a.astype(problem.acc_dtype), b.astype(problem.acc_dtype)
             return lax.dot_general(a, b, (contracted, ((), ())), precision=problem.precision)
 
         steps, leftover = divmod(problem.k, tile_k)
@@ -75,7 +88,34 @@ def _gemm(
             out_ref[(*batch, rows, cols)] = result
 
     grid = (*problem.batch, ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n))
-    return _launch(kernel, grid, problem, *arguments[:2], arguments[2:])
+    return _launch(kernel, grid, problem, *problem.sort(arguments))
+
+
+def _expand(x: Operand, refs: Sequence[Any], batch: Sequence[jax.Array], rows: Any, cols: Any) -> jax.Array:
+    """A window of a quantized operand, as it is stored."""
+
+    def each_element(ref: Any, down: int, across: int) -> jax.Array:
+        """From an array with one entry for each `down` by `across` elements."""
+        window, picks = [], []
+        for span, step, size in zip((rows, cols), (down, across), ref.shape[-2:], strict=True):
+            count = min(ceil_div(span.size - 1, step) + 1, size)
+            first = jnp.minimum(span.start // step, size - count)
+            window.append(pl.ds(first, count))
+            picks.append((span.start + jnp.arange(span.size)) // step - first)
+        entries = _load(ref, *batch, *window)
+        entries = entries if down == 1 else entries[picks[0]]
+        return entries if across == 1 else entries[:, picks[1]]
+
+    values = lax.bitcast_convert_type(
+        each_element(refs[0], 1, 1 + (x.dtype == INT4)), INT8 if x.dtype == INT4 else x.dtype
+    )
+    if x.dtype == INT4:
+        values = jnp.where((cols.start + jnp.arange(cols.size))[None] % 2 == 0, values << 4, values) >> 4
+    if x.scales is None:
+        return values
+    block = (x.scales.lines, x.scales.k)[:: 1 if x.k_major else -1]
+    scale, *offset = (each_element(ref, *block).astype(F32) for ref in refs[1:])
+    return sum(offset, values.astype(F32) * scale)
 
 
 def _add(_: Backend, problem: Addition, __: None, *arguments: jax.Array) -> Sequence[jax.Array]:
@@ -167,6 +207,15 @@ class InterpreterBackend(Backend):
     device = "CPU (Pallas interpreter)"
     kernels = (
         Kernel("tiled_gemm", Product, _gemm, InterpreterConfig, check=_check_indices, candidates=_candidates),
+        Kernel(
+            "tiled_quantized",
+            Product,
+            _gemm,
+            InterpreterConfig,
+            check=_check_indices,
+            candidates=_quantized_candidates,
+            quantized=True,
+        ),
         Kernel("tiled_add", Addition, _add, check=_check_indices),
         Kernel("tiled_pack", Rearrangement, _pack, selects=lambda p, _: bool(p.layout), check=_check_indices),
         Kernel("tiled_transpose", Rearrangement, _transpose, check=_check_indices),

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._core.backend import Backend, Kernel
-from jaxgemm._core.problem import HALF_TYPES, Product, accumulator_type
+from jaxgemm._core.blocks import INT8
+from jaxgemm._core.problem import HALF_TYPES, INT32, Product, accumulator_type
 from jaxgemm._core.program import Program
 from jaxgemm._core.target import Target
 
@@ -16,11 +17,15 @@ _TINY_ELEMENTS = 4096  # in both operands. XLA's own threshold is 100, but it is
 
 
 def _gemm(xla: "XlaBackend", problem: Product, _: None, *arguments: jax.Array) -> Sequence[jax.Array]:
-    (a, b, *inputs), m, n, k = arguments, problem.m, problem.n, problem.k
-    a, b = problem.a.as_lines(a, m, k), problem.b.as_lines(b, n, k).mT
+    (a, b, inputs), m, n, k = problem.sort(arguments), problem.m, problem.n, problem.k
+    if problem.has_integer_sums:
+        a, b = problem.a.as_lines(a, m, k, INT8), problem.b.as_lines(b, n, k, INT8).mT
+        return problem.finish(jnp.matmul(a, b, preferred_element_type=INT32), inputs)
+    given = problem.result_dtypes[0] if problem.a.is_quantized else problem.dtype
+    a, b = problem.a.as_lines(a, m, k, given), problem.b.as_lines(b, n, k, given).mT
     bare = problem.program == Program()
-    dtype = xla.dot_dtype(problem.dtype, problem.result_dtypes, bare=bare, m=m, n=n, k=k)
-    if xla.prefers_reduction(problem.dtype, m=m, n=n):
+    dtype = xla.dot_dtype(given, problem.result_dtypes, bare=bare, m=m, n=n, k=k)
+    if xla.prefers_reduction(given, m=m, n=n):
         product = (a[..., None].astype(dtype) * b[..., None, :, :].astype(dtype)).sum(-2)
     else:
         product = jnp.matmul(a, b, precision=problem.precision, preferred_element_type=dtype)
@@ -32,7 +37,7 @@ class XlaBackend(Backend):
     target: Target
 
     name = "xla"
-    kernels = (Kernel("reference", Product, _gemm),)
+    kernels = Kernel("reference", Product, _gemm), Kernel("reference", Product, _gemm, quantized=True)
     reads_layouts = True
 
     @property

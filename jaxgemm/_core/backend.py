@@ -39,6 +39,11 @@ class Kernel:
     # The configs worth timing, the default first.
     candidates: Callable[[Any, Any], Iterable[Config]] = lambda backend, problem: ()
     variant: Callable[[Config], str] = lambda config: ""  # added to the name
+    quantized: bool = False  # it takes the products with a quantized operand, and no others
+
+    def takes(self, problem: Problem) -> bool:
+        is_quantized = isinstance(problem, Product) and problem.is_quantized
+        return isinstance(problem, self.problem_type) and is_quantized == self.quantized
 
 
 class Choice(NamedTuple):
@@ -68,8 +73,10 @@ class Backend(ABC):
         """The kernel and config for `problem`: the given config if it fits, or else the default."""
         if isinstance(problem, Rearrangement):
             used = [np.dtype(np.float64)] if problem.dtype == np.uint64 else []
+        elif not any(kernel.takes(problem) for kernel in self.kernels):
+            raise UnsupportedError(f"There are no quantized kernels for {self.device}. Use backend='xla'.")
         else:
-            used = [x.dtype for x in (*problem.arguments[:2], *problem.results)]
+            used = [x.dtype for x in (*problem.arguments[:2], *problem.results) if x.dtype in FLOAT_TYPES]
         if lacking := [dtype for dtype in used if dtype not in self.dtypes]:
             kind = "64-bit types such as float64" if lacking[0] == np.float64 else lacking[0]
             raise UnsupportedError(f"The kernels for {self.device} have no {kind}. Use backend='xla'.")
@@ -87,7 +94,7 @@ class Backend(ABC):
 
     def candidates(self, problem: Product) -> Iterable[Config]:
         """Configs worth timing, the most promising first."""
-        offers = dict.fromkeys(kernel.candidates for kernel in self.kernels)
+        offers = dict.fromkeys(kernel.candidates for kernel in self.kernels if kernel.takes(problem))
         return itertools.chain.from_iterable(offer(self, problem) for offer in offers)
 
     def launch(self, problem: Problem, config: Config | None, *arguments: jax.Array) -> Sequence[jax.Array]:
@@ -107,8 +114,11 @@ class Backend(ABC):
 
     def _kernel(self, problem: Problem, config: Config | None) -> Kernel:
         for kernel in self.kernels:
-            typed = isinstance(problem, kernel.problem_type) and isinstance(config, kernel.config_type)
-            if typed and kernel.selects(problem, config):
+            if (
+                kernel.takes(problem)
+                and isinstance(config, kernel.config_type)
+                and kernel.selects(problem, config)
+            ):
                 return kernel
         raise ValueError(f"{config} is not a config for the kernels of {self.device}.")
 

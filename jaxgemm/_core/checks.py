@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.problem import F64, FLOAT_TYPES, Shape, accumulator_type
+from jaxgemm._core.problem import F64, FLOAT_TYPES, accumulator_type
 
 Function = Callable[[jax.Array], jax.Array]
 ActivationLike = str | Function | None
@@ -34,12 +35,19 @@ def array(name: str, x: Any, min_rank: int = 0) -> jax.Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
         x, "__jax_array__"
     ):
-        remedy = f"{name}.unpack()" if hasattr(x, "unpack") else f"jnp.asarray({name})"
+        methods = [f"{name}.{method}()" for method in ("unpack", "dequantize") if hasattr(x, method)]
+        remedy = methods[0] if methods else f"jnp.asarray({name})"
         raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}. Use {remedy}.")
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     if x.ndim < min_rank:
         raise ValueError(f"{name} must have at least {min_rank} axes, but has shape {x.shape}.")
     return x
+
+
+def is_mapped_within_matrix(x: Any) -> bool:
+    """Whether `vmap` has taken one of an array's last two axes, and one of the same size has its place."""
+    axis = getattr(x, "batch_dim", None) if isinstance(x, jax.core.Tracer) else None
+    return isinstance(axis, int) and axis > x.ndim - 2 and x.shape[-2:] == x.val.shape[-2:]
 
 
 def real(name: str, x: Any) -> jax.Array:

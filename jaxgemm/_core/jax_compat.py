@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
 from jax.interpreters import partial_eval as pe

@@ -8,23 +8,26 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxgemm._core.blocks import INT8, VALUE_TYPES, BlockScaled, Quantization, byte_shape, byte_type, grid
+from jaxgemm._core.blocks import Shape as Shape
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.program import Program
+from jaxgemm._core.program import Builder, Program
 from jaxgemm._core.weights import Origin
 
-Shape = tuple[int, ...]
+T = TypeVar("T")
 FLOAT_TYPES = F32, F16, BF16, F64 = tuple(
     map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64))
 )
 HALF_TYPES = F16, BF16
-BOOL = np.dtype(bool)
+BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
+LONGEST_INTEGER_SUM = 2**17 - 1  # products of int8 values that cannot overflow an int32
 # What every kernel's epilogue can hold. Hopper sets these: it stages each matrix in shared memory.
 MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS = 12, 3, 3
 
@@ -40,14 +43,28 @@ class Major(enum.Enum):
     MN = "m or n"
 
 
+class Scales(NamedTuple):
+    """Of a quantized operand: one for each block of `lines` by `k`, stored in the order of the values."""
+
+    dtype: np.dtype
+    lines: int
+    k: int
+    has_offset: bool = False  # which has the scales' shape and type
+
+
 @dataclass(frozen=True)
 class Operand:
     """a or b: a stack of matrices whose lines, the rows of a or the columns of b, are k long."""
 
-    dtype: np.dtype
+    dtype: np.dtype  # one of FLOAT_TYPES or, if it is quantized, of VALUE_TYPES
     storage: Major | Layout
     batch: Shape = ()
     origin: Origin | None = None  # it is this very array, which the device may hold already
+    scales: Scales | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype in VALUE_TYPES
 
     @property
     def layout(self) -> Layout | None:
@@ -62,9 +79,43 @@ class Operand:
             return (*self.batch, *self.layout.packed_shape(lines, k))
         return (*self.batch, *((lines, k) if self.k_major else (k, lines)))
 
-    def as_lines(self, x: jax.Array, lines: int, k: int) -> jax.Array:
-        """The stored array as `(*batch, lines, k)`."""
-        return self.layout.unpack(x, lines, k, k_first=False) if self.layout else x if self.k_major else x.mT
+    def quantization(self, lines: int, k: int) -> Quantization:
+        block = (min(self.scales.lines, lines), min(self.scales.k, k)) if self.scales else (lines, k)
+        block = (*(1 for _ in self.batch), *block[:: 1 if self.k_major else -1])
+        return Quantization(
+            self.dtype, self.shape(lines, k), block, (self.scales and 1 + self.scales.has_offset) or 0
+        )
+
+    def arrays(self, lines: int, k: int) -> list[jax.ShapeDtypeStruct]:
+        """The elements, then any scales and offsets. Kernels take fp8 as bytes or in its own type."""
+        if not self.is_quantized:
+            return [jax.ShapeDtypeStruct(self.shape(lines, k), self.dtype)]
+        form = self.quantization(lines, k)
+        scales = (
+            [jax.ShapeDtypeStruct(grid(form.shape, form.block), self.scales.dtype)] if self.scales else []
+        )
+        return [
+            jax.ShapeDtypeStruct(byte_shape(form.shape, self.dtype), byte_type(self.dtype)),
+            *scales * form.scales,
+        ]
+
+    def as_lines(
+        self, arrays: Sequence[jax.Array], lines: int, k: int, dtype: np.dtype | None = None
+    ) -> jax.Array:
+        """`(*batch, lines, k)`, with quantized values expanded to `dtype`."""
+        x = arrays[0]
+        if self.layout:
+            return self.layout.unpack(x, lines, k, k_first=False)
+        x = self.quantization(lines, k).assemble(*arrays).expand(dtype or F32) if self.is_quantized else x
+        return x if self.k_major else x.mT
+
+    def transposed(self, arrays: Sequence[jax.Array], lines: int, k: int) -> list[jax.Array]:
+        """Copies of a plain matrix's arrays that have the other side contiguous. Nothing is expanded."""
+        if not self.is_quantized:
+            return [arrays[0].mT]
+        *batch, rows, cols = range(len(self.batch) + 2)
+        x: BlockScaled = self.quantization(lines, k).assemble(*arrays)
+        return x.transpose((*batch, cols, rows)).copied_in_order().arrays
 
 
 class Input(NamedTuple):
@@ -85,7 +136,10 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
-    """`program(a @ b, *inputs)`. Each result has the shape `(*batch, m, n)`."""
+    """`program(a @ b, *inputs)`. Each result has the shape `(*batch, m, n)`.
+
+    If only one operand is quantized, that is b. An int32 result is the bare product of int8 values, and wraps.
+    """
 
     m: int
     n: int
@@ -119,8 +173,36 @@ class Product:
 
     @property
     def dtype(self) -> np.dtype:
-        """That in which a and b are multiplied."""
+        """That in which a and b are multiplied, unless a is quantized."""
         return self.a.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.b.is_quantized
+
+    @property
+    def has_integer_sums(self) -> bool:
+        """Whether int32 sums over all of k give the result."""
+        fits = self.k <= LONGEST_INTEGER_SUM or self.result_dtypes == (INT32,)
+        return fits and all(x.dtype == INT8 and not x.scales for x in (self.a, self.b))
+
+    def with_scales_in_epilogue(self) -> "Product":
+        """If no scale varies along k, the same product with its scales as the first inputs."""
+        sides = [(x, lines) for x, lines in ((self.a, self.m), (self.b, self.n)) if x.scales]
+        if not sides or not all(
+            x.scales and x.scales.k >= self.k and not x.scales.has_offset and not 1 < x.scales.lines < lines
+            for x, lines in sides
+        ):
+            return self
+        a_scale, b_scale = (x[1:] for x in (self.a.arrays(self.m, self.k), self.b.arrays(self.n, self.k)))
+        inputs = [Input((*self.a.batch, math.prod(x.shape[-2:]), 1), x.dtype) for x in a_scale]
+        inputs += [Input((*self.b.batch, 1, math.prod(x.shape[-2:])), x.dtype) for x in b_scale]
+        builder = Builder()
+        scale, *others = map(builder.input, range(len(inputs) + len(self.inputs)))
+        scale = builder.apply("mul", scale, others.pop(0)) if len(inputs) == 2 else scale
+        program = builder.finish(*builder.copy(self.program, others, builder.apply("mul", 0, scale)))
+        a, b = (replace(x, scales=None) for x in (self.a, self.b))
+        return replace(self, a=a, b=b, program=program, inputs=(*inputs, *self.inputs))
 
     @property
     def acc_dtype(self) -> np.dtype:
@@ -157,9 +239,28 @@ class Product:
 
     @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:
-        """What a kernel is launched on: a, b and the inputs."""
-        pairs = (self.a_shape, self.a.dtype), (self.b_shape, self.b.dtype), *self.inputs
-        return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in pairs]
+        """What a kernel is launched on: a, b, the scales and offsets of each, and the inputs."""
+        (a, *a_scales), (b, *b_scales) = self.a.arrays(self.m, self.k), self.b.arrays(self.n, self.k)
+        return [a, b, *a_scales, *b_scales, *(jax.ShapeDtypeStruct(*x) for x in self.inputs)]
+
+    def sort(self, arguments: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """The arguments as a's arrays, b's arrays and the inputs."""
+        middle, end = 1 + len(self.a.arrays(self.m, self.k)), len(arguments) - len(self.inputs)
+        return (
+            [arguments[0], *arguments[2:middle]],
+            [arguments[1], *arguments[middle:end]],
+            [*arguments[end:]],
+        )
+
+    def arguments_for(self, other: "Product", arguments: Sequence[jax.Array]) -> list[jax.Array]:
+        """The arguments of `other`, which differs from this in its majors and in where its scales are."""
+        a, b, inputs = self.sort(arguments)
+        if other.a.storage != self.a.storage:
+            a = self.a.transposed(a, self.m, self.k)
+        if other.b.storage != self.b.storage:
+            b = self.b.transposed(b, self.n, self.k)
+        arrays = a[0], b[0], *a[1:], *b[1:], *inputs
+        return [x.reshape(like.shape) for x, like in zip(arrays, other.arguments, strict=True)]
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
@@ -181,11 +282,15 @@ class Product:
         batch = f"{self.batch_size} x " if self.batch_size > 1 else ""
         a = "P" if self.a.layout else "T" if self.transpose_a else "N"
         b = "P" if self.b.layout else "T" if self.transpose_b else "N"
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype} {a}{b}"
+        types = f"{self.a.dtype} by {self.b.dtype}" if self.is_quantized else self.dtype
+        return f"{batch}{self.m}x{self.n}x{self.k} {types} {a}{b}"
 
     def finish(self, accumulator: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, in plain JAX."""
-        results = self.program.evaluate(accumulator, inputs)
+        is_exact = self.result_dtypes == (INT32,)
+        results = self.program.evaluate(
+            accumulator if is_exact else accumulator.astype(self.acc_dtype), inputs
+        )
         return [x.astype(dtype) for x, dtype in zip(results, self.result_dtypes, strict=True)]
 
 

@@ -149,10 +149,10 @@ class Builder:
             c = self.apply("select", self.apply("eq", beta, zero), zero, self.apply("mul", beta, c))
         return total if c is None else self.apply("add", total, c)
 
-    def copy(self, program: Program, inputs: Sequence[int] = ()) -> list[int]:
+    def copy(self, program: Program, inputs: Sequence[int] = (), accumulator: int = ACCUMULATOR) -> list[int]:
         """Applies a program's steps anew, to `inputs` if given. Returns its results."""
-        positions: list[int] = []
-        for step in program.steps:
+        positions = [accumulator]
+        for step in program.steps[1:]:
             if step.args:
                 positions.append(self.apply(step.op, *(positions[arg] for arg in step.args)))
             else:

@@ -5,13 +5,25 @@ and no two can wait for each other.
 """
 
 import heapq
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jax.extend import source_info_util
 
-from jaxgemm._core.problem import BOOL, F64, FLOAT_TYPES, MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS
+from jaxgemm._core.problem import (
+    BOOL,
+    F32,
+    F64,
+    FLOAT_TYPES,
+    HALF_TYPES,
+    INT32,
+    LONGEST_INTEGER_SUM,
+    MAX_INPUTS,
+    MAX_MATRIX_INPUTS,
+    MAX_RESULTS,
+)
 from jaxgemm._core.program import ACCUMULATOR
 from jaxgemm._fusion.graph import Node, Value
 from jaxgemm._fusion.operands import Frame, Leaf, NotFusable, Operand, Reader, leaves_of, place
@@ -97,11 +109,25 @@ class Finder:
             return Frame(frame.order, out.shape)
         # An f64 program cannot round and go on, but it can round as it stores.
         is_last_cast = node.name == CAST and dependent[0].aval.dtype == F64 and out.dtype in FLOAT_TYPES
-        if not is_last_cast and (why := refusal(node.eqn, node.variable_dtypes, acc_dtype)):
+        if not (is_last_cast or self._widens_integer_sums(node)) and (
+            why := refusal(node.eqn, node.variable_dtypes, acc_dtype)
+        ):
             raise NotFusable(why)
         if out.shape != frame.shape or any(self.frames[x] != frame for x in dependent):
             raise NotFusable(f"{node.name} combines different elements of the product")
         return frame
+
+    def _widens_integer_sums(self, node: Node) -> bool:
+        """A program starts from floats, so it cannot store the integers too, nor see them wrap."""
+        is_only_use = self.start.users == [node] and not self.start.is_result
+        fits = math.prod(shape_of(self.op.summed, self.reader.sizes)) <= LONGEST_INTEGER_SUM
+        return (
+            is_only_use
+            and fits
+            and node.name == CAST
+            and self.start.aval.dtype == INT32
+            and node.outputs[0].aval.dtype in (F32, *HALF_TYPES)
+        )
 
     def _operands(self, node: Node, frame: Frame) -> list[Value | Operand]:
         if len(self.steps) + len(self.reader.known) >= _MAX_STEPS:

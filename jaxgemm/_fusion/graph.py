@@ -1,6 +1,6 @@
 """A jaxpr with its calls opened up, as nodes that know their inputs' makers and their outputs' users."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxgemm._core.blocks import VALUE_TYPES
 from jaxgemm._core.jax_compat import open_jaxpr
+from jaxgemm._core.problem import BOOL
 from jaxgemm._core.weights import Origin, is_tracked
 from jaxgemm._fusion.translate import CAST, ELEMENTWISE, IDENTITIES, RESHAPES
 from jaxgemm._planning.planner import Request
@@ -24,6 +26,9 @@ _CALLS = {
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
 }
 _READ_FROM_MEMORY = PRODUCTS | {"conv_general_dilated", "ragged_dot_general", "optimization_barrier"}
+_KEEP_QUANTIZED = (
+    IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
+)
 # With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.
 _FOLDED: dict[str, np.ufunc] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -64,6 +69,13 @@ class Value:
     is_result: bool = False
     is_residual: bool = False  # it passes between a forward and a backward pass, and XLA need not write it
     kernel: "Node | None" = None  # the product whose kernel stores it
+    quantized_size: int = 0  # of the quantized array that it may be an expansion of
+
+    def __post_init__(self) -> None:
+        if getattr(self.aval, "dtype", BOOL) in VALUE_TYPES and not jax.export.is_symbolic_dim(
+            self.aval.size
+        ):
+            self.quantized_size = self.aval.size
 
     @property
     def last_product(self) -> int:
@@ -119,12 +131,26 @@ class Node:
         return results if primitive.multiple_results else [results]
 
 
+class Substitute(NamedTuple):
+    """What computes a node's outputs in a better way."""
+
+    jaxpr: Any
+    inputs: list[Value]
+
+
 class Graph:
     def __init__(
-        self, jaxpr: Any, scope: Scope, packed: Sequence[Rearrange | None] = (), *, eager: bool = False
+        self,
+        jaxpr: Any,
+        scope: Scope,
+        packed: Sequence[Rearrange | None] = (),
+        *,
+        eager: bool = False,
+        substitute: Callable[[Node], Substitute | None] = lambda _: None,
     ) -> None:
         """`packed` says which inputs are packed weights. If `eager`, a `jit` with products stays whole."""
-        self._eager, self._scope, self._last_effect = eager, scope, None
+        self._eager, self._scope, self._last_effect, self._substitute = eager, scope, None, substitute
+        self.has_substitutes = False
         self._marked: list[tuple[Value, bool]] = []
         self.nodes: list[Node] = []
         self.inputs = [Value(var.aval) for var in open_jaxpr(jaxpr)[0].invars]
@@ -164,7 +190,7 @@ class Graph:
             if name == RESULT:
                 self._marked += [(args[0], eqn.params["backward"])] * (scope is self._scope)
                 outputs = args
-            elif (body := self._body(eqn)) is not None:
+            elif (body := self._body(eqn, args)) is not None:
                 inner = eqn.params["scope"].within(scope) if name == SCOPE else scope
                 title = eqn.params.get("name") or body.debug_info.func_name
                 if name == "jit":
@@ -177,19 +203,24 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_node(self, node: Node) -> list[Value]:
-        self.nodes.append(node)
         node.outputs = [Value(var.aval, node) for var in node.eqn.outvars]
+        if substitute := self._substitute(node):
+            self.has_substitutes = True
+            return self._add(*substitute, node.scope, node.source, node.call)
+        self.nodes.append(node)
         if node.eqn.effects:
             node.follows, self._last_effect = self._last_effect, node  # type: ignore[assignment]
         earlier: list[Any] = [*node.inputs, node.follows or node]
         node.last_product = node.position if node.name in PRODUCTS else max(x.last_product for x in earlier)
+        if node.name in _KEEP_QUANTIZED and not node.outputs[0].quantized_size:
+            node.outputs[0].quantized_size = max(x.quantized_size for x in node.inputs)
         if origin := _embedded(node.eqn):
             node.outputs[0].origin = origin
         elif len(node.outputs) == 1 and node.inputs:
             node.outputs[0].scalar, node.outputs[0].unpacking = _fold(node), _unpacking(node)
         return node.outputs
 
-    def _body(self, eqn: JaxprEqn) -> Any:
+    def _body(self, eqn: JaxprEqn, args: Sequence[Value]) -> Any:
         """The jaxpr to put in the equation's place, if any."""
         name, params = eqn.primitive.name, eqn.params
         if name not in _CALLS or params.get("differentiated"):  # that checkpoint is a barrier
@@ -200,7 +231,8 @@ class Graph:
                 return None
             if any((*params["in_layouts"], *params["out_layouts"])) or (_embedded(eqn) and not self._eager):
                 return None
-            if not (_is_elementwise(eqn) or (holds_products(eqn) and not self._eager)):
+            is_quantized = any(x.quantized_size for x in args)  # it may dequantize, or look rows up
+            if not (_is_elementwise(eqn) or is_quantized or (holds_products(eqn) and not self._eager)):
                 return None
         return open_jaxpr(params[_CALLS[name]])[0]
 

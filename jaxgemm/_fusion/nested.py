@@ -52,14 +52,8 @@ def bodies(node: Node) -> Iterator[tuple[Any, Unpackings]]:
 def run(node: Node, args: Sequence[Any], enter: Enter) -> Sequence[Any]:
     scope, params = inner_scope(node), node.eqn.params
     if node.name == "shard_map":  # its body can be traced only on its mesh
-        return jax.shard_map(
-            lambda *shards: tuple(enter(scope, functools.partial(_call, *next(bodies(node))), shards)),
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(*args)
+        call = functools.partial(_call, *next(bodies(node)))
+        return shard_map(node, lambda *shards: tuple(enter(scope, call, shards)), params["in_specs"])(*args)
     wrapped = [_wrap(body, unpackings, scope, enter) for body, unpackings in bodies(node)]
     match node.name:
         case "while":
@@ -70,6 +64,31 @@ def run(node: Node, args: Sequence[Any], enter: Enter) -> Sequence[Any]:
             jaxprs = params["jaxprs"]
             return node.bind(args, jaxprs=jaxprs._make(x and wrapped.pop(0) for x in jaxprs))
     return node.bind(args, jaxpr=wrapped[0])
+
+
+def shard_map(node: Node, function: Callable[..., Any], in_specs: Sequence[Any]) -> Callable[..., Any]:
+    params = node.eqn.params
+    return jax.shard_map(
+        function,
+        mesh=params["mesh"],
+        in_specs=tuple(in_specs),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+
+
+def roles(node: Node) -> tuple[range, range]:
+    """The operands that the step changes, and those that it takes apart along their first axis."""
+    count, params = len(node.inputs), node.eqn.params
+    if node.name == "scan":
+        body = params["jaxpr"]
+        first = count - sum(x.aval.shape != y.shape for x, y in zip(node.inputs, body.in_avals, strict=True))
+        carries = sum(x.aval.shape == y.shape for x, y in zip(node.outputs, body.out_avals, strict=True))
+        return range(first - carries, first), range(first, count)
+    if node.name == "while":
+        return range(params["cond_nconsts"] + params["body_nconsts"], count), range(0)
+    return range(count if node.name == "custom_linear_solve" else 0), range(0)
 
 
 def _wrap(body: Any, unpackings: Unpackings, scope: Scope, enter: Enter) -> Any:
@@ -91,20 +110,12 @@ def _call(body: Any, unpackings: Unpackings, *args: Any) -> Sequence[Any]:
 
 def _unpackings(node: Node) -> Unpackings:
     """Weights stay packed unless the step changes them or takes their matrices apart."""
-    ops, params = [x.unpacking and x.unpacking.op for x in node.inputs], node.eqn.params
-    carried = range(len(ops) if node.name == "custom_linear_solve" else 0)
-    if node.name == "while":
-        carried = range(params["cond_nconsts"] + params["body_nconsts"], len(ops))
-    elif node.name == "scan":
-        body = params["jaxpr"]
-        sliced = [x.aval.shape != aval.shape for x, aval in zip(node.inputs, body.in_avals, strict=True)]
-        carries = sum(x.aval.shape == y.shape for x, y in zip(node.outputs, body.out_avals, strict=True))
-        carried = range(len(ops) - sum(sliced) - carries, len(ops) - sum(sliced))
-        for index, op in enumerate(ops):
-            if op and sliced[index]:
-                ops[index] = replace(op, batch_rank=op.batch_rank - 1, origin=None) if op.batch_rank else None
-    elif node.name == "shard_map":
-        for index, (op, spec) in enumerate(zip(ops, params["in_specs"], strict=True)):
+    ops, (carried, sliced) = [x.unpacking and x.unpacking.op for x in node.inputs], roles(node)
+    for index in sliced:
+        if op := ops[index]:
+            ops[index] = replace(op, batch_rank=op.batch_rank - 1, origin=None) if op.batch_rank else None
+    if node.name == "shard_map":
+        for index, (op, spec) in enumerate(zip(ops, node.eqn.params["in_specs"], strict=True)):
             if op and any(spec.partitions):
                 ops[index] = None if any(spec.partitions[op.batch_rank :]) else replace(op, origin=None)
     return tuple(None if index in carried else op for index, op in enumerate(ops))

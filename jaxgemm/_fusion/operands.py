@@ -1,16 +1,16 @@
 """What an epilogue's steps read beside the product: constants, inputs of the kernel, or steps on those."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgemm._core.problem import BF16, F16, F32, Shape
+from jaxgemm._core.blocks import Shape, runs
+from jaxgemm._core.problem import BF16, F16, F32
 from jaxgemm._fusion.graph import Node, Value
 from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES, RESHAPES, refusal
-from jaxgemm._primitives.labels import Labels, Sizes, without
+from jaxgemm._primitives.labels import Labels, Sizes, shape_of, without
 from jaxgemm._primitives.product import Axes
 
 _MAX_DEPTH = 64  # of the computation of an operand
@@ -100,16 +100,11 @@ class Reader:
 
     def _labels(self, placement: Placement, frame: Frame) -> Labels:
         """A reshape merges or splits runs of axes. An operand must have all of a run or none."""
-        axes = [axis for axis, size in enumerate(frame.shape) if size > 1]
-        order = [label for label in frame.order if self.sizes[label] > 1]
         wanted = [axis for axis in placement if axis is not None]
         labels: list[int] = []
-        while axes:
-            run, own = [axes.pop(0)], [order.pop(0)]
-            while excess := math.prod(frame.shape[i] for i in run) - math.prod(self.sizes[i] for i in own):
-                own.append(order.pop(0)) if excess > 0 else run.append(axes.pop(0))
+        for run, own in runs(frame.shape, shape_of(frame.order, self.sizes)):
             if wanted[: len(run)] == run:
-                wanted, labels = wanted[len(run) :], labels + own
+                wanted, labels = wanted[len(run) :], labels + [frame.order[i] for i in own]
         if wanted:
             raise NotFusable("it reads an array along a part of one of the product's axes")
         return tuple(labels)

@@ -1,7 +1,8 @@
 """Decides which of a graph's products go to kernels, and runs the graph so."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,24 +12,33 @@ from jax import lax
 
 from jaxgemm._core import checks
 from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.blocks import E4M3, E5M2, VALUE_TYPES
+from jaxgemm._core.problem import F64, Product
 from jaxgemm._core.target import Site
-from jaxgemm._fusion import nested
+from jaxgemm._fusion import dequantization, nested, sinking
+from jaxgemm._fusion.dequantization import Dequantization
 from jaxgemm._fusion.epilogue import Finder, Fusion
-from jaxgemm._fusion.graph import PRODUCTS, Graph, Node, Value
-from jaxgemm._fusion.translate import CAST, RESHAPES
+from jaxgemm._fusion.graph import PRODUCTS, Graph, Node, Scope, Substitute, Value
 from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_kernels, kernel_precision
+from jaxgemm._planning.coverage import beyond_kernels, kernel_precision, multiplies_bytes
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives import operation, sharding
 from jaxgemm._primitives.gemm import gemm_p
 from jaxgemm._primitives.labels import reorder, shape_of
-from jaxgemm._primitives.product import Axes, Gemm, label_dot
+from jaxgemm._primitives.product import Axes, Epilogue, Gemm, label_dot
 
 
 class Rewrite:
-    def __init__(self, graph: Graph, site: Site | None) -> None:
+    def __init__(self, jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackings = ()) -> None:
         """With no `site`, as in an eager call, every product is fused, and planned where it lands."""
-        self.graph, self.site = graph, site
+
+        def substitute(node: Node) -> Substitute | None:
+            with node.eqn.ctx.manager:
+                return sinking.substitute(node, lambda jaxpr: _reads_quantized(jaxpr, node.scope, site))
+
+        self.graph = graph = Graph(jaxpr, scope, packed, eager=site is None, substitute=substitute)
+        self.site = site
+        self._quantized: dict[Node, list[Dequantization | None]] = {}
         self.plans: dict[Node, Plan] = {}
         self.fusions: dict[Node, Fusion] = {}  # the other products stay as they were written
         # jaxgemm's own products that go to XLA, with parameters that keep them from being planned again.
@@ -38,6 +48,19 @@ class Rewrite:
             if node.name in PRODUCTS and (op := _as_gemm(node)):
                 with node.eqn.ctx.manager:
                     self._decide(node, op)
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self._operands or self.pinned or self.graph.has_substitutes)
+
+    def all_plans(self) -> Iterator[Plan | Node]:
+        """In program order and at any depth, with the nodes that have none and are not entered."""
+        for node in self.steps():
+            if node in self.plans or not nested.is_entered(node):
+                yield self.plans.get(node, node)
+                continue
+            for body, unpackings in nested.bodies(node):
+                yield from Rewrite(body, nested.inner_scope(node), self.site, unpackings).all_plans()
 
     def run(self, args: Sequence[Any], enter: nested.Enter) -> list[Any]:
         values: dict[Value, Any] = dict(zip(self.graph.inputs, args, strict=True))
@@ -84,7 +107,14 @@ class Rewrite:
     def _decide(self, node: Node, op: Gemm) -> None:
         dtype = _operand_type(node)
         op, factors = _read_packed(op, node.inputs[:2], dtype)
-        avals = [x.aval.update(dtype=dtype) for x in factors]
+        op, quantized = _read_quantized(op, factors, dtype)
+        (a, *a_scales), (b, *b_scales) = (
+            own.avals if own else [x.aval.update(dtype=dtype)]
+            for x, own in zip(factors, quantized, strict=True)
+        )
+        avals = [a, b, *a_scales, *b_scales]
+        if dtype in VALUE_TYPES and not all(quantized):
+            return
         sizes = op.bare(dtype).sizes(avals)
         if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes.values()):
             return
@@ -100,7 +130,7 @@ class Rewrite:
             except (UnsupportedError, ValueError) as error:
                 plan = plan_of(fusion := Fusion.alone(node, op, f"the epilogue does not fit: {error}"))
         if self.site:
-            if plan.backend == "pallas" and not op.request.backend and all(map(_is_fp8, node.inputs[:2])):
+            if plan.backend == "pallas" and not op.request.backend and _xla_has_fp8(fusion.op):
                 plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
             if plan.backend == "xla":
@@ -109,18 +139,24 @@ class Rewrite:
                 return
             fusion.op = replace(fusion.op, decided=plan)
         self.fusions[node] = fusion
-        self._operands[node] = [*factors, *(leaf.value for leaf in fusion.inputs)]
+        self._quantized[node] = quantized
+        sources = (own.sources if own else [x] for x, own in zip(factors, quantized, strict=True))
+        self._operands[node] = [*itertools.chain(*sources), *(leaf.value for leaf in fusion.inputs)]
         for value in fusion.stored:
             value.kernel = node
 
     def _launch(self, node: Node, arrays: list[Any]) -> dict[Value, jax.Array]:
         fusion, dtype = self.fusions[node], _operand_type(node)
-        op, factors = fusion.op, [jnp.asarray(x) for x in arrays[:2]]
-        factors = [x if x.dtype == dtype else x.astype(dtype) for x in factors]
+        op, given = fusion.op, iter(arrays)
+        a, b = (
+            own.arrays([next(given) for _ in own.sources]) if own else [_converted(next(given), dtype)]
+            for own in self._quantized[node]
+        )
+        factors = [a[0], b[0], *a[1:], *b[1:]]
         sizes = op.bare(op.out_dtype).sizes(factors)
         inputs = [
             jnp.asarray(x, value.aval.dtype).reshape(shape_of(labels, sizes))
-            for x, (value, labels) in zip(arrays[2:], fusion.inputs, strict=True)
+            for x, (value, labels) in zip(given, fusion.inputs, strict=True)
         ]
         results = operation.bind(gemm_p, op, *factors, *inputs, wanted=_wanted(fusion))
         return {
@@ -129,13 +165,29 @@ class Rewrite:
         }
 
 
+def _reads_quantized(jaxpr: Any, scope: Scope, site: Site | None) -> bool:
+    site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "explain")
+    plans = Rewrite(jaxpr, replace(scope, marks_results=False), site).all_plans()
+    problems = (plan._problem for plan in plans if isinstance(plan, Plan) and plan.backend != "xla")
+    return any(isinstance(problem, Product) and problem.is_quantized for problem in problems)
+
+
+def _converted(x: Any, dtype: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def _as_gemm(node: Node) -> Gemm | None:
     params, request = node.eqn.params, node.scope.request
     if getattr(node.eqn.ctx, "compute_type", None):
         return None
     if node.eqn.primitive is gemm_p:
         op = params["op"]
-        return replace(op, request=request) if request and op.request.backend is None else op
+        return (
+            replace(op, request=replace(request, quantized=op.request.quantized))
+            if request and op.request.backend is None
+            else op
+        )
     a, b, out = (value.aval for value in (*node.inputs, *node.outputs))
     params = params | {"precision": params["precision"] or lax.Precision.DEFAULT}  # not today's default
     if request is None or beyond_kernels(a, b, out.dtype, params):
@@ -154,13 +206,14 @@ def _as_gemm(node: Node) -> Gemm | None:
 
 def _operand_type(node: Node) -> Any:
     a, b, out = (value.aval for value in (*node.inputs[:2], *node.outputs))
-    return a.dtype if node.eqn.primitive is gemm_p else checks.gemm_types(a, b, None, out.dtype).operands
+    is_given = node.eqn.primitive is gemm_p or multiplies_bytes(a.dtype, b.dtype, out.dtype)
+    return a.dtype if is_given else checks.gemm_types(a, b, None, out.dtype).operands
 
 
 def _read_packed(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, list[Value]]:
     """Takes weights as they were before the function unpacked them."""
     origin = factors[1].origin
-    for index, (name, (labels, packing)) in enumerate(zip("ab", op.factors, strict=True)):
+    for index, (name, (labels, packing, _)) in enumerate(zip("ab", op.factors, strict=True)):
         if (unpacking := factors[index].unpacking) and not packing:
             labels = (*labels[:-2], labels[-1], labels[-2]) if unpacking.op.k_first else labels
             changes: dict[str, Any] = {f"{name}_packing": unpacking.op.packing}
@@ -168,6 +221,20 @@ def _read_packed(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, list
             factors[index] = unpacking.source
             origin = unpacking.op.origin if name == "b" else origin
     return replace(op, b_origin=origin if factors[1].aval.dtype == dtype else None), factors
+
+
+def _read_quantized(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, list[Dequantization | None]]:
+    """Takes values and scales as they were before the function expanded them."""
+    if F64 in (dtype, op.out_dtype) or op.a_packing or op.b_packing or op.half_sums:
+        return op, [None, None]
+    found = [dequantization.find(x, as_values=True) for x in factors]
+    for name, own in zip("ab", found, strict=True):
+        if own:
+            labels = getattr(op.axes, name)
+            stored = tuple(labels[own.order.index(axis)] for axis in range(len(labels)))
+            changes: dict[str, Any] = {f"{name}_quantization": own.form, "b_origin": None}
+            op = replace(op, axes=op.axes._replace(**{name: stored}), **changes)
+    return replace(op, expanded_dtype=None if dtype in VALUE_TYPES or not any(found) else dtype), found
 
 
 def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
@@ -183,12 +250,21 @@ def _wanted(fusion: Fusion) -> Any:
     return sharding.explicit(list(fusion.stored)[-1].aval)
 
 
-def _is_fp8(value: Value) -> bool:
-    """Whether the value is an 8-bit float array that was only cast, scaled and moved."""
-    while (node := value.maker) and node.name in (*RESHAPES, CAST, "transpose", "mul", "div"):
-        # Of a product's factors, the scale is the smaller one or a broadcast.
-        arrays = [x for x in node.inputs if not (x.maker and x.maker.name == "broadcast_in_dim")]
-        value = max(arrays or node.inputs, key=lambda x: x.aval.size)
-        if jnp.issubdtype(value.aval.dtype, jnp.floating) and value.aval.dtype.itemsize == 1:
-            return True
+def _xla_has_fp8(op: Gemm) -> bool:
+    """Whether XLA multiplies these as fp8, and would take their scales along: it does if those are scalars."""
+    forms = [form for *_, form in op.factors if form]
+    is_fp8 = len(forms) == 2 and all(
+        form.dtype in (E4M3, E5M2) and form.block == form.shape for form in forms
+    )
+    return is_fp8 and not op.request.quantized and not _multiplies_by_array(op.epilogue)
+
+
+def _multiplies_by_array(epilogue: Epilogue) -> bool:
+    steps = epilogue.program.steps
+    varying = set[int]()
+    for position, step in enumerate(steps):
+        if (step.op == "input" and epilogue.inputs[step.input]) or varying.intersection(step.args):
+            if step.op in ("mul", "div") and position in epilogue.program.dependent:
+                return True
+            varying |= {position} - epilogue.program.dependent
     return False

@@ -15,8 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgemm._core import jax_compat
 from jaxgemm._core.target import Site
-from jaxgemm._fusion import nested
-from jaxgemm._fusion.graph import RESULT, SCOPE, Graph, Scope
+from jaxgemm._fusion.graph import RESULT, SCOPE, Scope
 from jaxgemm._fusion.rewrite import Rewrite
 from jaxgemm._primitives import operation
 
@@ -33,8 +32,8 @@ def enter(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[A
 
 def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequence[Any]:
     with jax.enable_x64(scope.x64), operation.usual_promotion():
-        rewrite = Rewrite(Graph(jaxpr, scope, eager=site is None), site)
-        if rewrite.fusions or rewrite.pinned or any(map(nested.is_entered, rewrite.graph.nodes)):
+        rewrite = Rewrite(jaxpr, scope, site)
+        if rewrite.changes_anything:
             return rewrite.run(args, enter)
         return jax.core.eval_jaxpr(*jax_compat.open_jaxpr(jaxpr), *args)
 

@@ -7,7 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._core.problem import FLOAT_TYPES
+from jaxgemm._core.blocks import E4M3, E5M2, INT8
+from jaxgemm._core.problem import F32, FLOAT_TYPES, HALF_TYPES, INT32
+
+
+def multiplies_bytes(a: np.dtype, b: np.dtype, out: np.dtype) -> bool:
+    """Whether this is int8 by int8, or fp8 by fp8, with a result that kernels have."""
+    return (a, b, out) == (INT8, INT8, INT32) or ({a, b} <= {E4M3, E5M2} and out in (F32, *HALF_TYPES))
 
 
 def beyond_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any]) -> str | None:
@@ -15,7 +21,8 @@ def beyond_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any])
     if any(map(jax.export.is_symbolic_dim, (*a.shape, *b.shape))):
         return "symbolic shapes"
     floats = [x.dtype for x in (a, b) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    if not floats or any(dtype not in FLOAT_TYPES for dtype in (*floats, out_dtype)):
+    is_plain = floats and all(dtype in FLOAT_TYPES for dtype in (*floats, out_dtype))
+    if not (is_plain or multiplies_bytes(a.dtype, b.dtype, out_dtype)):
         return f"{a.dtype} times {b.dtype} giving {out_dtype}"
     precision = _in_force(options.get("precision"))
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from jaxgemm._backends.hopper.backend import open_backend as open_hopper
-from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
+from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.interpreter import InterpreterBackend, InterpreterConfig
+from jaxgemm._backends.opencl.choice.quantized import wins_on_cpu
+from jaxgemm._backends.opencl.codegen.quantized import BlockedConfig, DotsConfig
 from jaxgemm._backends.opencl.description import may_have_mali
 from jaxgemm._backends.xla import XlaBackend
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
@@ -29,6 +31,7 @@ class Request:
     backend: str | None = None
     config: Config | None = None
     strict: bool = True  # if not, what the backend cannot run stays on XLA
+    quantized: bool = False  # an operand was given as a `Quantized`, so only its scope can plan the product
 
     @classmethod
     def parse(cls, backend: str | None, config: Config | None = None, *, strict: bool = True) -> "Request":
@@ -105,8 +108,19 @@ def is_present(name: str, target: Target | None = None) -> bool:
     return True
 
 
+def has_quantized_kernels(request: Request, target: Target) -> bool:
+    """Of the backend that the request leads to. Known without opening it."""
+    return request.backend == "opencl" or target.platform != "tpu"
+
+
+def is_quantized_config(config: Config | None) -> bool:
+    return isinstance(config, WeightOnlyConfig | DotsConfig | BlockedConfig)
+
+
 def is_for_this_machine(request: Request) -> bool:
     """Whether a request can be judged while tracing. Pallas code may yet be lowered for another platform."""
+    if request.quantized:
+        return False
     if request.backend == "pallas" and request.config is not None:
         return is_present("pallas") and open_backend("pallas").takes(request.config)
     return request.backend == "opencl" and request.strict
@@ -199,7 +213,10 @@ def _fastest(problem: Problem, target: Target, get_backend: Callable[[str], Back
     # OpenCL is reached through the host, which never pays from an accelerator.
     name = "opencl" if target.platform == "cpu" else "pallas"
     is_packed = name == "opencl" and isinstance(problem, Product) and problem.b.layout is not None
-    if name == "opencl" and not may_have_mali() and not is_packed:
+    is_quantized = isinstance(problem, Product) and problem.is_quantized
+    if is_quantized and target.platform == "tpu":
+        return on_xla("there are no quantized kernels for a TPU")
+    if name == "opencl" and not (may_have_mali() or is_packed or (is_quantized and wins_on_cpu(problem))):  # type: ignore[arg-type]
         return on_xla("opencl is not known to be faster on this CPU")
     try:
         backend = get_backend(name)
@@ -219,11 +236,11 @@ def _on(backend: Backend, problem: Problem, config: Config | None, reason: str) 
 
 
 def _backend_of(config: Config) -> str:
-    if isinstance(config, OpenCLConfig):
+    if isinstance(config, OpenCLConfig | DotsConfig | BlockedConfig):
         return "opencl"
     from jaxgemm._backends.tpu.gemm import TpuConfig
 
-    if isinstance(config, InterpreterConfig | GemmConfig | GemvConfig | TpuConfig):
+    if isinstance(config, InterpreterConfig | GemmConfig | GemvConfig | WeightOnlyConfig | TpuConfig):
         return "pallas"
     raise TypeError(f"config must be an OpenCLConfig, or a config from explain or tune, not {config!r}.")
 

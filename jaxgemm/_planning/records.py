@@ -135,6 +135,13 @@ def describe(problem: Product) -> dict[str, Any]:
     }
     for field, layout in ("a_layout", problem.a.layout), ("b_layout", problem.b.layout):
         optional[field] = layout and {name: getattr(layout, name) for name in _LAYOUT_FIELDS}
+    for field, x in ("a_quantized", problem.a), ("b_quantized", problem.b):
+        scales = x.scales and {
+            "block": [x.scales.lines, x.scales.k],
+            "scale_dtype": x.scales.dtype.name,
+            "offset": x.scales.has_offset,
+        }
+        optional[field] = x.is_quantized and {"dtype": x.dtype.name, **(scales or {})}
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "dtype": problem.dtype.name}
     return sizes | {field: value for field, value in optional.items() if value}
 

@@ -13,7 +13,8 @@ from jax.interpreters import ad, batching
 
 from jaxgemm._core import affine
 from jaxgemm._core.backend import launch_once
-from jaxgemm._core.problem import Addition, Shape, accumulator_type
+from jaxgemm._core.blocks import Shape
+from jaxgemm._core.problem import Addition, accumulator_type
 from jaxgemm._core.target import Target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request

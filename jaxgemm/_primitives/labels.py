@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._core.problem import Shape
+from jaxgemm._core.blocks import Shape
 
 Labels = tuple[int, ...]
 Sizes = Mapping[int, int]

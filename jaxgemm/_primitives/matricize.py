@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import jax
 
+from jaxgemm._core.blocks import BlockScaled, NeedsExpanding, Quantization, Shape, Values, reshaped_blocks
 from jaxgemm._core.layout import Packing, round_up
-from jaxgemm._core.problem import Shape
 from jaxgemm._primitives.labels import Labels, Sizes, among, reorder, shape_of, without
 
 # A rough model that weighs a copy against matrices so thin that they waste a kernel's tiles.
@@ -23,6 +23,7 @@ class Factor(NamedTuple):
 
     labels: Labels
     packing: Packing | None
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,25 @@ class Arrangement:
             x = reorder(x, labels, (*without(labels, order), *order))
         return x.reshape(self.shape(labels, groups))
 
+    def merge_quantized(self, x: BlockScaled, labels: Labels, groups: Sequence[Labels]) -> list[jax.Array]:
+        """Its arrays, with a scale for each matrix of the batch."""
+        shape, order = self.shape(labels, groups), among(itertools.chain(*groups), labels)
+        x = x.transpose([labels.index(label) for label in (*without(labels, order), *order)])
+        try:
+            values = x.values.reshape(shape).in_order()
+        except NeedsExpanding:  # it is copied, as values
+            values = Values.of(x.values.array().reshape(shape))
+        scales = [y.reshape(shape) for y in (x.scale, x.offset) if y]
+        return [values.data, *(y.refined((*(1 for _ in shape[2:]), *y.block[-2:])).entries for y in scales)]
+
+    def merged_block(self, form: Quantization, labels: Labels, groups: Sequence[Labels]) -> Shape:
+        """Within a matrix of that."""
+        order = among(itertools.chain(*groups), labels)
+        shape, block = (
+            tuple(sizes[labels.index(label)] for label in order) for sizes in (form.shape, form.block)
+        )
+        return reshaped_blocks(shape, block, self.shape(labels, groups))[1][-2:]
+
     def merge_packed(self, x: jax.Array, labels: Labels) -> jax.Array:
         order = among(itertools.chain(*self.batch), labels)
         x = reorder(x, labels, (*without(labels[:-2], order), *order, *labels[-2:]))
@@ -101,6 +121,8 @@ def arrange(a: Factor, b: Factor, inputs: Sequence[Labels], out: Labels, sizes: 
         batch = without(among(out, kept), a_lines + b_lines)
         groups = tuple(tuple(group) for _, group in itertools.groupby(batch, holders.get))
         for swapped, m, n in (False, a_lines, b_lines), (True, b_lines, a_lines):
+            if bool(a.quantization) != bool(b.quantization) and swapped != bool(a.quantization):
+                continue  # kernels take a lone quantized operand as b
             option = Arrangement(sizes, swapped, groups, m, n, k)
             unpacked, copied = _moves(option, *((b, a) if swapped else (a, b)), (*inputs, out))
             rank = unpacked, _cost(option, copied), -option.size(m + n), swapped

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxgemm._core.problem import Shape
+from jaxgemm._core.blocks import Shape
 from jaxgemm._core.target import Site, Target, find_target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request

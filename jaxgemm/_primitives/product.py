@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.xla import XlaBackend
-from jaxgemm._core.backend import launch_once
+from jaxgemm._core.backend import UnsupportedError, launch_once
+from jaxgemm._core.blocks import INT8, Quantization, Shape
 from jaxgemm._core.layout import Packing
-from jaxgemm._core.problem import Input, Major, Operand, Product, Shape, accumulator_type
+from jaxgemm._core.problem import F32, INT32, Input, Major, Operand, Product, Scales, T, accumulator_type
 from jaxgemm._core.program import Builder, Program
 from jaxgemm._core.target import Target
 from jaxgemm._core.weights import Origin
@@ -59,8 +60,8 @@ class Detour(NamedTuple):
 class Gemm(Operation):
     """`alpha * a @ b + beta * c` over labelled axes. a and b have one type.
 
-    Transformations see only that form, whose linearity they need. `fused` takes the place of c, alpha and
-    beta when none can follow any more.
+    Transformations see only that form, whose linearity they need. When none can follow any more, `fused` takes
+    the place of c, alpha and beta, and a factor may be quantized. Its scales then follow a and b.
     """
 
     axes: Axes
@@ -72,6 +73,11 @@ class Gemm(Operation):
     b_packing: Packing | None = None
     b_origin: Origin | None = None  # like `fused`, set only where nothing can replace b any more
     fused: Epilogue | None = None
+    a_quantization: Quantization | None = None
+    b_quantization: Quantization | None = None
+    expanded_dtype: np.dtype | None = (
+        None  # of a quantized factor that no kernel reads. None: it must stay exact
+    )
     precision: lax.Precision = lax.Precision.DEFAULT
     half_sums: bool = False
     in_place: bool = False
@@ -100,7 +106,26 @@ class Gemm(Operation):
 
     @property
     def operand_labels(self) -> Sequence[Labels]:
-        return [self.axes.a, self.axes.b, *self.epilogue.inputs]
+        # A scale that serves a whole axis is no part of that axis: all its shards need it.
+        scales = [
+            tuple(
+                label if side < size else -1 - label
+                for label, side, size in zip(labels, form.block, form.shape, strict=True)
+            )
+            for labels, _, form in self.factors
+            if form
+            for _ in range(form.scales)
+        ]
+        return [self.axes.a, self.axes.b, *scales, *self.epilogue.inputs]
+
+    def sort(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """The operands as a's arrays, b's arrays and the epilogue's inputs."""
+        a_scales, b_scales = (form.scales if form else 0 for *_, form in self.factors)
+        middle, end = 2 + a_scales, 2 + a_scales + b_scales
+        return [operands[0], *operands[2:middle]], [operands[1], *operands[middle:end]], [*operands[end:]]
+
+    def without_inputs(self, operands: Sequence[T]) -> Sequence[T]:
+        return operands[: len(operands) - len(self.epilogue.inputs)]
 
     @property
     def result_labels(self) -> Labels:
@@ -112,7 +137,9 @@ class Gemm(Operation):
 
     @property
     def factors(self) -> tuple[Factor, Factor]:
-        return Factor(self.axes.a, self.a_packing), Factor(self.axes.b, self.b_packing)
+        return Factor(self.axes.a, self.a_packing, self.a_quantization), Factor(
+            self.axes.b, self.b_packing, self.b_quantization
+        )
 
     @property
     def summed(self) -> Labels:
@@ -128,26 +155,38 @@ class Gemm(Operation):
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         sizes = dict(super().sizes(avals))
-        for labels, packing in self.factors:
+        for labels, packing, form in self.factors:
             if packing:
                 sizes.update(zip(labels[-2:], (packing.lines, packing.k), strict=True))
+            elif form:
+                sizes.update(zip(labels, form.shape, strict=True))
         return sizes
 
     def split_units(self) -> Mapping[int, int]:
         units: dict[int, int] = {}
-        for labels, packing in self.factors:
-            for label, unit in zip(labels[-2:], packing.block_shape if packing else (), strict=False):
+        for labels, packing, form in self.factors:
+            own = form.split_units if form else packing.block_shape if packing else ()
+            for label, unit in zip(labels[::-1], own[::-1], strict=False):
                 units[label] = math.lcm(unit, units.get(label, 1))
         return units
 
     def on_shard(self, split: sharding.Split) -> "Gemm":
         a_packing, b_packing = (
-            packing and packing.shard(*map(split.parts, labels[-2:])) for labels, packing in self.factors
+            packing and packing.shard(*map(split.parts, labels[-2:])) for labels, packing, _ in self.factors
+        )
+        a_form, b_form = (
+            form and form.shard([*map(split.parts, labels)]) for labels, _, form in self.factors
         )
         summed_over = tuple(axis for label in self.summed for axis in split.axes.get(label, ()))
         origin = None if any(label in split.axes for label in self.axes.b) else self.b_origin
         return replace(
-            self, a_packing=a_packing, b_packing=b_packing, b_origin=origin, summed_over=summed_over
+            self,
+            a_packing=a_packing,
+            b_packing=b_packing,
+            a_quantization=a_form,
+            b_quantization=b_form,
+            b_origin=origin,
+            summed_over=summed_over,
         )
 
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
@@ -161,8 +200,41 @@ class Gemm(Operation):
             return replace(planner.plan_empty(self.request, target), product="empty", epilogue=name)
         if detour := self._detour(sizes, self.acc_dtype(avals[0])):
             inner = replace(detour.product, unfused=detour.reason if name else self.unfused)
-            return replace(inner.plan(avals[:2], target, **conditions), epilogue=name)
-        arrangement = self._arrangement(sizes)
+            return replace(inner.plan(self.without_inputs(avals), target, **conditions), epilogue=name)
+        if self.expanded_dtype and (self.a_quantization or self.b_quantization):
+            return self._plan_quantized(avals, target, conditions)
+        return self._plan_as_it_is(avals, target, conditions)
+
+    def _plan_quantized(self, avals: Sequence[Any], target: Target, conditions: dict[str, bool]) -> Plan:
+        """A kernel for the values as they are. Failing that, one for floats, with a factor expanded first."""
+        try:
+            plan = self._plan_as_it_is(avals, target, conditions)
+        except (UnsupportedError, ValueError) as error:
+            if self.request.quantized and not planner.has_quantized_kernels(self.request, target):
+                raise
+            if planner.is_quantized_config(self.request.config) and not self.a_quantization:
+                raise
+            plan = planner.on_xla(str(error))
+        else:
+            if plan.backend != "xla" or not planner.has_quantized_kernels(self.request, target):
+                return plan
+        op, sizes = self._one_expanded(), self.sizes(avals)
+        name = "a" if op.a_quantization != self.a_quantization else "b"
+        a, b, inputs = self.sort(avals)
+        floats = [jax.ShapeDtypeStruct(shape_of(getattr(self.axes, name), sizes), self.expanded_dtype)]
+        a, b = (floats, b) if name == "a" else (a, floats)
+        expanded = op.plan([a[0], b[0], *a[1:], *b[1:], *inputs], target, **conditions)
+        if expanded.backend == "xla" and plan._problem:
+            return plan
+        return replace(expanded, reason=f"{expanded.reason}; XLA expands {name} first, as {plan.reason}")
+
+    def _one_expanded(self) -> "Gemm":
+        """Of two quantized factors, the smaller."""
+        a, b = (math.prod(form.shape) if form else math.inf for *_, form in self.factors)
+        return replace(self, a_quantization=None) if a <= b else replace(self, b_quantization=None)
+
+    def _plan_as_it_is(self, avals: Sequence[Any], target: Target, conditions: dict[str, bool]) -> Plan:
+        name, arrangement = self.epilogue.name, self._arrangement(self.sizes(avals))
         problem = self._problem(arrangement, avals)
         plan = planner.plan(problem, self.request, target, **conditions)
         caveats = planner.open_backend(plan.backend, target).caveats(self._with_origin(problem, arrangement))
@@ -175,7 +247,7 @@ class Gemm(Operation):
         )
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
-        a, b, *inputs = operands
+        (a, *_), (b, *_), inputs = self.sort(operands)
         sizes, acc_dtype = self.sizes(operands), self.acc_dtype(a)
         if _is_symbolic(sizes):
             return self._finish(self._contract(a, b, acc_dtype), inputs)
@@ -185,17 +257,32 @@ class Gemm(Operation):
             return self._finish(jnp.zeros(shape_of(self.out, sizes), acc_dtype), inputs)
         detour = self._detour(sizes, acc_dtype)
         if detour and not (detour.kernels_only and plan.backend == "xla"):
-            (product,) = detour.product.run(plan, target, a, b)
+            (product,) = detour.product.run(plan, target, *self.without_inputs(operands))
             return self._finish(detour.complete(product), inputs)
+        problem = plan._problem if isinstance(plan._problem, Product) and plan.backend != "xla" else None
+        kept = problem.a.is_quantized + problem.b.is_quantized if problem else 0
+        if kept < bool(self.a_quantization) + bool(self.b_quantization):
+            return self._run_expanded(plan, target, operands)
         if plan.backend == "xla":
             return self._finish(self._on_xla(a, b, sizes, XlaBackend(target)), inputs)
         return self._on_kernel(operands, self._arrangement(sizes), plan, target)
+
+    def _run_expanded(self, plan: Plan, target: Target, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        op, (*factors, inputs) = self._one_expanded(), self.sort(operands)
+        a, b = (
+            [form.assemble(*arrays).expand(self.expanded_dtype or form.dtype)]
+            if form and not kept
+            else arrays
+            for arrays, (*_, form), (*_, kept) in zip(factors, self.factors, op.factors, strict=True)
+        )
+        return op.run(plan, target, a[0], b[0], *a[1:], *b[1:], *inputs)
 
     def _finish(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, outside the kernel."""
         program, labels, dtypes, _ = self.epilogue
         aligned = [align(x, own, self.out) for x, own in zip(inputs, labels, strict=True)]
-        results = program.evaluate(product, aligned)
+        is_widened = product.dtype == INT32 and dtypes != (INT32,)
+        results = program.evaluate(product.astype(F32) if is_widened else product, aligned)
         return [x.astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
 
     # XLA takes the axes as they are: merging them would hide their shardings from it.
@@ -204,11 +291,13 @@ class Gemm(Operation):
         free = without(self.axes.a, self.axes.b), without(self.axes.b, self.axes.a)
         m, n, k = (math.prod(shape_of(labels, sizes)) for labels in (*free, self.summed))
         bare = self.epilogue.program == Program()
+        if a.dtype == INT8:
+            return self._contract(a, b, INT32)
         dtype = xla.dot_dtype(a.dtype, self.epilogue.result_dtypes, bare=bare, m=m, n=n, k=k)
         return self._contract(a, b, dtype, by_reduction=xla.prefers_reduction(a.dtype, m=m, n=n))
 
     def _contract(self, a: jax.Array, b: jax.Array, dtype: np.dtype, by_reduction: bool = False) -> jax.Array:
-        a, b = (p.unpack(x) if p else x for x, (_, p) in zip((a, b), self.factors, strict=True))
+        a, b = (p.unpack(x) if p else x for x, (_, p, _) in zip((a, b), self.factors, strict=True))
         if by_reduction:
             axes = self.out + self.summed
             terms = align(a.astype(dtype), self.axes.a, axes) * align(b.astype(dtype), self.axes.b, axes)
@@ -220,7 +309,7 @@ class Gemm(Operation):
     @property
     def dimension_numbers(self) -> Any:
         return tuple(
-            tuple(tuple(labels.index(label) for label in group) for labels, _ in self.factors)
+            tuple(tuple(labels.index(label) for label in group) for labels, *_ in self.factors)
             for group in (self.summed, among(among(self.out, self.axes.a), self.axes.b))
         )
 
@@ -230,23 +319,31 @@ class Gemm(Operation):
         return arrange(*self.factors, self.epilogue.inputs, self.out, sizes)
 
     def _problem(self, arrangement: Arrangement, avals: Sequence[Any]) -> Product:
-        a, b = self.factors[::-1] if arrangement.swapped else self.factors
+        *arrays, input_avals = self.sort(avals)
+        (a, a_avals), (b, b_avals) = list(zip(self.factors, arrays, strict=True))[
+            :: -1 if arrangement.swapped else 1
+        ]
         reads_layouts = arrangement.reads_packed(b, arrangement.n)  # a packed a only beside a packed b
 
-        def operand(factor: Factor, lines: Labels, k_first: bool) -> Operand:
+        def operand(factor: Factor, own: Sequence[Any], lines: Labels, k_first: bool) -> Operand:
             batch = arrangement.shape(factor.labels, arrangement.batch)
             if factor.packing and reads_layouts and arrangement.reads_packed(factor, lines):
-                return Operand(avals[0].dtype, factor.packing.layout, batch)
-            transposed, _ = arrangement.matrix_groups(factor.labels, lines, k_first)
-            return Operand(avals[0].dtype, Major.K if transposed == k_first else Major.MN, batch)
+                return Operand(own[0].dtype, factor.packing.layout, batch)
+            transposed, groups = arrangement.matrix_groups(factor.labels, lines, k_first)
+            major = Major.K if transposed == k_first else Major.MN
+            if (form := factor.quantization) is None:
+                return Operand(own[0].dtype, major, batch)
+            block = arrangement.merged_block(form, factor.labels, groups)[:: 1 if major is Major.K else -1]
+            scales = Scales(own[1].dtype, *block, has_offset=form.scales == 2) if form.scales else None
+            return Operand(form.dtype, major, batch, scales=scales)
 
-        inputs = zip(self.epilogue.inputs, avals[2:], strict=True)
+        inputs = zip(self.epilogue.inputs, input_avals, strict=True)
         return Product(
             m=arrangement.size(arrangement.m),
             n=arrangement.size(arrangement.n),
             k=arrangement.size(arrangement.k),
-            a=operand(a, arrangement.m, k_first=False),
-            b=operand(b, arrangement.n, k_first=True),
+            a=operand(a, a_avals, arrangement.m, k_first=False),
+            b=operand(b, b_avals, arrangement.n, k_first=True),
             result_dtypes=self.epilogue.result_dtypes,
             batch=arrangement.shape(self.out, arrangement.batch),
             program=self.epilogue.program,
@@ -272,16 +369,25 @@ class Gemm(Operation):
         backend = planner.open_backend(plan.backend, target)
         problem = planner.as_seen_by(backend, self._problem(arrangement, operands))
 
-        def matrix(x: jax.Array, factor: Factor, lines: Labels, operand: Operand) -> jax.Array:
+        def stack(
+            own: Sequence[jax.Array], factor: Factor, lines: Labels, operand: Operand
+        ) -> list[jax.Array]:
             if operand.layout:
-                return arrangement.merge_packed(x, factor.labels)
-            groups = (lines, arrangement.k) if operand.k_major else (arrangement.k, lines)
-            x = factor.packing.unpack(x) if factor.packing else x
-            return arrangement.merge(x, factor.labels, (*arrangement.batch, *groups))
+                return [arrangement.merge_packed(own[0], factor.labels)]
+            groups = (
+                *arrangement.batch,
+                *((lines, arrangement.k) if operand.k_major else (arrangement.k, lines)),
+            )
+            if factor.quantization:
+                return arrangement.merge_quantized(factor.quantization.assemble(*own), factor.labels, groups)
+            x = factor.packing.unpack(own[0]) if factor.packing else own[0]
+            return [arrangement.merge(x, factor.labels, groups)]
 
-        a, b = list(zip(operands[:2], self.factors, strict=True))[:: -1 if arrangement.swapped else 1]
-        arguments = [matrix(*a, arrangement.m, problem.a), matrix(*b, arrangement.n, problem.b)]
-        for x, labels in zip(operands[2:], self.epilogue.inputs, strict=True):
+        *arrays, inputs = self.sort(operands)
+        first, second = list(zip(arrays, self.factors, strict=True))[:: -1 if arrangement.swapped else 1]
+        a, b = stack(*first, arrangement.m, problem.a), stack(*second, arrangement.n, problem.b)
+        arguments = [a[0], b[0], *a[1:], *b[1:]]
+        for x, labels in zip(inputs, self.epilogue.inputs, strict=True):
             arguments.append(arrangement.merge(x, labels, arrangement.result_groups))
         if backend.reads_layouts:
             problem = self._with_origin(problem, arrangement)
@@ -289,11 +395,14 @@ class Gemm(Operation):
         return [arrangement.unmerge(x, self.out) for x in results]
 
     def _detour(self, sizes: Sizes, acc_dtype: np.dtype) -> Detour | None:
-        bare = self.bare(acc_dtype)
+        is_exact = self.a_quantization and self.a_quantization.dtype == INT8 and not self.expanded_dtype
+        bare = self.bare(INT32 if is_exact else acc_dtype)
         if axes := self.summed_over:
             reason = f"k is split over {axes}, so the epilogue follows the sum across devices"
             return Detour(replace(bare, summed_over=()), lambda x: lax.psum(x, axes), reason)
         if self.request.config is not None or len(self.summed) == 0 or (self.a_packing and self.b_packing):
+            return None
+        if self.a_quantization or self.b_quantization:
             return None
         if self.a_packing or self.b_packing:
             return bare._across_packed_matrices()
@@ -301,7 +410,7 @@ class Gemm(Operation):
 
     def _across_packed_matrices(self) -> Detour | None:
         """Weights with several input or output axes, as in attention, are packed as a stack of matrices."""
-        ((labels, packing),) = ((labels, packing) for labels, packing in self.factors if packing)
+        ((labels, packing),) = ((labels, packing) for labels, packing, _ in self.factors if packing)
         matrix, stack = labels[-2:], among(labels[:-2], self.summed)
         reason = "the epilogue follows the kernel, since the sum runs across a stack of packed matrices"
         if stack and not among(among(matrix, self.axes.a), self.axes.b):

@@ -12,8 +12,9 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxgemm._core.backend import launch_once
+from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import Packing
-from jaxgemm._core.problem import Rearrangement, Shape
+from jaxgemm._core.problem import Rearrangement
 from jaxgemm._core.target import Target
 from jaxgemm._core.weights import Origin
 from jaxgemm._planning import planner

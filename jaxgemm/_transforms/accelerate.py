@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxgemm._api.packed import Packed, unpacked
+from jaxgemm._api.packed import Packed, as_array, is_stand_in
 from jaxgemm._fusion.graph import Scope
 from jaxgemm._fusion.scope import enter
 from jaxgemm._planning.planner import Request
@@ -27,7 +27,7 @@ def accelerate(fn: Callable[Arguments, Result], *, backend: str | None = None) -
     """`fn`, with its matrix products on jaxgemm's kernels and the elementwise steps after each folded in.
 
     `backend` is a preference: a product that it cannot run stays on XLA, and `explain` says so. Arguments may
-    hold `Packed` weights, which `fn` sees as the original arrays. Only arrays are traced, at every call: put
+    hold `Packed` and `Quantized` weights, which `fn` sees as float arrays. Only arrays are traced, at every call: put
     `jax.jit` outside.
     """
     if not callable(fn):
@@ -43,7 +43,7 @@ def accelerate(fn: Callable[Arguments, Result], *, backend: str | None = None) -
 
 def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
     structure: Any
-    leaves, structure = jax.tree.flatten(arguments, lambda x: _is_packed(x) or _is_variable(x))
+    leaves, structure = jax.tree.flatten(arguments, lambda x: is_stand_in(x) or _is_variable(x))
     # A variable that occurs twice is still one variable.
     keys = [id(x) if _is_variable(x) else -1 - place for place, x in enumerate(leaves)]
     distinct = dict(zip(keys, leaves, strict=True))
@@ -51,7 +51,7 @@ def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
     order, rebuilders = list(distinct), []
 
     def accelerated(*arrays: jax.Array) -> Sequence[Any]:
-        copies = dict(zip(order, jax.tree.map(unpacked, rebuild(arrays), is_leaf=_is_packed), strict=True))
+        copies = dict(zip(order, jax.tree.map(as_array, rebuild(arrays), is_leaf=is_stand_in), strict=True))
         args, kwargs = structure.unflatten(copies[key] for key in keys)
         variables = {key: x for key, x in copies.items() if _is_variable(x)}
         before = _snapshot((args, kwargs))
@@ -73,10 +73,6 @@ def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
         except sys.modules["flax.errors"].TraceContextError:  # the model is closed over by a transformation
             warnings.warn(_CHANGE_LOST, stacklevel=3)
     return result
-
-
-def _is_packed(x: Any) -> bool:
-    return isinstance(x, Packed)
 
 
 def _is_variable(x: Any) -> bool:

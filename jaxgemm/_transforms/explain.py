@@ -1,7 +1,7 @@
 """`explain`: the plan of every product in a function, without running it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,6 @@ from tabulate import tabulate
 
 from jaxgemm._api.packed import Packed
 from jaxgemm._core.target import Site
-from jaxgemm._fusion import nested
-from jaxgemm._fusion.graph import Graph, Scope
 from jaxgemm._fusion.rewrite import Rewrite
 from jaxgemm._fusion.scope import scope_p
 from jaxgemm._planning import planner
@@ -54,7 +52,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
 
 def _plans_of(eqn: JaxprEqn, site: Site) -> Iterator[Plan]:
     if eqn.primitive is scope_p:
-        yield from _plans_in_scope(eqn.params["call_jaxpr"], eqn.params["scope"], (), site)
+        for found in Rewrite(eqn.params["call_jaxpr"], eqn.params["scope"], site).all_plans():
+            yield from [found] if isinstance(found, Plan) else _plans_of(found.eqn, site)
     elif eqn.primitive is gemm_p:
         with eqn.ctx.manager:
             plan = plan_for(eqn.params["op"], [x.aval for x in eqn.invars], site)
@@ -64,18 +63,6 @@ def _plans_of(eqn: JaxprEqn, site: Site) -> Iterator[Plan]:
     elif eqn.primitive.name != "pallas_call":
         for inner in (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns):
             yield from _plans_of(inner, site)
-
-
-def _plans_in_scope(jaxpr: Any, scope: Scope, packed: Sequence[Any], site: Site) -> Iterator[Plan]:
-    rewrite = Rewrite(Graph(jaxpr, scope, packed), site)
-    for node in rewrite.steps():
-        if node in rewrite.plans:
-            yield rewrite.plans[node]
-        elif nested.is_entered(node):
-            for body, unpackings in nested.bodies(node):
-                yield from _plans_in_scope(body, nested.inner_scope(node), unpackings, site)
-        else:
-            yield from _plans_of(node.eqn, site)
 
 
 def _devices_in(jaxpr: Any) -> int:

@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from jaxgemm._backends.hopper.chip import Chip, find_chip
-from jaxgemm._backends.hopper.choice import heuristics
-from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
+from jaxgemm._backends.hopper.choice import heuristics, quantized
+from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once
 from jaxgemm._core.problem import BF16, F16, F32, HALF_TYPES, Addition, Problem, Product, Rearrangement
@@ -56,6 +56,23 @@ def _check_product(hopper: "HopperBackend", problem: Product, config: GemmConfig
         raise ValueError(f"{config} does not fit this product: {misfit}")
 
 
+def _check_quantized(
+    hopper: "HopperBackend", problem: Product, config: GemmConfig | WeightOnlyConfig
+) -> None:
+    _check_indices(hopper, problem, config)
+    if why := quantized.refusal(problem):
+        raise UnsupportedError(why)
+    if isinstance(config, GemmConfig):
+        _check_product(hopper, quantized.as_read(problem), config)
+
+
+def _quantized_candidates(hopper: "HopperBackend", problem: Product) -> Iterable[Config]:
+    if why := quantized.refusal(problem):
+        raise UnsupportedError(why)
+    offer = heuristics.gemm_candidates if problem.a.is_quantized else quantized.weight_only_candidates
+    return offer(quantized.as_read(problem), hopper.chip)
+
+
 def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kernel:
     """The function of that name in `kernels/<module>.py`."""
 
@@ -64,11 +81,13 @@ def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kerne
 
     if problem_type is not Product:
         return Kernel(name, problem_type, launch, check=_check_indices, **options)
+    check = _check_quantized if options.get("quantized") else _check_product
     return Kernel(
-        name, Product, launch, check=_check_product, variant=lambda c: "_split_k" * (c.splits > 1), **options
+        name, Product, launch, check=check, variant=lambda c: "_split_k" * (c.splits > 1), **options
     )
 
 
+_QUANTIZED: dict[str, Any] = {"quantized": True, "candidates": _quantized_candidates}
 _GEMV = {
     "config_type": GemvConfig,
     "candidates": lambda hopper, p: heuristics.gemv_candidates(p, hopper.chip),
@@ -92,6 +111,22 @@ class HopperBackend(Backend):
         _kernel("hopper_gemm", Product, "gemm", selects=lambda p, _: p.dtype in HALF_TYPES, **_GEMM),
         _kernel("hopper_bf16x6", Product, "gemm", selects=lambda p, _: is_exact_f32(p), **_GEMM),
         _kernel("hopper_tf32", Product, "gemm", selects=lambda p, _: p.dtype == F32, **_GEMM),
+        _kernel(
+            "hopper_weight_only",
+            Product,
+            "weight_only",
+            config_type=WeightOnlyConfig,
+            selects=lambda p, _: not p.a.is_quantized,
+            **_QUANTIZED,
+        ),
+        _kernel(
+            "hopper_8bit",
+            Product,
+            "gemm",
+            config_type=GemmConfig,
+            selects=lambda p, _: p.a.is_quantized,
+            **_QUANTIZED,
+        ),
         _kernel("hopper_add", Addition, "add"),
         _kernel("hopper_pack", Rearrangement, "pack", selects=lambda p, _: bool(p.layout)),
         _kernel("hopper_transpose", Rearrangement, "transpose"),
@@ -103,7 +138,14 @@ class HopperBackend(Backend):
 
     def beats_xla(self, problem: Problem) -> bool:
         self.choose(problem)  # which refuses the types that the model does not know
+        if isinstance(problem, Product) and problem.is_quantized:
+            return quantized.beats_xla(problem)
         return heuristics.beats_xla(problem, self.chip)
+
+    def caveats(self, problem: Product) -> Iterable[str]:
+        return ["b is transposed at every call: prepack it"] * (
+            problem.is_quantized and not problem.b.k_major
+        )
 
     def obstacle(self, problem: Problem, config: Config, *, may_run: bool) -> str | None:
         """Mosaic GPU is experimental, so a later JAX may not take the kernel."""

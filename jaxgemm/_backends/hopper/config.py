@@ -20,6 +20,9 @@ _ALLOWED = {
     "group": range(1, 65),
     "splits": range(1, MAX_SPLITS + 1),
     "tiles_per_block": range(1025),
+    "rows": (8, 16, 32),
+    "cols": (16, 32, 64),
+    "warpgroups": (1, 2, 4),
 }
 
 
@@ -68,6 +71,19 @@ class GemvConfig:
 
     # Records of version 1 may hold a GemmConfig's other fields too, which never applied to this kernel.
     retired_fields = frozenset({*vars(GemmConfig(tile_m=64, tile_n=8)), "flip_b", "turns"} - {"splits"})
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightOnlyConfig:
+    """Of the kernel for float rows by quantized weights."""
+
+    rows: int  # of a block's tile
+    cols: int
+    warpgroups: int = 1  # all of a block's warps share its tile, and take steps of k in turn
+    splits: int = 1
 
     def __post_init__(self) -> None:
         _check_fields(self)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxgemm._backends.hopper.bf16x6 import TERM_PAIRS, Order
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import GemmConfig
+from jaxgemm._core.blocks import INT8
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.problem import BF16, BOOL, F32, HALF_TYPES, Input, Major, Product
+from jaxgemm._core.problem import BF16, BOOL, F32, HALF_TYPES, INT32, Input, Major, Product
 from jaxgemm._core.program import Program
 
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
@@ -96,6 +97,23 @@ class Geometry:
     @property
     def exact(self) -> bool:
         return is_exact_f32(self.problem)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each block's sums leave the tensor cores, which keep 14 bits of fp8 sums and know no scales."""
+        return self.problem.is_quantized and not self.problem.has_integer_sums
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        return INT32 if self.problem.has_integer_sums else F32
+
+    def has_one_scale(self, side: int) -> bool:
+        """Whether all of a tile's lines of a, or of b, share it."""
+        x, lines, tile = [
+            (self.problem.a, self.problem.m, self.config.tile_m),
+            (self.problem.b, self.problem.n, self.config.tile_n),
+        ][side]
+        return x.scales is None or x.scales.lines >= lines or x.scales.lines % tile == 0
 
     @property
     def dtype(self) -> np.dtype:
@@ -268,7 +286,7 @@ class Geometry:
 
     @property
     def result_dtypes(self) -> tuple[np.dtype, ...]:
-        return (F32,) if self.config.splits > 1 else self.problem.result_dtypes
+        return (self.sum_dtype,) if self.config.splits > 1 else self.problem.result_dtypes
 
     @property
     def program(self) -> Program:
@@ -287,7 +305,9 @@ class Geometry:
     @property
     def stores_directly(self) -> bool:
         """Swapped results leave from registers, unless TMA can take them in rows of one swizzle."""
-        return self.config.swap and (F32 in self.result_dtypes or self.original.n % 8 != 0)
+        return self.config.swap and (
+            any(x.itemsize == 4 for x in self.result_dtypes) or self.original.n % 8 != 0
+        )
 
     @cached_property
     def _staged_dtypes(self) -> tuple[np.dtype, ...]:
@@ -335,6 +355,8 @@ class Geometry:
         registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
         if self.a_in_registers:
             registers += self.consumer_rows * self.block_k // 128
+        if self.promotes:  # one wgmma's sums, and the scales of this block and the next
+            registers += config.tile_n // 2 + (0 if self.has_one_scale(1) else config.tile_n // 2)
         if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
             return f"its accumulator needs {registers} registers a thread, and at most {most} fit"
         if self.consumers == 3 and config.tile_n > 192:
@@ -347,6 +369,8 @@ class Geometry:
             return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
         if config.tile_n > WGMMA_COLS and (self.b_k_major or self.inputs("row")):
             return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no input that is a row"
+        if self.problem.dtype == INT8 and config.tile_n > 32 and config.tile_n % 16:
+            return "with int8, a tile_n above 32 must be a multiple of 16"
         if config.tile_n < 32 and not config.swap:
             return "tile_n below 32 needs swap"
         if config.swap and any(x.dtype not in HALF_TYPES for x in self.inputs("matrix").values()):

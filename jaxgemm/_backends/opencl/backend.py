@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxgemm._backends.opencl.choice import defaults, rules, search
+from jaxgemm._backends.opencl.choice import defaults, quantized, rules, search
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
 from jaxgemm._backends.opencl.codegen.job import Job
+from jaxgemm._backends.opencl.codegen.quantized import BlockedConfig, DotsConfig, as_read, schedule_quantized
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime.runtime import Runtime, open_runtime
@@ -30,7 +31,7 @@ def open_backend(platform: str) -> "OpenCLBackend":
 
 def _schedule(problem: Problem, config: Config, device: Description) -> Job:
     if isinstance(problem, Product):
-        return schedule_product(problem, config, device)
+        return (schedule_quantized if problem.is_quantized else schedule_product)(problem, config, device)
     if isinstance(problem, Addition):
         return schedule_addition(problem, device)
     return schedule_rearrangement(problem, device)
@@ -43,8 +44,11 @@ def _launch(
     job = _schedule(problem, config, runtime.description)
     runtime.build(job)
     _wait_for_calls_at_exit(opencl.platform)
+    if isinstance(problem, Product) and problem.is_quantized:
+        arguments = tuple(problem.arguments_for(as_read(problem, config), arguments))
     if opencl.platform == "cpu":
-        return buffer_callback(runtime.callback(job, [*problem.arguments, *results]), results)(*arguments)
+        likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*arguments, *results)]
+        return buffer_callback(runtime.callback(job, likes), results)(*arguments)
     # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
     return jax.pure_callback(functools.partial(_run_on_copies, runtime, job, results), results, *arguments)
 
@@ -52,12 +56,14 @@ def _launch(
 def _check(opencl: "OpenCLBackend", problem: Problem, config: Config) -> None:
     rules.check_problem(problem, opencl.runtime.description)
     if isinstance(problem, Product):
-        rules.check_config(problem, config, opencl.runtime.description)
+        (quantized.check if problem.is_quantized else rules.check_config)(
+            problem, config, opencl.runtime.description
+        )
 
 
-def _candidates(opencl: "OpenCLBackend", problem: Product) -> Iterable[OpenCLConfig]:
+def _candidates(opencl: "OpenCLBackend", problem: Product) -> Iterable[Config]:
     """One search serves all families, since a short run should see some of each."""
-    return search.candidates(problem, opencl.runtime.description)
+    return (quantized if problem.is_quantized else search).candidates(problem, opencl.runtime.description)
 
 
 def _family(name: str) -> Kernel:
@@ -73,6 +79,24 @@ class OpenCLBackend(Backend):
     reads_layouts = True
     kernels = (
         *map(_family, FAMILIES),
+        Kernel(
+            "quantized_dots",
+            Product,
+            _launch,
+            DotsConfig,
+            check=_check,
+            candidates=_candidates,
+            quantized=True,
+        ),
+        Kernel(
+            "quantized_blocked",
+            Product,
+            _launch,
+            BlockedConfig,
+            check=_check,
+            candidates=_candidates,
+            quantized=True,
+        ),
         Kernel("matrix_add", Addition, _launch, check=_check),
         Kernel("rearrange", Rearrangement, _launch, check=_check),
     )
@@ -85,7 +109,9 @@ class OpenCLBackend(Backend):
     def copies_operands(self) -> bool:
         return not self.runtime.description.is_cpu
 
-    def default_config(self, problem: Product) -> OpenCLConfig:
+    def default_config(self, problem: Product) -> Config:
+        if problem.is_quantized:
+            return super().default_config(problem)
         return defaults.default_config(problem, self.runtime.description)
 
     def beats_xla(self, problem: Problem) -> bool:
@@ -103,6 +129,8 @@ class OpenCLBackend(Backend):
         return self.runtime.failure or None
 
     def caveats(self, problem: Product) -> Iterator[str]:
+        if problem.is_quantized and not problem.b.k_major and not self.runtime.description.is_cpu:
+            yield "b is transposed at every call: prepack it"
         if problem.b.layout and self.copies_operands:
             if problem.b.origin is None:
                 yield "b is uploaded at every call, unless it is the whole array that prepack returned"

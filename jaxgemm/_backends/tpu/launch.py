@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxgemm._backends.pallas import cost_estimate
-from jaxgemm._core.problem import BF16, BOOL, F16, F32, Problem, Shape
+from jaxgemm._core.blocks import Shape
+from jaxgemm._core.problem import BF16, BOOL, F16, F32, Problem
 
 LANES = 128
 

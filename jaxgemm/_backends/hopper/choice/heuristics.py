@@ -114,7 +114,8 @@ def _ways_to_read(problem: Product, config: GemmConfig, chip: Chip) -> Iterator[
 def _tilings(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
     fixed = [GemmConfig(tile_m=m, tile_n=n, ping_pong=ping_pong) for m, n, ping_pong in _TILES]
     if problem.m <= 64:  # swapped, the tile can be as narrow as the product
-        fixed += [GemmConfig(tile_m=m, tile_n=round_up(problem.m, 8), swap=True) for m in (64, 128)]
+        width = round_up(problem.m, 16 if problem.is_quantized and problem.m > 32 else 8)
+        fixed += [GemmConfig(tile_m=m, tile_n=width, swap=True) for m in (64, 128)]
     if not problem.transpose_b and (problem.dtype == F32 or problem.n % 8):
         fixed += [
             GemmConfig(tile_m=m, tile_n=THREAD_LOADED_COLS, threads_load_b=True) for m in (64, 128, 256)
@@ -174,7 +175,7 @@ def _configs(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
         tiles = geometry.tiles * geometry.cluster_size
         few = min(round(tiles / (6 * chip.cores)), 16) if dealt and tiles >= 16 * chip.cores else 0
         depth = _depth(geometry)
-        steps = ceil_div(problem.k, 64 * depth)
+        steps = ceil_div(problem.k, (128 if problem.is_quantized else 64) * depth)
         most_splits = _most_splits(problem, geometry.tiles, geometry.wave)
         for splits in sorted({1, max(1, most_splits // 2), most_splits}):
             yield replace(

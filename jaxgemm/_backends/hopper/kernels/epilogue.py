@@ -16,7 +16,7 @@ from jaxgemm._backends.hopper.inline.memory import store_chunk, store_transposed
 from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.launch import matrix_index
-from jaxgemm._core.problem import Input
+from jaxgemm._core.problem import F32, INT32, Input
 
 
 class Tile(NamedTuple):
@@ -109,15 +109,17 @@ class Epilogue:
             )
         return scalars
 
-    def finish(self, tile: Tile, accumulator: jax.Array, scalars: dict[int, jax.Array]) -> None:
-        geometry = self.geometry
+    def finish(self, tile: Tile, accumulator: Sequence[jax.Array], scalars: dict[int, jax.Array]) -> None:
+        """The accumulator comes in equal parts, one above the other."""
+        geometry, height = self.geometry, accumulator[0].shape[0]
         if self.vectors_loaded is not None:
             plgpu.barrier_wait(self.vectors_loaded.at[self.consumer])
         for chunk, (row, col, cols) in enumerate(geometry.chunks):
             if self.matrices_loaded is not None:
                 plgpu.barrier_wait(self.matrices_loaded.at[self._slot(chunk)])
             inputs = [scalars[i] if i in scalars else self._load(i, chunk) for i in sorted(self.inputs_gmem)]
-            values = self.arithmetic(accumulator[row : row + WGMMA_ROWS, col : col + cols], inputs)
+            sums = accumulator[row // height][row % height : row % height + WGMMA_ROWS, col : col + cols]
+            values = self.arithmetic(sums if INT32 in geometry.result_dtypes else sums.astype(F32), inputs)
             pairs = zip(values, geometry.result_dtypes, strict=True)
             self._store(
                 tile, chunk, [plgpu.layout_cast(x, plgpu.Layout.WGMMA).astype(dtype) for x, dtype in pairs]

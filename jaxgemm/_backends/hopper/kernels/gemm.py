@@ -4,17 +4,20 @@ The producer fills a ring of shared-memory stages by TMA. The consumers multiply
 their accumulators to epilogue.py.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import bf16x6
+from jaxgemm._backends.hopper.choice.quantized import as_read
 from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry, aligned_row
 from jaxgemm._backends.hopper.inline import wgmma
@@ -22,21 +25,32 @@ from jaxgemm._backends.hopper.inline.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._backends.hopper.inline.transposing import load_transposed
 from jaxgemm._backends.hopper.kernels import epilogue
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
+from jaxgemm._backends.hopper.kernels.block_scales import BlockScales, prepare_scales
 from jaxgemm._backends.hopper.kernels.epilogue import Tile
 from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, gather_results, launch, matrix_index
 from jaxgemm._backends.hopper.kernels.split_f32 import split_operands
-from jaxgemm._core.problem import Product
+from jaxgemm._core.blocks import INT8, from_bytes
+from jaxgemm._core.problem import INT32, Product
 
 WARPGROUP_AXIS, CLUSTER_M, CLUSTER_N = "warpgroup", "cluster_m", "cluster_n"
 
 
 def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Array) -> list[jax.Array]:
+    if problem.is_quantized:
+        problem, arguments = as_read(problem), tuple(problem.arguments_for(as_read(problem), arguments))
+    (a, *a_scale), (b, *b_scale), inputs = problem.sort(arguments)
     geometry, interpret = Geometry(problem, config, hopper.chip), hopper.interpret
     arithmetic = Arithmetic.of(geometry.program, geometry.result_dtypes)
     share_registers = geometry.consumers > 1 and not interpret
 
     def jaxgemm_gemm(
-        a_gmem: Ref, b_gmem: Ref, inputs_gmem: Ref, *results_gmem: Ref, ring: dict[str, Ref], staging: Ref
+        a_gmem: Ref,
+        b_gmem: Ref,
+        scales_gmem: Ref,
+        inputs_gmem: Ref,
+        *results_gmem: Ref,
+        ring: dict[str, Ref],
+        staging: Ref,
     ) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
         scheduler = TileScheduler(geometry)
@@ -62,7 +76,11 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
                 tile = scheduler.tile(wave)
                 tile = tile._replace(row=tile.row + first_row)
                 scalars = output.prefetch(tile)
-                output.finish(tile, main_loop.multiply(wave, first_row), scalars)
+                if geometry.promotes:
+                    sums = main_loop.sum_promoted(wave, first_row, BlockScales(geometry, tile, scales_gmem))
+                else:
+                    sums = [main_loop.multiply(wave, first_row)]
+                output.finish(tile, sums, scalars)
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
@@ -71,8 +89,9 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
     shape = (problem.batch_size * config.splits, problem.m, problem.n)
     results = launch(
         jaxgemm_gemm,
-        *_prepare_operands(geometry, arguments[:2], interpret),
-        epilogue.prepare_inputs(geometry, arguments[2:]),
+        *_prepare_operands(geometry, (a, b), interpret),
+        prepare_scales(geometry, (a_scale, b_scale)),
+        epilogue.prepare_inputs(geometry, inputs),
         out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
         scratch_types={
             "ring": _scratch_types(geometry, interpret),
@@ -87,13 +106,17 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         approximate=arithmetic.approximate,
         interpret=interpret,
     )
-    return gather_results(problem, config.splits, results, arguments[2:])
+    return gather_results(problem, config.splits, results, inputs)
 
 
 def _prepare_operands(geometry: Geometry, arrays: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
     """a and b as TMA and wgmma can read them, with one batch axis. Only those that need it are copied."""
     problem, (a, b) = geometry.problem, arrays[:: -1 if geometry.config.swap else 1]
     stacks = [a.reshape(-1, *problem.a_shape[-2:]), b.reshape(-1, *problem.b_shape[-2:])]
+    if problem.is_quantized:  # fp8 may come as bytes
+        stacks = [
+            from_bytes(x, own.dtype, problem.k) for x, own in zip(stacks, (problem.a, problem.b), strict=True)
+        ]
     if geometry.exact:
         aligned = [epilogue.pad_last(x, aligned_row(x.shape[-1], x.dtype.itemsize)) for x in stacks]
         return split_operands(aligned, geometry.operands, cores=geometry.chip.cores, interpret=interpret)
@@ -131,29 +154,32 @@ class TileScheduler:
         return Tile(batch, split, i * config.tile_m, j * config.tile_n)
 
 
-def _ring(geometry: Geometry, lines: int, parts: int, k_major: bool, interpret: bool) -> Any:
+def _ring(geometry: Geometry, dtype: np.dtype, lines: int, parts: int, k_major: bool, interpret: bool) -> Any:
     """One operand's blocks, as a pair of views: for TMA to write and for wgmma to read."""
     swizzle = Swizzle(SWIZZLE)
     tiling = Tiles((8, geometry.block_k))
     block = (lines, geometry.block_k) if k_major else (geometry.block_k, lines // parts)
     shape = (geometry.stages * geometry.config.depth * parts, *block)
-    tiled = plgpu.SMEM(shape, geometry.dtype, transforms=(tiling, swizzle))
+    tiled = plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
     if interpret or block[1] > geometry.block_k:  # The interpreter gives each view its own memory.
         return [tiled]
     # One swizzle wide, a block has the same bytes tiled or not, and an untiled copy takes any array size.
-    return RefUnion(plgpu.SMEM(shape, geometry.dtype, transforms=(swizzle,)), tiled)
+    return RefUnion(plgpu.SMEM(shape, dtype, transforms=(swizzle,)), tiled)
 
 
 def _scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
-    config = geometry.config
+    config, a_dtype = geometry.config, geometry.dtype
+    b_dtype = geometry.problem.b.dtype if geometry.problem.is_quantized else a_dtype
     # A waiter must see every phase of a barrier, so consumers that alternate need a set each.
     sets = 2 if config.ping_pong else 1
     arrivals = geometry.a_strips * config.depth + (
         1 if geometry.threads_load_b else geometry.b_strips * config.depth
     )
     return {
-        "a_ring": _ring(geometry, config.tile_m, geometry.a_strips, geometry.a_k_major, interpret),
-        "b_ring": _ring(geometry, geometry.loaded_cols, geometry.b_strips, geometry.b_k_major, interpret),
+        "a_ring": _ring(geometry, a_dtype, config.tile_m, geometry.a_strips, geometry.a_k_major, interpret),
+        "b_ring": _ring(
+            geometry, b_dtype, geometry.loaded_cols, geometry.b_strips, geometry.b_k_major, interpret
+        ),
         "filled": plgpu.Barrier(num_arrivals=arrivals, num_barriers=sets * geometry.stages),
         "emptied": plgpu.ClusterBarrier(
             collective_axes=(CLUSTER_M, CLUSTER_N),
@@ -248,9 +274,8 @@ class MainLoop:
             plgpu.barrier_arrive(done)
 
     def multiply(self, wave: jax.Array, first_row: jax.Array | int) -> jax.Array:
-        """The f32 accumulator of a consumer's rows of the tile of this wave."""
-        geometry = self.geometry
-        _, stage = divide(wave * (self.steps_per_tile % geometry.stages), geometry.stages)
+        """The accumulator of a consumer's rows of the tile of this wave."""
+        geometry, stage = self.geometry, self._first_stage(wave)
         if geometry.a_in_registers or geometry.cuts_b:
             return self._sum_inline(wave, first_row, stage)
         if not geometry.exact:
@@ -267,6 +292,44 @@ class MainLoop:
         zeros = jnp.zeros((geometry.consumer_rows, geometry.config.tile_n), jnp.float32)
         zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
         return lax.fori_loop(0, geometry.exact_order.runs, add_run, (zeros, stage))[0]
+
+    def sum_promoted(
+        self, wave: jax.Array, first_row: jax.Array | int, scales: BlockScales
+    ) -> list[jax.Array]:
+        """`multiply`, 64 rows and one block at a time. While a consumer adds those up, the other multiplies."""
+        geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.sources
+        shape, rows = (WGMMA_ROWS, config.tile_n), range(0, geometry.consumer_rows, WGMMA_ROWS)
+        acc_type = plgpu.ACC(shape, INT32 if geometry.dtype == INT8 else jnp.float32)
+
+        def product(place: jax.Array, row: int, acc_ref: Ref) -> jax.Array:
+            a = a_ring.at[place].at[pl.ds(first_row + row, WGMMA_ROWS)]
+            plgpu.wgmma(acc_ref, a, b_ring.at[place].transpose((1, 0)))
+            return acc_ref[...]
+
+        def step(i: jax.Array, state: Any) -> Any:
+            totals, factors, stage = list(state[0]), *state[1:]
+            for block in range(config.depth):
+                following = scales.load(i * config.depth + block + 1)
+                if block == 0:
+                    plgpu.barrier_wait(self._filled(wave, stage))
+                for part, row in enumerate(rows):
+                    sums = pl.run_scoped(
+                        functools.partial(product, stage * config.depth + block, row), acc_type
+                    )
+                    if block == config.depth - 1 and row == rows[-1]:
+                        plgpu.barrier_arrive(self.emptied.at[stage])
+                    # The barrier keeps the compiler from starting the next wgmma first, which would spill.
+                    totals[part] = lax.optimization_barrier(totals[part] + scales.apply(factors, part, sums))
+                factors = following
+            return totals, factors, self._next(stage)
+
+        zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA) for _ in rows]
+        return lax.fori_loop(0, self.steps_per_tile, step, (zeros, scales.load(0), self._first_stage(wave)))[
+            0
+        ]
+
+    def _first_stage(self, wave: jax.Array) -> jax.Array:
+        return divide(wave * (self.steps_per_tile % self.geometry.stages), self.geometry.stages)[1]
 
     def _start_block(self, acc_ref: Ref, first_row: jax.Array | int, place: jax.Array) -> int:
         """Starts to multiply the blocks at one place in the rings. Returns how many wgmmas that takes."""
@@ -353,4 +416,4 @@ class MainLoop:
             plgpu.barrier_arrive(self.emptied.at[last])
             return acc, following
 
-        return pl.run_scoped(run, plgpu.ACC((geometry.consumer_rows, config.tile_n), jnp.float32))
+        return pl.run_scoped(run, plgpu.ACC((geometry.consumer_rows, config.tile_n), geometry.sum_dtype))

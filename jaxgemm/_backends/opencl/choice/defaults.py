@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgemm._backends.opencl.choice import defaults_cpu, defaults_gpu
+from jaxgemm._backends.opencl.choice.quantized import wins_on_cpu
 from jaxgemm._backends.opencl.choice.rules import fits
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.layout import Layout
@@ -57,6 +58,9 @@ def weight_layout(k: int, n: int, dtype: np.dtype, device: Description) -> Layou
 
 def worth_the_trip(problem: Product, device: Description) -> bool:
     """Whether a Mali should beat XLA on the board's CPU. An estimate: it has not been measured on one."""
+    if problem.is_quantized:  # even copying the weights at each call costs less than XLA's expanding them
+        is_large = device.mali_model is not None and problem.flops >= _FLOPS_WORTH_A_TRIP
+        return is_large or (wins_on_cpu(problem) and (device.is_cpu or device.mali_model is not None))
     if device.mali_model is None or problem.acc_dtype == np.float64:
         return False
     shapes = [problem.a_shape, problem.out_shape, *([] if problem.b.layout else [problem.b_shape])]

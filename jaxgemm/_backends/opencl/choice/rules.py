@@ -8,9 +8,10 @@ import numpy as np
 from jaxgemm._backends.opencl.codegen.gemm import MAX_K0, fit_config, schedule_product, stored_operands
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import round_up
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
-from jaxgemm._core.problem import Addition, Problem, Product, Shape
+from jaxgemm._core.problem import Addition, Problem, Product
 
 _MAX_SIDE = 2**31 - 1  # kernels count columns, and the rows of a whole batch, in 32 bits, and elements in 64
 _MAX_TILE = 512
@@ -140,7 +141,7 @@ def _arrays(problem: Problem) -> dict[str, tuple[Shape, np.dtype]]:
     if isinstance(problem, Product):
         inputs = {f"input {i} of the epilogue": (x.shape, x.dtype) for i, x in enumerate(problem.inputs)}
         widest = max(problem.result_dtypes, key=lambda dtype: dtype.itemsize)
-        operands = {"a": (problem.a_shape, problem.a.dtype), "b": (problem.b_shape, problem.b.dtype)}
+        operands = {name: (x.shape, x.dtype) for name, x in zip("ab", problem.arguments, strict=False)}
         return {**operands, "the result": (problem.out_shape, widest), **inputs}
     if isinstance(problem, Addition):
         return {"the result": ((*problem.batch, 1, problem.size), problem.dtype)}

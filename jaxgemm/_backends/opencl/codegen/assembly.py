@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "bool": "pred"}
+FORMATS |= {"int4": "i4", "int8": "i8", "int32": "i32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _FILES = {
     "gemm_native": ("product", "operands", "tile", "gemm"),
     "gemm_reshaped_rhs": ("product", "operands", "tile", "gemm"),
     "gemm_reshaped": ("product", "operands", "tile", "gemm"),
     "gemm_blocked": ("product", "gemm_blocked"),
     "gemm_local": ("product", "gemm_local"),
+    "quantized_dots": ("product", "quantized", "quantized_dots"),
+    "quantized_blocked": ("product", "quantized", "quantized_blocked"),
     "matrix_add": ("product", "matrix_add"),
     "rearrange": ("rearrange",),
 }

@@ -19,6 +19,7 @@ from jaxgemm._backends.opencl.codegen.job import (
 )
 from jaxgemm._backends.opencl.codegen.rearrange import move_launch
 from jaxgemm._backends.opencl.description import CACHED_BYTES, Description
+from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import Layout, ceil_div, round_up
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
 from jaxgemm._core.problem import (
@@ -31,7 +32,6 @@ from jaxgemm._core.problem import (
     Operand,
     Product,
     Rearrangement,
-    Shape,
     accumulator_type,
 )
 from jaxgemm._core.program import Builder
@@ -120,7 +120,7 @@ def schedule_product(problem: Product, config: OpenCLConfig, device: Description
             tile_bytes = config.m0 * config.n0 * sum_type(problem, device).itemsize
             scratch["carry"] = math.prod(passes[0].grid) * tile_bytes
 
-    inputs, outputs = _epilogue_buffers(problem)
+    inputs, outputs = epilogue_buffers(problem)
     origins = {"b": problem.b.origin} if problem.b.origin else {}
     return Job(("a", "b", *inputs), outputs, tuple(launches), scratch, image, origins)
 
@@ -137,12 +137,12 @@ def schedule_addition(problem: Addition, device: Description) -> Job:
         program=builder.finish(builder.affine(builder.input(0), None, builder.input(1))),
         inputs=(b, Input((*problem.beta_batch, 1, 1), accumulator_type(problem.dtype))),
     )
-    inputs, outputs = _epilogue_buffers(row)
+    inputs, outputs = epilogue_buffers(row)
     lanes = _widest_vector(row, device)
     launch = Launch(
-        assemble("matrix_add", _product_defines(row, device, lanes)),
+        assemble("matrix_add", product_defines(row, device, lanes)),
         ("a", *inputs, *outputs),
-        _sizes(row, (0, 1), (1, row.n, 1, 1)),
+        product_sizes(row, (0, 1), (1, row.n, 1, 1)),
         grid=(ceil_div(row.n, lanes), 1, row.batch_size),
         group=(64, 1, 1),
         item_work=3 * WORK_PER_ELEMENT * lanes,
@@ -182,7 +182,7 @@ def _tile_launches(
         "DOT_PRODUCTS": dot_products,
         "K_LEFTOVER": problem.k % k0 != 0,
         "CARRY": carry,
-        **_product_defines(problem, device, lanes),
+        **product_defines(problem, device, lanes),
     }
     source = assemble(kernel, defines)
     rhs = "image" if config.rhs_image else b.buffer
@@ -190,8 +190,10 @@ def _tile_launches(
     return [
         Launch(
             source,
-            (a.buffer, rhs, *itertools.chain(*_epilogue_buffers(problem)), "carry" if carry else None),
-            _sizes(problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols)),
+            (a.buffer, rhs, *itertools.chain(*epilogue_buffers(problem)), "carry" if carry else None),
+            product_sizes(
+                problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols)
+            ),
             grid=(ceil_div(problem.n, n0), ceil_div(problem.m, m0), problem.batch_size),
             group=group,
             item_work=k_share * step_work + m0 * n0 * (2 * WORK_PER_ELEMENT + steps * _ACTIVATION_STEP_WORK),
@@ -217,7 +219,7 @@ def _blocked_launch(
         "H0": config.h0,
         **_operand_defines("LHS", a, lanes, device),
         **_operand_defines("RHS", b, lanes, device),
-        **_product_defines(problem, device, lanes),
+        **product_defines(problem, device, lanes),
     }
     rows, cols = config.m0 * config.v0, config.n0 * config.h0
     across, down = ceil_div(problem.n, cols), ceil_div(problem.m, rows)
@@ -226,8 +228,8 @@ def _blocked_launch(
         across = round_up(across * others, device.compute_units) // others
     return Launch(
         assemble(kernel, defines),
-        ("a", "b", *itertools.chain(*_epilogue_buffers(problem))),
-        _sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
+        ("a", "b", *itertools.chain(*epilogue_buffers(problem))),
+        product_sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
         grid=(across * group[0], down * group[1], problem.batch_size),
         group=group,
         item_work=2 * min(rows, problem.m) * min(cols, problem.n) * problem.k // math.prod(group) + 1,
@@ -267,7 +269,7 @@ def _operand_defines(side: str, operand: Stored, lanes: int, device: Description
     }
 
 
-def _product_defines(problem: Product, device: Description, lanes: int) -> Defines:
+def product_defines(problem: Product, device: Description, lanes: int) -> Defines:
     dtypes = {x.dtype for x in (*problem.arguments, *problem.results)}
     is_short = not problem.program.has_activation and len(problem.program.steps) <= _SHORT_PROGRAM
     return {
@@ -285,13 +287,13 @@ def _product_defines(problem: Product, device: Description, lanes: int) -> Defin
     }
 
 
-def _epilogue_buffers(problem: Product) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def epilogue_buffers(problem: Product) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of the inputs, and of the results."""
     inputs = tuple(f"input {i}" for i in range(len(problem.inputs)))
     return inputs, tuple(f"result {i}" for i in range(len(problem.result_dtypes)))
 
 
-def _sizes(problem: Product, k_range: tuple[int, int], stored_shapes: tuple[int, ...]) -> bytes:
+def product_sizes(problem: Product, k_range: tuple[int, int], stored_shapes: tuple[int, ...]) -> bytes:
     """The `Sizes` of product.cl."""
     axes = (number for axis in _batch_axes(problem) for number in axis)
     return pack_sizes(problem.m, problem.n, problem.k, problem.batch_size, *k_range, *stored_shapes, *axes)

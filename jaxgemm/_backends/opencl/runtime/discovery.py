@@ -22,6 +22,7 @@ _INSTALL_HINT = (
     "`jaxgemm devices` says what is missing"
 )
 _IMAGE_PITCH_ALIGNMENT = 0x104A
+_PACKED_DOT_ACCELERATION = 0x1075  # six flags, the first for signed operands. Older Mesas only emulate it
 
 
 def platforms() -> list[cl.Platform]:
@@ -118,17 +119,16 @@ def describe(device: cl.Device) -> Description:
         unified_memory=bool(device.host_unified_memory),
         fp16="cl_khr_fp16" in extensions,
         fp64="cl_khr_fp64" in extensions,
-        image_pitch_alignment=_image_pitch_alignment(device) if has_images else 0,
+        has_integer_dot="cl_khr_integer_dot_product" in extensions
+        and bool(_first_word(device, _PACKED_DOT_ACCELERATION, 6)),
+        image_pitch_alignment=_first_word(device, _IMAGE_PITCH_ALIGNMENT) if has_images else 0,
         max_image_shape=(device.image2d_max_width, device.image2d_max_height) if has_images else (0, 0),
     )
 
 
-def _image_pitch_alignment(device: cl.Device) -> int:
-    """pyopencl's own query for this raises, so it is asked of the loader that pyopencl is linked to."""
+def _first_word(device: cl.Device, query: int, words: int = 1) -> int:
+    """pyopencl raises for these queries, so they are asked of the loader that it is linked to."""
     get_info = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
-    value = ctypes.c_uint32()
+    value = (ctypes.c_uint32 * words)()
     size = ctypes.c_size_t(ctypes.sizeof(value))
-    status = get_info(
-        ctypes.c_void_p(device.int_ptr), _IMAGE_PITCH_ALIGNMENT, size, ctypes.byref(value), None
-    )
-    return value.value if status == 0 else 0
+    return value[0] if get_info(ctypes.c_void_p(device.int_ptr), query, size, value, None) == 0 else 0

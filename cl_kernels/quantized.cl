@@ -1,0 +1,109 @@
+// Reads an operand as floats, WIDTH neighbours in a stored row at a time: `values * scale + offset`.
+//
+// For each of LHS_ and RHS_:
+//   FORMAT                   i4 (two to a byte, the first in the low half), i8, e4m3, e5m2, or a float format
+//   BITS                     of one value
+//   SCALES                   0, 1 for a scale, or 2 for a scale and an offset
+//   SCALE_FORMAT             of both
+//   BLOCK_ROWS, BLOCK_COLS   the stored rows and columns that share a scale; 0 for all of them
+//   ALIGNED                  1: a row is whole loads of 16 bytes
+// and INTEGER_SUMS           1: both are bare i8, and SUM is int
+
+typedef VECTOR(float, WIDTH) Floats;
+
+// Integer sums wrap, which OpenCL C defines only for unsigned types.
+#if INTEGER_SUMS
+#define ADD_TO(lanes, sum, floats) \
+    sum = REINTERPRET(int, lanes, REINTERPRET(uint, lanes, sum) + REINTERPRET(uint, lanes, CONVERT(int, lanes, floats)))
+#else
+#define ADD_TO(lanes, sum, floats) sum += (floats)
+#endif
+
+// In integers, since a GPU may flush the subnormal f32 that moving the bits alone would give.
+#define FROM_FP8(lanes, bytes, mantissa, bias, first_special, special) \
+    REINTERPRET(float, lanes, (bytes) >> 7 << 31 | ( \
+        ((bytes) & 127) >= first_special ? special | ((bytes) & 127) << (23 - mantissa) \
+        : ((bytes) & 127) >> mantissa != 0 ? (((bytes) & 127) << (23 - mantissa)) + ((127 - bias) << 23) \
+        : REINTERPRET(uint, lanes, CONVERT(float, lanes, REINTERPRET(int, lanes, (bytes) & 127)) \
+                                   * (1.0f / (1 << (bias + mantissa - 1))))))
+#define from_e4m3(lanes, bytes) FROM_FP8(lanes, bytes, 3, 7, 127, 0x7fc00000u)
+#define from_e5m2(lanes, bytes) FROM_FP8(lanes, bytes, 2, 15, 124, 0x7f800000u)
+
+// `lanes` values from column `col` of the row at `p`.
+#define VALUES(format, lanes, aligned, p, col) JOIN(values_, format)(lanes, aligned, p, col)
+#define FLOAT_VALUES(format, lanes, aligned, p, col) \
+    LOAD(format, float, lanes, aligned, (__global const STORED(format) *)(p) + (col))
+#define values_f32(lanes, aligned, p, col) FLOAT_VALUES(f32, lanes, aligned, p, col)
+#define values_f16(lanes, aligned, p, col) FLOAT_VALUES(f16, lanes, aligned, p, col)
+#define values_bf16(lanes, aligned, p, col) FLOAT_VALUES(bf16, lanes, aligned, p, col)
+#define BYTES(to, type, lanes, aligned, p) CONVERT(to, lanes, (VECTOR(type, lanes))READ(type, lanes, aligned, p))
+#define values_i8(lanes, aligned, p, col) CONVERT(float, lanes, BYTES(int, char, lanes, aligned, (p) + (col)))
+#define values_e4m3(lanes, aligned, p, col) from_e4m3(lanes, BYTES(uint, uchar, lanes, aligned, (p) + (col)))
+#define values_e5m2(lanes, aligned, p, col) from_e5m2(lanes, BYTES(uint, uchar, lanes, aligned, (p) + (col)))
+
+// Each lane moves its own nibble to the top of a word, and back down with its sign.
+#define values_i4(lanes, aligned, p, col) \
+    CONVERT(float, lanes, REINTERPRET(int, lanes, JOIN(nibbles_, lanes)((p) + (col) / 2, col)) >> 28)
+#define TO_TOP 28, 24, 20, 16, 12, 8, 4, 0
+#define WORD_AT(p) as_uint(READ_UNALIGNED(uchar, 4, p))
+#define nibbles_1(p, col) ((uint)(p)[0] << ((col) & 1 ? 24 : 28))
+#define nibbles_4(p, col) ((uint4)((p)[0], (p)[0], (p)[1], (p)[1]) << (uint4)(28, 24, 28, 24))
+#define nibbles_8(p, col) ((uint8)WORD_AT(p) << (uint8)(TO_TOP))
+#define nibbles_16(p, col) \
+    (as_uint2(READ_UNALIGNED(uchar, 8, p)).s0000000011111111 << (uint16)(TO_TOP, TO_TOP))
+
+#define BLOCK_OF(index, block) ((block) ? (index) / ((block) + !(block)) : 0)
+#define BLOCKS_IN(size, block) (BLOCK_OF((size) - 1, block) + 1)
+
+// An absent scale or offset is a null pointer.
+#define OPERAND_PARAMETERS(SIDE, side) \
+    __global const uchar *side, __global const STORED(SIDE##_SCALE_FORMAT) *side##_scales, \
+    __global const STORED(SIDE##_SCALE_FORMAT) *side##_offsets
+#define OPERAND(side) side, side##_scales, side##_offsets
+
+// A `line` is where a stored row starts: in the values, in bytes, and among the scales.
+#define DEFINE_READER(SIDE, side) \
+    INLINE uint2 side##_line(const Sizes *sizes, const uint z, const uint row) \
+    { \
+        const uint matrix = batch_index(sizes, OF_##SIDE, z), rows = sizes->side##_rows, cols = sizes->side##_pitch; \
+        return (uint2)((matrix * rows + row) * (SIDE##_BITS == 4 ? (cols + 1) / 2 : cols * (SIDE##_BITS / 8)), \
+                       (matrix * BLOCKS_IN(rows, SIDE##_BLOCK_ROWS) + BLOCK_OF(row, SIDE##_BLOCK_ROWS)) \
+                           * BLOCKS_IN(cols, SIDE##_BLOCK_COLS)); \
+    } \
+    INLINE float side##_entry(__global const STORED(SIDE##_SCALE_FORMAT) *entries, const uint2 line, const size_t col) \
+    { \
+        return LOAD(SIDE##_SCALE_FORMAT, float, 1, 0, entries + line.y + BLOCK_OF(col, SIDE##_BLOCK_COLS)); \
+    } \
+    /* `col` is a multiple of WIDTH, and the row has `count` more values. Lanes past those are 0. */ \
+    INLINE Floats read_##side(OPERAND_PARAMETERS(SIDE, side), const uint2 line, const size_t col, const int count) \
+    { \
+        const bool scale_per_lane = SIDE##_BLOCK_COLS == 1; \
+        if (count >= WIDTH && (SIDE##_BLOCK_COLS % WIDTH == 0 || scale_per_lane)) { \
+            const Floats values = VALUES(SIDE##_FORMAT, WIDTH, SIDE##_ALIGNED, side + line.x, col); \
+            if (SIDE##_SCALES == 0) return values; \
+            const Floats scale = scale_per_lane ? FLOAT_VALUES(SIDE##_SCALE_FORMAT, WIDTH, 0, side##_scales, line.y + col) \
+                                                : (Floats)side##_entry(side##_scales, line, col); \
+            if (SIDE##_SCALES == 1) return values * scale; \
+            return values * scale + (scale_per_lane ? FLOAT_VALUES(SIDE##_SCALE_FORMAT, WIDTH, 0, side##_offsets, line.y + col) \
+                                                    : (Floats)side##_entry(side##_offsets, line, col)); \
+        } \
+        float lanes[WIDTH]; \
+        UNROLL for (int j = 0; j < WIDTH; j++) lanes[j] = 0; \
+        NO_UNROLL for (int j = 0; j < MIN(count, WIDTH); j++) { \
+            float value = VALUES(SIDE##_FORMAT, 1, 0, side + line.x, col + j); \
+            if (SIDE##_SCALES >= 1) value *= side##_entry(side##_scales, line, col + j); \
+            if (SIDE##_SCALES == 2) value += side##_entry(side##_offsets, line, col + j); \
+            SET_LANE(lanes, j, value); \
+        } \
+        return GATHER(float, WIDTH, lanes, 0); \
+    }
+
+// A GPU keeps an array in memory if a variable indexes it.
+#if WIDTH == 4
+#define SET_LANE(lanes, j, value) UNROLL for (int i = 0; i < WIDTH; i++) lanes[i] = i == j ? value : lanes[i]
+#else
+#define SET_LANE(lanes, j, value) lanes[j] = value
+#endif
+
+DEFINE_READER(LHS, lhs)
+DEFINE_READER(RHS, rhs)

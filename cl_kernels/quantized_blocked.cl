@@ -1,0 +1,76 @@
+// A quantized product with many rows, on a CPU. As in gemm_blocked.cl, one work item computes V0 x H0 tiles and
+// walks k in chunks of K0, which are expanded into local memory.
+//
+// LHS is stored along k, and its elements are broadcast. RHS is stored across k, and is read in vectors. So
+// neither is transposed as it is expanded.
+//
+//   SWAP   1: LHS is B and RHS is A, so that a tile is the transpose of its part of the result
+
+#define BLOCK_ROWS (V0 * M0)
+
+__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS
+                       const Sizes sizes)
+{
+    __local Floats lhs_chunk[M0][K0 / WIDTH + 1];
+    __local Floats rhs_chunk[H0][K0 + 1][ROW_VECTORS];
+    __local Sums sums[BLOCK_ROWS][H0 * ROW_VECTORS];
+
+    // The items share the rows and the columns evenly, in whole tiles.
+    const uint all_rows = sizes.lhs_rows, all_cols = sizes.rhs_pitch, z = get_global_id(2);
+    const uint height = ((all_rows - 1) / M0 / get_global_size(1) + 1) * M0, row = get_global_id(1) * height;
+    const uint width = ((all_cols - 1) / N0 / get_global_size(0) + 1) * N0, col = get_global_id(0) * width;
+    if (row >= all_rows || col >= all_cols) return;
+    const int rows = MIN(all_rows - row, height), cols = MIN(all_cols - col, width);
+
+    for (uint k = 0; k < sizes.k; k += K0) {
+        const int depth = MIN(sizes.k - k, (uint)K0);
+        for (int j = 0; j < depth; j++) {
+            const uint2 line = rhs_line(&sizes, z, k + j);
+            NO_UNROLL for (int v = 0; v * WIDTH < cols || v % ROW_VECTORS; v++) {
+                rhs_chunk[v / ROW_VECTORS][j][v % ROW_VECTORS] =
+                    read_rhs(OPERAND(rhs), line, col + v * WIDTH, cols - v * WIDTH);
+            }
+        }
+
+        for (int y = 0; y < rows; y += M0) {
+            NO_UNROLL for (int i = 0; i < M0; i++) {
+                const uint2 line = lhs_line(&sizes, z, row + MIN(y + i, rows - 1));
+                NO_UNROLL for (int j = 0; j < depth; j += WIDTH)
+                    lhs_chunk[i][j / WIDTH] = read_lhs(OPERAND(lhs), line, k + j, depth - j);
+#if USE_CLANG  // the next tile's rows are too short and too far apart for the hardware to see them coming
+                const uint2 next = lhs_line(&sizes, z, row + MIN(y + M0 + i, rows - 1));
+                UNROLL for (int byte = 0; byte <= K0 * LHS_BITS / 8; byte += 64)
+                    __builtin_prefetch(lhs + next.x + (size_t)k * LHS_BITS / 8 + byte, 0, 2);
+                if (LHS_SCALES) __builtin_prefetch(lhs_scales + next.y + BLOCK_OF(k, LHS_BLOCK_COLS), 0, 2);
+#endif
+            }
+            for (int h = 0; h * N0 < cols; h++) {
+                Floats tile[M0][ROW_VECTORS];  // a chunk's integer sums are exact in f32
+                EACH_VECTOR(i, v) tile[i][v] = 0;
+                _Pragma("unroll 4") for (int j = 0; j < depth; j++)
+                    EACH_VECTOR(i, v) tile[i][v] += ((__local float *)lhs_chunk[i])[j] * rhs_chunk[h][j][v];
+                EACH_VECTOR(i, v) {
+                    Sums sum = k ? sums[y + i][h * ROW_VECTORS + v] : 0;
+                    ADD_TO(LANES, sum, tile[i][v]);
+                    sums[y + i][h * ROW_VECTORS + v] = sum;
+                }
+            }
+        }
+    }
+
+#if SWAP
+    for (int j = 0; j < cols; j++) {
+        NO_UNROLL for (int i = 0; i < rows; i += LANES) {
+            SUM column[LANES];
+            UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] = ((__local SUM *)sums[MIN(i + lane, rows - 1)])[j];
+            finish_lanes(EPILOGUE_ARGUMENTS &sizes, z, col + j, row + i, 0, rows - i, GATHER(SUM, LANES, column, 0));
+        }
+    }
+#else
+    for (int i = 0; i < rows; i++) {
+        NO_UNROLL for (int v = 0; v * LANES < cols; v++)
+            finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col + v * LANES, 0, sums[i][v]);
+    }
+#endif
+}

@@ -1,0 +1,141 @@
+// A quantized product as M0 x N0 dot products, with both operands read along k. B is expanded in registers.
+//
+// SPLITS neighbouring items share a tile, and take steps of k in turn. So a few rows still fill a GPU, and
+// neighbours load neighbouring bytes. Their sums meet once, in local memory, in a fixed order.
+//
+//   GROUP_SIZE     a multiple of SPLITS
+//   STEP           values of k in one step
+//   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
+//   PARTIAL_LANES  of each sum: WIDTH on a CPU, 1 on a GPU
+//   KHR_DOT        1: Khronos's integer dot product is an instruction, and not emulated
+
+typedef VECTOR(SUM, PARTIAL_LANES) Partial;
+#define EACH_SUM(i, j) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int j = 0; j < N0; j++)
+
+INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
+{
+#if PARTIAL_LANES == WIDTH
+    ADD_TO(WIDTH, sum, a * b);
+#elif INTEGER_SUMS
+    ADD_TO(1, sum, a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w);
+#else
+    sum += a.x * b.x, sum += a.y * b.y, sum += a.z * b.z, sum += a.w * b.w;
+#endif
+    return sum;
+}
+
+#if WIDE_LOADS
+#define AS_FLOATS(word) CONVERT(float, 4, as_char4(word))
+
+#if INTEGER_SUMS
+#if KHR_DOT && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+#define DOT(a, b) dot_4x8packed_ss_int(a, b)
+#elif defined(cl_arm_integer_dot_product_int8)
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+#define DOT(a, b) arm_dot(as_char4(a), as_char4(b))
+#endif
+#endif
+
+// Quad number `quad` of the values in a word. Masks and byte conversions cost a Mali less than shifts do, so
+// nibbles stay in the top of their bytes, as 16 times their values.
+INLINE Floats from_word(const uint word, const int quad)
+{
+#if RHS_BITS == 4
+    const float4 even = AS_FLOATS(word << 4 & 0xf0f0f0f0u), odd = AS_FLOATS(word & 0xf0f0f0f0u);
+    return quad ? (float4)(even.z, odd.z, even.w, odd.w) : (float4)(even.x, odd.x, even.y, odd.y);
+#else
+#define from_i8(lanes, bytes) AS_FLOATS(word)
+    return JOIN(from_, RHS_FORMAT)(4, CONVERT(uint, 4, as_uchar4(word)));
+#endif
+}
+#endif
+
+__kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS const Sizes sizes)
+{
+    // Tiles down the result come first, so that they find their lines of B in the cache.
+    const uint split = get_global_id(0) % SPLITS, tile = get_global_id(0) / SPLITS, z = get_global_id(2);
+    const uint tiles_down = (sizes.m + M0 - 1) / M0, row = tile % tiles_down * M0, col = tile / tiles_down * N0;
+    const uint k = col < sizes.n ? sizes.k : 0, whole_steps_end = k / STEP * STEP;
+
+    uint2 rows[M0], cols[N0];
+    UNROLL for (int i = 0; i < M0; i++) rows[i] = lhs_line(&sizes, z, MIN(row + i, sizes.m - 1));
+    UNROLL for (int j = 0; j < N0; j++) cols[j] = rhs_line(&sizes, z, MIN(col + j, sizes.n - 1));
+    Partial sums[M0][N0];
+    EACH_SUM(i, j) sums[i][j] = 0;
+
+#define ADD_VECTORS(along, count, b_vector) \
+    do { \
+        Floats a[M0]; \
+        UNROLL for (int i = 0; i < M0; i++) a[i] = read_lhs(OPERAND(lhs), rows[i], along, count); \
+        UNROLL for (int j = 0; j < N0; j++) { \
+            const Floats b = b_vector; \
+            UNROLL for (int i = 0; i < M0; i++) sums[i][j] = add_products(sums[i][j], a[i], b); \
+        } \
+    } while (0)
+
+    NO_UNROLL for (INDEX along = split * STEP; along < whole_steps_end; along += SPLITS * STEP) {
+#if WIDE_LOADS
+        uint4 words[N0];
+        UNROLL for (int j = 0; j < N0; j++) words[j] = READ(uint, 4, 1, rhs + cols[j].x + along / (8 / RHS_BITS));
+#ifdef DOT
+        UNROLL for (int i = 0; i < M0; i++) {
+            const uint4 a = READ(uint, 4, 1, lhs + rows[i].x + along);
+            UNROLL for (int j = 0; j < N0; j++) {
+                const uint4 b = words[j];
+                const int total = DOT(a.x, b.x) + DOT(a.y, b.y) + DOT(a.z, b.z) + DOT(a.w, b.w);
+                sums[i][j] = as_int(as_uint(sums[i][j]) + as_uint(total));
+            }
+        }
+#else
+        float scales[N0], offsets[N0];
+        UNROLL for (int j = 0; j < N0; j++) {
+            scales[j] = (RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1) * (RHS_BITS == 4 ? 0.0625f : 1);
+            offsets[j] = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) : -0.0f;
+        }
+        // Words move through the first place, as a loop that is not unrolled needs few registers.
+        NO_UNROLL for (uint first = along; first < along + STEP; first += STEP / 4) {
+            ADD_VECTORS(first, WIDTH, from_word(words[j].x, 0) * scales[j] + offsets[j]);
+            if (RHS_BITS == 4) ADD_VECTORS(first + WIDTH, WIDTH, from_word(words[j].x, 1) * scales[j] + offsets[j]);
+            UNROLL for (int j = 0; j < N0; j++) words[j] = words[j].yzwx;
+        }
+#endif
+#else
+        UNROLL for (int part = 0; part < STEP; part += WIDTH)
+            ADD_VECTORS(along + part, WIDTH, read_rhs(OPERAND(rhs), cols[j], along + part, WIDTH));
+#endif
+    }
+#if K_LEFTOVER
+    NO_UNROLL for (uint along = whole_steps_end + split * WIDTH; along < k; along += SPLITS * WIDTH)
+        ADD_VECTORS(along, k - along, read_rhs(OPERAND(rhs), cols[j], along, k - along));
+#endif
+
+    Sums totals[M0][1];
+    UNROLL for (int i = 0; i < M0; i++) {
+        SUM across[N0];
+        UNROLL for (int j = 0; j < N0; j++) {
+            SUM lanes[PARTIAL_LANES];
+            SCATTER(SUM, PARTIAL_LANES, sums[i][j], lanes, 0);
+            across[j] = lanes[0];
+            UNROLL for (int lane = 1; lane < PARTIAL_LANES; lane++) ADD_TO(1, across[j], lanes[lane]);
+        }
+        totals[i][0] = GATHER(SUM, LANES, across, 0);
+    }
+
+#if SPLITS > 1
+    __local Sums shared[GROUP_SIZE][M0];
+    const uint item = get_local_id(0);
+    UNROLL for (int i = 0; i < M0; i++) shared[item][i] = totals[i][0];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    NO_UNROLL for (uint i = split; i < M0 && row + i < sizes.m; i += SPLITS) {
+        Sums total = 0;
+        NO_UNROLL for (int other = 0; other < SPLITS; other++) ADD_TO(LANES, total, shared[item - split + other][i]);
+        if (k) finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col, 0, total);
+    }
+#else
+    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes.m) && k; out_row++) {
+        finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col, 0, totals[0][0]);
+        MOVE_ROWS_UP(totals);
+    }
+#endif
+}

@@ -1,0 +1,375 @@
+"""`Quantized`, and the ways to make one."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._api import gguf
+from jaxgemm._core import checks
+from jaxgemm._core.blocks import (
+    INT4,
+    INT8,
+    VALUE_TYPES,
+    Blocks,
+    BlockScaled,
+    Shape,
+    Values,
+    byte_shape,
+    byte_type,
+    grid,
+    to_bytes,
+)
+from jaxgemm._core.layout import ceil_div
+from jaxgemm._core.problem import accumulator_type
+
+Block = tuple[int | None, int | None]
+_LEAVES = "values", "scale", "offset"
+
+
+class _Format(NamedTuple):
+    """What the leaves mean. Pickles hold these fields by position, so they are a stored format."""
+
+    value_dtype: str
+    dtype: str
+    matrix: Shape  # the last two axes of the array that the leaves stand for
+    block: Block
+    transposed: bool  # the leaves have those two axes the other way round
+
+    @property
+    def sides(self) -> Shape:
+        """The block, within the matrix."""
+        return tuple(
+            max(1, min(side or size, size)) for side, size in zip(self.block, self.matrix, strict=True)
+        )
+
+    def stored(self, pair: Shape) -> Shape:
+        return pair[:: -1 if self.transposed else 1]
+
+    @property
+    def leaf_shapes(self) -> tuple[Shape, Shape]:
+        """The last two axes of the values' leaf, and of the others."""
+        values = byte_shape(self.stored(self.matrix), jnp.dtype(self.value_dtype))
+        return values, self.stored(grid(self.matrix, self.sides))
+
+    def running_along(self, axis: int) -> "_Format":
+        """Stored with that axis contiguous, unless nothing would then show that the leaves had been transposed."""
+        wanted = self._replace(transposed=axis == -2)
+        is_square = all(rows == cols for rows, cols in wanted.leaf_shapes)
+        is_symmetric = self.matrix[0] == self.matrix[1] and (
+            self.sides[0] == self.sides[1] or 0 in self.matrix
+        )
+        hides_it = is_square and not (is_symmetric and jnp.dtype(self.value_dtype) != INT4)
+        return self._replace(transposed=axis != -2) if hides_it else wanted
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Quantized:
+    """Stands for `values * scale + offset`, as an operand of a product or an argument of `accelerate`.
+
+    Args:
+        values: `(..., rows, cols)` of int4, int8, float8_e4m3fn or float8_e5m2.
+        scale, offset: floats, with one entry for each block of each matrix.
+        block: the elements that share an entry along the last two axes; None is the whole axis. The last block
+            may be short. It can be left out where the scale's sides divide those of the values.
+        dtype: the float type of the array that this stands for; by default the scale's.
+    """
+
+    __module__ = "jaxgemm"
+    _leaves: tuple[Any, Any, Any]
+    _format: _Format
+
+    def __init__(
+        self,
+        values: ArrayLike,
+        scale: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        block: Block | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        values, scale = checks.array("values", values, 2), checks.array("scale", scale)
+        value_dtype, matrix = _value_type("The type of values", values.dtype), values.shape[-2:]
+        checks.float_type("The type of scale", scale.dtype)
+        dtype = checks.float_type("dtype", scale.dtype if dtype is None else dtype)
+        block = _inferred_block(values.shape, scale.shape) if block is None else _checked_block(block)
+        form = _Format(value_dtype.name, dtype.name, matrix, block, False)
+        # Scales that run down a column suggest weights (k, n), and kernels read along k.
+        form = form.running_along(-2 if _length(block[0]) > _length(block[1]) else -1)
+        wanted = (*values.shape[:-2], *grid(matrix, form.sides))
+
+        def leaf(name: str, x: Any) -> jax.Array:
+            x = checks.array(name, x)
+            checks.float_type(f"The type of {name}", x.dtype)
+            shape = (1,) * (len(wanted) - x.ndim) + x.shape
+            is_shared = name == "offset" and all(
+                size in (1, full) for size, full in zip(shape[-2:], wanted[-2:], strict=True)
+            )
+            fits = len(shape) == len(wanted) and (is_shared or shape[-2:] == wanted[-2:] or 0 in wanted)
+            if not fits or any(size not in (1, full) for size, full in zip(shape, wanted, strict=True)):
+                raise ValueError(
+                    f"{name} has shape {x.shape}, but values {values.shape} in blocks of {block} need {wanted}."
+                )
+            x = jnp.broadcast_to(x, wanted)
+            return x.mT if form.transposed else x
+
+        data = to_bytes(values.mT if form.transposed else values)
+        self._leaves = data, leaf("scale", scale), None if offset is None else leaf("offset", offset)
+        self._format = form
+
+    @classmethod
+    def from_gguf(cls, tensor: Any) -> "Quantized":
+        """A tensor of `gguf.GGUFReader` in Q4_0, Q4_K, Q5_0, Q6_K or Q8_0, as f32 weights `(..., n, k)`."""
+        values, scale, offset, group = gguf.read(tensor)
+        return cls(values, scale, offset, block=(1, group), dtype=np.float32)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self._checked()[0].shape[:-2], *self._format.matrix)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(self._format.dtype)
+
+    @property
+    def block(self) -> Block:
+        return self._format.block
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in self._leaves if x is not None)
+
+    @property
+    def values(self) -> jax.Array:
+        return self._parts().values.array()
+
+    @property
+    def scale(self) -> jax.Array:
+        return self._upright(self._checked()[1])
+
+    @property
+    def offset(self) -> jax.Array | None:
+        return self._upright(self._checked()[2])
+
+    def dequantize(self) -> jax.Array:
+        """The array that this stands for."""
+        return jnp.zeros(self.shape, self.dtype) if 0 in self.shape else self._parts().expand(self.dtype)
+
+    def __repr__(self) -> str:
+        form, whole = self._format, self._misfit() is None
+        holds = f"{form.dtype}{list(self.shape)}" if whole else repr(self._leaves)
+        return f"Quantized({holds}, {form.value_dtype} in blocks of {form.block})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": 1, "leaves": self._leaves, "format": tuple(self._format)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != 1:
+            raise ValueError(f"This Quantized has version {state['version']}, from a newer jaxgemm.")
+        self._leaves, self._format = state["leaves"], _Format(*state["format"])
+
+    def tree_flatten_with_keys(self) -> tuple[Any, tuple[Any, ...]]:
+        return tuple(zip(map(jax.tree_util.GetAttrKey, _LEAVES), self._leaves, strict=True)), tuple(
+            self._format
+        )
+
+    @classmethod
+    def tree_unflatten(cls, form: tuple[Any, ...], leaves: Any) -> "Quantized":
+        """Takes any leaves, such as gradients or shardings. Their shapes are checked when they are used."""
+        self = object.__new__(cls)
+        self._leaves, self._format = tuple(leaves), _Format(*form)
+        if any(map(checks.is_mapped_within_matrix, self._leaves)) and self._misfit() is None:
+            raise ValueError("vmap can map a Quantized only over its batch axes. Call .dequantize() first.")
+        return self
+
+    def _running_along(self, axis: int) -> "Quantized":
+        form = self._format.running_along(axis)
+        if form == self._format or 0 in self.shape:
+            return self
+        data = to_bytes(self.values.mT if form.transposed else self.values)
+        return self.tree_unflatten(form, (data, *(x if x is None else x.mT for x in self._leaves[1:])))
+
+    def _misfit(self) -> str | None:
+        (values, *scales), (value_shape, scale_shape) = self._leaves, self._format.leaf_shapes
+        batch = getattr(values, "shape", ())[:-2]
+        for name, leaf, matrix in zip(
+            _LEAVES, self._leaves, (value_shape, scale_shape, scale_shape), strict=True
+        ):
+            if (leaf is not None or name != "offset") and getattr(leaf, "shape", None) != (*batch, *matrix):
+                return f"{name} has shape {getattr(leaf, 'shape', None)}, where it needs {(*batch, *matrix)}"
+        if values.dtype != (wanted := byte_type(jnp.dtype(self._format.value_dtype))):
+            return f"values has type {values.dtype}, where it needs {wanted}"
+        if not all(x is None or jnp.issubdtype(x.dtype, jnp.floating) for x in scales):
+            return "scale or offset is not a float array"
+        return None
+
+    def _checked(self) -> tuple[Any, Any, Any]:
+        if misfit := self._misfit():
+            raise ValueError(
+                f"In this Quantized the leaf {misfit}. Only its batch axes can be sliced, mapped or moved, "
+                "and only its scales cast: call .dequantize() for anything else."
+            )
+        return self._leaves
+
+    def _upright(self, leaf: Any) -> Any:
+        return leaf.mT if leaf is not None and self._format.transposed else leaf
+
+    def _parts(self) -> BlockScaled:
+        form, batch = self._format, self.shape[:-2]
+        data, *scales = (x if x is None else jnp.asarray(x) for x in self._leaves)
+        shape, block = (*batch, *form.stored(form.matrix)), (*(1 for _ in batch), *form.stored(form.sides))
+        axes = tuple(range(len(shape)))
+        values = Values(data, jnp.dtype(form.value_dtype), shape, axes)
+        stored = BlockScaled(values, *(None if x is None else Blocks(x, shape, block) for x in scales))
+        return stored.transpose((*axes[:-2], *form.stored(axes[-2:]))) if form.transposed else stored
+
+
+def quantize(
+    x: ArrayLike, dtype: DTypeLike, *, block: Block = (None, 1), symmetric: bool = True
+) -> Quantized:
+    """Rounds `x` to the nearest values of `dtype`: int4, int8, float8_e4m3fn or float8_e5m2.
+
+    Each `block` of the last two axes gets the scale that spans it, and an offset too unless `symmetric`.
+    For weights `(k, n)`, `(None, 1)` is a scale for each column and `(128, 1)` makes groups along k.
+    """
+    x = checks.array("x", x, 2)
+    checks.float_type("The type of x", x.dtype)
+    return _quantize(x, _value_type("dtype", dtype), _checked_block(block), bool(symmetric))
+
+
+@jax.custom_jvp
+def _refusing_derivatives(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_refusing_derivatives.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "quantize has no derivative, since it rounds. Quantize outside the differentiated function, or pass "
+        "jax.lax.stop_gradient(x)."
+    )
+
+
+@jax.jit(static_argnums=(1, 2, 3))
+def _quantize(x: jax.Array, dtype: np.dtype, block: Block, symmetric: bool) -> Quantized:
+    wide = _refusing_derivatives(x).astype(accumulator_type(x.dtype))
+    sides = _Format("", "", x.shape[-2:], block, False).sides
+    (down, across), batch = grid(x.shape[-2:], sides), x.shape[:-2]
+    if x.size == 0:
+        return Quantized(
+            x.astype(dtype), jnp.zeros((*batch, down, across), wide.dtype), block=block, dtype=x.dtype
+        )
+    overhang = [(0, -size % side) for size, side in zip(x.shape[-2:], sides, strict=True)]
+    padded = jnp.pad(wide, [(0, 0)] * len(batch) + overhang, "edge") if any(n for _, n in overhang) else wide
+    blocks = padded.reshape(*batch, down, sides[0], across, sides[1])
+    info: Any = jnp.iinfo(dtype) if dtype in (INT4, INT8) else jnp.finfo(dtype)
+    least, greatest, within = float(info.min), float(info.max), {"axis": (-3, -1), "keepdims": True}
+
+    offset = None
+    if symmetric:
+        scale = jnp.abs(blocks).max(**within) / greatest
+    else:
+        low, high = blocks.min(**within), blocks.max(**within)
+        scale = (high / 2 - low / 2) / ((greatest - least) / 2)  # halved, so that no finite range overflows
+        offset = low - least * scale
+    # Said outright, since XLA's vectorised reductions on a CPU can drop a NaN.
+    is_finite = jnp.isfinite(blocks).all(**within)
+    scale = jnp.where(is_finite, scale, jnp.nan)
+    steps = (blocks if offset is None else blocks - offset) / scale
+    steps = jnp.clip(jnp.where(is_finite & (scale > 0), steps, 0), least, greatest)
+    values = (jnp.round(steps) if dtype in (INT4, INT8) else steps).astype(dtype)
+    values = values.reshape(padded.shape)[..., : x.shape[-2], : x.shape[-1]]
+    entries = [y if y is None else y.squeeze((-3, -1)) for y in (scale, offset)]
+    return Quantized(values, *entries, block=block, dtype=x.dtype)
+
+
+def is_quantized(x: Any) -> bool:
+    """A `Quantized`, or an array of qwix's."""
+    return isinstance(x, Quantized) or all(hasattr(x, name) for name in ("qvalue", "scale", "zero_point"))
+
+
+def dequantized(x: Any) -> jax.Array:
+    """In plain JAX, for a scope to fold into the products that read it."""
+    return x.dequantize() if isinstance(x, Quantized) else _from_qwix(x).expand(x.scale.dtype)
+
+
+def as_quantized(x: Any) -> Quantized:
+    if isinstance(x, Quantized):
+        return x
+    parts = _from_qwix(x)
+    scale, *offset = (
+        y.refined((*(1 for _ in y.block[2:]), *y.block[-2:])) for y in (parts.scale, parts.offset) if y
+    )
+    return Quantized(x.qvalue, scale.entries, *(y.entries for y in offset), dtype=x.scale.dtype)
+
+
+def _from_qwix(x: Any) -> BlockScaled:
+    """Its blocks may span any axes, and it means `(qvalue - zero_point) * scale`."""
+    values = checks.array("qvalue", x.qvalue, 1)
+    if isinstance(kind := getattr(x, "qtype", None), str) and kind == "nf4":
+        raise TypeError("nf4 values index a codebook, which jaxgemm does not read. Dequantize them first.")
+    _value_type("The type of qvalue", values.dtype)
+    checks.float_type("The type of scale", x.scale.dtype)
+
+    def blocks(name: str, entries: jax.Array) -> Blocks:
+        counts = (1,) * (values.ndim - entries.ndim) + entries.shape
+        if len(counts) > values.ndim or 0 in counts or any(map(operator.mod, values.shape, counts)):
+            raise ValueError(
+                f"The sides of {name} {entries.shape} do not divide those of qvalue {values.shape}."
+            )
+        return Blocks(
+            entries.reshape(counts), values.shape, tuple(map(operator.floordiv, values.shape, counts))
+        )
+
+    result, scale = BlockScaled(Values.of(values)), blocks("scale", checks.array("scale", x.scale))
+    if x.zero_point is None:
+        return result.times(scale)
+    return (
+        result.plus(blocks("zero_point", -checks.array("zero_point", x.zero_point).astype(np.float32)))
+        .times(scale)
+        .uniform()
+    )
+
+
+def _value_type(what: str, dtype: Any) -> np.dtype:
+    try:
+        known = jnp.dtype(dtype) in VALUE_TYPES
+    except TypeError:
+        known = False
+    if not known:
+        raise TypeError(
+            f"{what} must be int4, int8, float8_e4m3fn or float8_e5m2, not {getattr(dtype, '__name__', dtype)}."
+        )
+    return jnp.dtype(dtype)
+
+
+def _length(side: int | None) -> float:
+    return np.inf if side is None else side
+
+
+def _checked_block(block: Any) -> Block:
+    if not isinstance(block, tuple | list) or len(block) != 2:
+        raise ValueError(f"block must be a pair, such as (128, 1) or (None, 1), not {block!r}.")
+    rows, cols = (None if side is None else checks.integer("Each side of block", side, 1) for side in block)
+    return rows, cols
+
+
+def _inferred_block(values: Shape, scale: Shape) -> Block:
+    counts = (1, 1, *scale)[-2:]
+    if 0 in counts or any(map(operator.mod, values[-2:], counts)):
+        raise ValueError(
+            f"The sides of scale {scale} do not divide those of values {values}. If the last block is short, "
+            "pass block=."
+        )
+    rows, cols = (
+        None if n == 1 < size else max(1, ceil_div(size, n))
+        for size, n in zip(values[-2:], counts, strict=True)
+    )
+    return rows, cols

@@ -1,0 +1,91 @@
+"""Which quantized products the kernels take, the configs for few rows, and where they beat XLA."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from jaxgemm._backends.hopper.chip import Chip
+from jaxgemm._backends.hopper.config import WeightOnlyConfig
+from jaxgemm._backends.hopper.geometry import SWIZZLE
+from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.problem import F32, LONGEST_INTEGER_SUM, Major, Product
+
+
+def as_read(problem: Product) -> Product:
+    """The product that the kernels see. XLA transposes an operand that lies the other way, unexpanded."""
+    return problem.stored_as(Major.K, Major.K).with_scales_in_epilogue()
+
+
+def refusal(problem: Product) -> str | None:
+    a, b, k = problem.a, problem.b, problem.k
+    if not a.is_quantized:
+        shortest = 4 * _values_per_word(problem)
+        if b.scales and b.scales.k < k and b.scales.k % shortest:
+            return f"the Hopper kernel for {b.dtype} weights needs blocks along k in multiples of {shortest}"
+        largest = max(problem.m * problem.n, round_up(k, shortest) * max(problem.m, problem.n))
+        return (
+            "the Hopper kernel for quantized weights indexes a matrix with 31 bits" * (largest >= 2**31)
+            or None
+        )
+    if not ({a.dtype, b.dtype} == {INT8} or {a.dtype, b.dtype} <= {E4M3, E5M2}):
+        return f"the tensor cores do not multiply {a.dtype} by {b.dtype}"
+    if any(x and (x.has_offset or (x.k < k and x.k % SWIZZLE)) for x in (a.scales, b.scales)):
+        return f"two quantized operands need blocks along k in multiples of {SWIZZLE}, and no offset"
+    return None
+
+
+def _values_per_word(problem: Product) -> int:
+    return 8 if problem.b.dtype == INT4 else 4
+
+
+def lane_words(problem: Product) -> int:
+    """That a lane loads from a line of weights in one step. The four lanes of a quad must share a scale."""
+    scales, most = problem.b.scales, 2 if problem.dtype == F32 and problem.b.dtype == INT4 else 4
+    shortest = 4 * _values_per_word(problem)
+    stretch = math.gcd(round_up(problem.k, shortest), scales.k if scales and scales.k < problem.k else 0)
+    return math.gcd(stretch // shortest, most)
+
+
+def step_length(problem: Product) -> int:
+    return 4 * lane_words(problem) * _values_per_word(problem)
+
+
+def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyConfig]:
+    """The default first."""
+    rows = 8 if problem.m <= 8 else 16 if problem.m <= 16 or problem.dtype == F32 else 32
+    steps, down = ceil_div(problem.k, step_length(problem)), problem.batch_size * ceil_div(problem.m, rows)
+
+    def blocks(cols: int) -> int:
+        return down * ceil_div(problem.n, cols)
+
+    cols = next((x for x in (64, 32) if blocks(x) >= 0.9 * chip.cores), 16)
+    most = 4 if rows * cols <= 512 and rows < 32 else 2
+    warpgroups = next(
+        x
+        for x in (4, 2, 1)
+        if x == 1 or (x <= most and x * blocks(cols) <= most * chip.cores and 4 * x <= steps)
+    )
+    splits = max(1, min(chip.cores // (2 * blocks(cols)), steps // (16 * warpgroups), 64))
+    default = WeightOnlyConfig(rows=rows, cols=cols, warpgroups=warpgroups, splits=splits)
+    others = (
+        WeightOnlyConfig(rows=rows, cols=cols, warpgroups=warpgroups, splits=splits)
+        for splits, cols, warpgroups in itertools.product(
+            sorted({splits, 2 * splits}), (32, 64, 16), (2, 1, 4)
+        )
+        if warpgroups < 4 or (rows * cols <= 512 and rows < 32)
+    )
+    return iter(dict.fromkeys((default, *others)))
+
+
+def beats_xla(problem: Product) -> bool:
+    a, b, rows = problem.a, problem.b, problem.batch_size * problem.m // math.prod(problem.b.batch)
+    is_grouped = any(x.scales and x.scales.k < problem.k for x in (a, b))
+    if a.is_quantized:
+        if a.scales or b.scales:  # XLA would expand both
+            return is_grouped or (a.k_major and b.k_major) or rows >= 256
+        is_large = min(problem.m, problem.n, problem.k) >= 256
+        return is_large and bool(problem.inputs) and problem.k <= LONGEST_INTEGER_SUM
+    if is_grouped:  # XLA writes the expanded weights out
+        return rows <= 128
+    return rows <= 16 and b.k_major and problem.k % step_length(problem) == 0

@@ -1,0 +1,215 @@
+"""Quantized weights from memory to the tensor cores through registers alone, by `mma`.
+
+Every array here has one value for each thread. In a warp, lane `4 g + t` holds a stretch of k for line g of
+each eight, and the four lanes of a quad hold neighbouring stretches. A sum does not depend on the order of k,
+so each lane pairs its values in whichever order is cheapest to expand, and pairs the rows' elements likewise.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import llvm
+
+from jaxgemm._backends.hopper.inline.mosaic import READ_ONLY_REF, THREADS, Ref, address_of, element, ptx
+from jaxgemm._core.blocks import E4M3, INT4, INT8, from_bytes
+from jaxgemm._core.problem import F16, F32, INT32
+
+PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+Words = Sequence[jax.Array]  # consecutive bytes, as int32
+
+
+def _types(count: int, dtype: np.dtype) -> list[Any]:
+    return [plgpu.ShapeDtypeStruct((THREADS,), dtype, PER_THREAD)] * count
+
+
+def _register(x: Any) -> Any:
+    return element(x.registers.item(), 0)
+
+
+def _run(
+    text: str, constraints: str, operands: Sequence[Any], count: int, dtype: np.dtype, like: Any
+) -> list[Any]:
+    """PTX whose first `count` operands are its results."""
+    scalar = mgpu.utils.dtype_to_ir_type(dtype)
+    constraints = ("=&f," if dtype == F32 else "=&r,") * count + constraints
+    results = ptx(
+        text, constraints, operands, llvm.StructType.get_literal([scalar] * count) if count > 1 else scalar
+    )
+    arrays = []
+    for value in (llvm.extractvalue(scalar, results, [i]) for i in range(count)) if count > 1 else [results]:
+        registers = np.full(1, vector.broadcast(ir.VectorType.get((1,), scalar), value), object)
+        arrays.append(
+            mgpu.FragmentedArray(
+                _registers=registers, _layout=like.layout, _is_signed=mgpu.utils.is_signed(dtype)
+            )
+        )
+    return arrays
+
+
+def load_words(ref: Ref, offsets: jax.Array, count: int, *, once: bool, interpret: bool) -> Words:
+    """`count` words from `ref[offsets]` on, aligned to their size or to 16 bytes. `once` spares L1."""
+    itemsize = ref.dtype.itemsize
+    if interpret:
+        elements = ref[...].at[offsets[:, None] + jnp.arange(4 * count // itemsize)].get(mode="fill")
+        words = lax.bitcast_convert_type(
+            elements.reshape(THREADS, count, -1), INT32 if itemsize < 4 else elements.dtype
+        )
+        return list(lax.bitcast_convert_type(words, INT32).reshape(THREADS, count).T)
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, PER_THREAD), return_type=_types(count, INT32))
+    def load(_: Any, source: Any, offsets: Any) -> Any:
+        start = address_of(source)
+        distance = arith.muli(arith.extui(start.type, _register(offsets)), mgpu.c(itemsize, start.type))
+        width, kind = min(count, 4), "ld.global.nc" + ".L1::no_allocate" * once
+        text = " ".join(
+            f"{kind}{f'.v{width}' * (width > 1)}.b32 {_braces(f'${i + j}' for j in range(width))}, [${count}+{4 * i}];"
+            for i in range(0, count, width)
+        )
+        return _run(text, "l", [arith.addi(start, distance)], count, INT32, offsets)
+
+    return load(ref, offsets)
+
+
+def multiply(
+    weights: Sequence[Words],
+    rows: Sequence[Words],
+    value_dtype: np.dtype,
+    row_dtype: np.dtype,
+    *,
+    terms: int,
+    row_sums: bool,
+    interpret: bool,
+) -> list[list[list[jax.Array]]]:
+    """The f32 sums over a quad's stretch of k, as `[line of weights][line of rows][2]`.
+
+    Those are the sums of a lane's own line of weights with rows `2 t` and `2 t + 1` of the eight. `weights` has
+    an even length. `row_sums` adds two lines of ones to it. f32 rows are multiplied as `terms` bf16 parts.
+    """
+    lines = len(weights) + 2 * row_sums
+    if interpret:
+        return _stand_in(weights, rows, value_dtype, row_dtype, row_sums)
+    count, words = 2 * lines * len(rows), [word for line in (*weights, *rows) for word in line]
+
+    @plgpu.inline_mgpu(arg_types=(PER_THREAD,) * len(words), return_type=_types(count, F32))
+    def run(_: Any, *arrays: Any) -> Any:
+        names = iter(f"${i}" for i in range(count + len(words)))
+        sums = [[[next(names), next(names)] for _ in rows] for _ in range(lines)]
+        weight_names, row_names = ([[next(names) for _ in line] for line in side] for side in (weights, rows))
+        text = " ".join(_instructions(sums, weight_names, row_names, value_dtype, row_dtype, terms))
+        return _run(text, ",".join("r" * len(words)), [*map(_register, arrays)], count, F32, arrays[0])
+
+    flat = iter(run(*words))
+    return [[[next(flat), next(flat)] for _ in rows] for _ in range(lines)]
+
+
+def _stand_in(
+    weights: Sequence[Words],
+    rows: Sequence[Words],
+    value_dtype: np.dtype,
+    row_dtype: np.dtype,
+    row_sums: bool,
+) -> list[list[list[jax.Array]]]:
+    def stretches(lines: Sequence[Words], dtype: np.dtype) -> jax.Array:
+        words = jnp.stack([jnp.stack(line, -1) for line in lines])
+        values = lax.bitcast_convert_type(words, np.uint8 if dtype == INT4 else dtype).reshape(
+            len(lines), 4, 8, -1
+        )
+        return (from_bytes(values, INT4, 2 * values.shape[-1]) if dtype == INT4 else values).astype(F32)
+
+    b = stretches(weights, value_dtype)
+    b = jnp.concatenate([b, jnp.ones_like(b[:2])]) if row_sums else b
+    sums = jnp.einsum("lwgk,rwik->lrwgi", b, stretches(rows, row_dtype), precision="highest")
+    sums = sums.reshape(len(b), len(rows), THREADS, 2)
+    return [[[pair[:, 0], pair[:, 1]] for pair in line] for line in sums]
+
+
+def _braces(names: Any) -> str:
+    return "{" + ",".join(names) + "}"
+
+
+def _instructions(
+    sums: list[list[list[str]]],
+    weights: list[list[str]],
+    rows: list[list[str]],
+    value_dtype: np.dtype,
+    row_dtype: np.dtype,
+    terms: int,
+) -> Iterator[str]:
+    kind, in_word = "f16" if row_dtype == F16 else "bf16", 4 if value_dtype == INT4 else 2  # pairs
+    # How far apart in k the two values of a pair are.
+    apart = in_word if value_dtype in (INT4, INT8) else 1
+    yield f"{{ .reg .b32 a<4>, t<4>, b<{2 * len(rows) * terms}>; .reg .b16 h<2>; .reg .pred p;"
+    yield from (f"mov.f32 {name}, 0f00000000;" for line in sums for pair in line for name in pair)
+    for step in range(len(weights[0]) * in_word // 2):
+        pairs = 2 * step, 2 * step + 1
+        for i, line in enumerate(rows):
+            for side, pair in enumerate(pairs):
+                first = pair // apart * 2 * apart + pair % apart
+                targets = [f"b{(i * terms + term) * 2 + side}" for term in range(terms)]
+                yield from _pair_of_rows(targets, line, first, first + apart, row_dtype)
+        for line in range(0, len(sums), 2):
+            for register, (pair, half) in enumerate((pair, half) for pair in pairs for half in (0, 1)):
+                if line < len(weights):
+                    word = weights[line + half][pair // in_word]
+                    yield _pair_of_weights(f"a{register}", word, pair % in_word, value_dtype, kind)
+                else:
+                    yield f"mov.b32 a{register}, {'0x3c003c00' if kind == 'f16' else '0x3f803f80'};"
+            for i, term in np.ndindex(len(rows), terms):
+                total, b = _braces(sums[line][i] + sums[line + 1][i]), (i * terms + term) * 2
+                yield (
+                    f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+                    f"{total}, {{a0,a1,a2,a3}}, {{b{b},b{b + 1}}}, {total};"
+                )
+    yield "}"
+
+
+_AND_XOR, _LOW_HALVES, _HIGH_HALVES = "0x6a", "0x5410", "0x7632"  # for lop3 and prmt
+
+
+def _pair_of_weights(target: str, word: str, pair: int, dtype: np.dtype, kind: str) -> str:
+    """Exactly, as two 16-bit floats. An integer is put into the mantissa of a power of two, less that power."""
+    if dtype not in (INT4, INT8):
+        text = f"mov.b32 {{h0,h1}}, {word}; cvt.rn.f16x2.{'e4m3' if dtype == E4M3 else 'e5m2'}x2 {target}, h{pair};"
+        if kind == "f16":
+            return text
+        widened = f"mov.b32 {{h0,h1}}, {target}; cvt.f32.f16 t0, h0; cvt.f32.f16 t1, h1;"
+        return f"{text} {widened} prmt.b32 {target}, t0, t1, {_HIGH_HALVES};"
+
+    def twice(half: int) -> str:
+        return f"{half * 0x10001:#x}"
+
+    bits, power = 4 if dtype == INT4 else 8, 0x6400 if kind == "f16" else 0x4300  # 1024, or 128
+    text = f"shr.u32 t0, {word}, {pair * bits};"
+    if bits == 8 and kind == "bf16":  # its mantissa has 7 bits. The sign makes the subtrahend 256 instead
+        text += f" lop3.b32 t1, t0, {twice(0x7F)}, {twice(power)}, {_AND_XOR};"
+        text += f" lop3.b32 t2, t0, {twice(0x80)}, {twice(power)}, {_AND_XOR};"
+    else:  # with its sign flipped, it is unsigned
+        zero = twice(power + 2 ** (bits - 1))
+        text += f" lop3.b32 t1, t0, {twice(2**bits - 1)}, {zero}, {_AND_XOR}; mov.b32 t2, {zero};"
+    return f"{text} sub.rn.{kind}x2 {target}, t1, t2;"
+
+
+def _pair_of_rows(
+    targets: list[str], line: list[str], first: int, second: int, dtype: np.dtype
+) -> Iterator[str]:
+    if dtype != F32:
+        if second == first + 1:
+            yield f"mov.b32 {targets[0]}, {line[first // 2]};"
+        else:
+            halves = _HIGH_HALVES if first % 2 else _LOW_HALVES
+            yield f"prmt.b32 {targets[0]}, {line[first // 2]}, {line[second // 2]}, {halves};"
+        return
+    yield f"mov.b32 t0, {line[first]}; mov.b32 t1, {line[second]};"
+    for target in targets:
+        yield f"prmt.b32 {target}, t0, t1, {_HIGH_HALVES};"
+        for rest in ("t0", "t1") * (target != targets[-1]):  # an infinity leaves 0, and not NaN
+            yield f"and.b32 t2, {rest}, 0xffff0000; setp.eq.f32 p, {rest}, t2; sub.f32 t2, {rest}, t2;"
+            yield f"selp.b32 {rest}, 0, t2, p;"

@@ -1,0 +1,235 @@
+"""A few float rows by quantized weights, which go from memory to the tensor cores through registers alone.
+
+Only the memory's speed matters here, so there is no pipeline to fill: blocks are small and many. A block's warps
+share one tile and take steps of k in turn. The values are multiplied as they are, which is exact, and each step's
+sums are scaled in f32. The warps' sums meet in shared memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends.hopper.choice.quantized import as_read, lane_words, step_length
+from jaxgemm._backends.hopper.config import WeightOnlyConfig
+from jaxgemm._backends.hopper.geometry import input_type, is_exact_f32
+from jaxgemm._backends.hopper.inline import mma
+from jaxgemm._backends.hopper.inline.memory import fill, gather, scatter
+from jaxgemm._backends.hopper.inline.mma import PER_THREAD
+from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
+from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
+from jaxgemm._backends.hopper.kernels.epilogue import Tile, pad_last
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, gather_results, launch, matrix_index
+from jaxgemm._core.blocks import INT4
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.problem import F32, Input, Operand, Product
+
+_WARPGROUP_AXIS = "warpgroup"
+_WARPS = 4  # in a warpgroup
+_PADDING = 4  # of a row of sums in shared memory, so that a warp's stores fall into different banks
+
+
+def weight_only(
+    hopper: Any, given: Product, config: WeightOnlyConfig, *arguments: jax.Array
+) -> list[jax.Array]:
+    problem, interpret, splits = as_read(given), hopper.interpret, config.splits
+    (a,), (b, *scales), inputs = problem.sort(given.arguments_for(problem, arguments))
+    in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
+    arithmetic = Arithmetic.of(in_kernel.program, in_kernel.result_dtypes)
+    tiles_down, tiles_across = ceil_div(problem.m, config.rows), ceil_div(problem.n, config.cols)
+
+    def jaxgemm_weight_only(
+        a_gmem: Ref,
+        b_gmem: Sequence[Ref],
+        inputs_gmem: Sequence[Ref],
+        *results_gmem: Ref,
+        smem: Ref,
+        met: Ref,
+    ) -> None:
+        matrix, index = divide(lax.axis_index(GRID_AXIS), tiles_down * tiles_across)
+        across, down = divide(index, tiles_down)
+        tile = Tile(*divide(matrix, splits), down * config.rows, across * config.cols)
+        block = Block(problem, config, tile, lax.axis_index(_WARPGROUP_AXIS), interpret)
+
+        def own(gmem: Ref, x: Operand | Input) -> Ref:
+            return gmem.at[matrix_index(tile.batch, problem.batch, x.batch)]
+
+        def load_inputs() -> list[jax.Array]:
+            return [
+                block.load(own(gmem, x), x) for gmem, x in zip(inputs_gmem, in_kernel.inputs, strict=True)
+            ]
+
+        early = load_inputs() if block.share <= 2 else None  # while there are registers to wait in
+        sums = block.multiply(own(a_gmem, problem.a), *(own(gmem, problem.b) for gmem in b_gmem))
+        totals = block.add_up(sums, smem, met)
+        for gmem, result in zip(results_gmem, arithmetic(totals, early or load_inputs()), strict=True):
+            block.store(gmem.at[matrix], result)
+
+    def flat(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, x.shape[-2] * x.shape[-1])
+
+    k = round_up(problem.k, step_length(problem))
+    results = launch(
+        jaxgemm_weight_only,
+        flat(pad_last(a, k)),
+        [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)],
+        [flat(array.astype(input_type(x))) for array, x in zip(inputs, in_kernel.inputs, strict=False)],
+        product=given,
+        out_type=[
+            jax.ShapeDtypeStruct((problem.batch_size * splits, problem.m * problem.n), dtype)
+            for dtype in in_kernel.result_dtypes
+        ],
+        scratch_types={
+            "smem": plgpu.SMEM((config.warpgroups, _WARPS * config.rows * (config.cols + _PADDING)), F32),
+            "met": plgpu.Barrier(num_arrivals=config.warpgroups),
+        },
+        grid=(problem.batch_size * splits * tiles_down * tiles_across,),
+        num_threads=config.warpgroups,
+        thread_name=_WARPGROUP_AXIS,
+        approximate=arithmetic.approximate,
+        interpret=interpret,
+    )
+    return gather_results(problem, splits, results, inputs)
+
+
+@dataclass
+class Block:
+    """One warpgroup's part in a tile. Arrays have a value for each thread, laid out as mma.py says."""
+
+    problem: Product
+    config: WeightOnlyConfig
+    tile: Tile
+    warpgroup: jax.Array
+    interpret: bool
+
+    def __post_init__(self) -> None:
+        thread = plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=PER_THREAD)
+        self.warp, self.g, self.t = thread >> 5, thread >> 2 & 7, thread & 3
+        # The results that each thread finishes.
+        self.rows = min(self.config.rows, self.problem.m)
+        self.share = ceil_div(self.rows * self.config.cols, THREADS * self.config.warpgroups)
+        self.layout = plgpu.Layout.WG_STRIDED((self.share * THREADS,), vec_size=1)
+
+    def multiply(self, a_gmem: Ref, b_gmem: Ref, *scales_gmem: Ref) -> list[jax.Array]:
+        """The warp's sums, in the order of `mma.multiply`'s."""
+        problem, config, tile, interpret = self.problem, self.config, self.tile, self.interpret
+        length, words, warps = step_length(problem), lane_words(problem), _WARPS * config.warpgroups
+        steps = ceil_div(problem.k, length)
+        trips = ceil_div(steps, warps * config.splits)
+        first = tile.split * (trips * warps) + self.warpgroup * _WARPS + self.warp
+        is_even = steps == trips * warps * config.splits
+        # Lines past the edge repeat the last one, and their results are dropped.
+        rows = [jnp.minimum(tile.row + i + self.g, problem.m - 1) for i in range(0, config.rows, 8)]
+        cols = [jnp.minimum(tile.col + j + self.g, problem.n - 1) for j in range(0, config.cols, 8)]
+        a_starts = [row * (steps * length) + self.t * (length // 4) for row in rows]
+        b_starts = [col * (steps * 16 * words) + self.t * (4 * words) for col in cols]
+        block_n, block_k = (
+            (problem.b.scales.lines, problem.b.scales.k) if problem.b.scales else (1, problem.k)
+        )
+        scale_starts = [_quotient(col, block_n) * ceil_div(problem.k, block_k) for col in cols]
+
+        def step_of(trip: Any) -> jax.Array:
+            return first + trip * warps if is_even else jnp.minimum(first + trip * warps, steps - 1)
+
+        def fetch(trip: Any) -> Any:
+            step = step_of(trip)
+            group = _quotient(step, ceil_div(block_k, length))
+            once = words > 1 and problem.m <= config.rows
+            return (
+                [
+                    mma.load_words(b_gmem, i + step * (16 * words), words, once=once, interpret=interpret)
+                    for i in b_starts
+                ],
+                [
+                    [gather(gmem, i + group, PER_THREAD, interpret=interpret) for gmem in scales_gmem]
+                    for i in scale_starts
+                ],
+            )
+
+        def add(trip: Any, fetched: Any, sums: list[jax.Array]) -> list[jax.Array]:
+            (weights, scales), along, count = (
+                fetched,
+                step_of(trip) * length,
+                length * problem.dtype.itemsize // 16,
+            )
+            parts = mma.multiply(
+                weights,
+                [mma.load_words(a_gmem, i + along, count, once=False, interpret=interpret) for i in a_starts],
+                problem.b.dtype,
+                problem.dtype,
+                terms=3 if is_exact_f32(problem) else 2 if problem.dtype == F32 else 1,
+                row_sums=len(scales_gmem) == 2,
+                interpret=interpret,
+            )
+            parts, added = [[x for pair in line for x in pair] for line in parts], []
+            for line, factors in zip(parts, scales, strict=False):
+                factors = [x.astype(F32) for x in factors]
+                for part, row_sum in zip(line, parts[-1], strict=True):
+                    total = sums[len(added)] + (part * factors[0] if factors else part)
+                    added.append(total + row_sum * factors[1] if len(factors) == 2 else total)
+            if is_even:
+                return added
+            is_inside = first + trip * warps < steps
+            return [jnp.where(is_inside, new, old) for new, old in zip(added, sums, strict=True)]
+
+        def go_on(trip: jax.Array, state: Any) -> Any:
+            following = fetch(trip + 1)  # under way while this step is multiplied
+            return following, add(trip, *state)
+
+        zero = plgpu.layout_cast(jnp.zeros(THREADS, F32), PER_THREAD)
+        state = fetch(0), [zero] * (2 * len(rows) * len(cols))
+        return add(trips - 1, *(lax.fori_loop(0, trips - 1, go_on, state) if trips > 1 else state))
+
+    def add_up(self, sums: Sequence[jax.Array], smem: Ref, met: Ref) -> jax.Array:
+        """Over all warps, in a fixed order. Returns each thread's share of the tile."""
+        config, pitch, given = self.config, self.config.cols + _PADDING, iter(sums)
+        start = (self.warp * config.rows + 2 * self.t) * pitch + self.g
+        for col in range(0, config.cols, 8):
+            for row in (first + i for first in range(0, config.rows, 8) for i in (0, 1)):
+                fill(
+                    smem.at[self.warpgroup],
+                    start + (row * pitch + col),
+                    next(given),
+                    PER_THREAD,
+                    interpret=self.interpret,
+                )
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(met)
+        plgpu.barrier_wait(met)
+        row, col = self._own_places()
+        place = jnp.minimum(row, self.rows - 1) * pitch + col
+        parts = [
+            gather(
+                smem.at[warpgroup], place + warp * config.rows * pitch, self.layout, interpret=self.interpret
+            )
+            for warpgroup in range(config.warpgroups)
+            for warp in range(_WARPS)
+        ]
+        return sum(parts[1:], parts[0])
+
+    def load(self, gmem: Ref, x: Input) -> jax.Array:
+        (row, col), (rows, cols) = self._own_places(), x.shape[-2:]
+        offsets = jnp.minimum(self.tile.row + row, rows - 1) * cols + jnp.minimum(
+            self.tile.col + col, cols - 1
+        )
+        return gather(gmem, offsets, self.layout, interpret=self.interpret)
+
+    def store(self, gmem: Ref, result: jax.Array) -> None:
+        (row, col), tile, problem = self._own_places(), self.tile, self.problem
+        is_inside = (row < jnp.minimum(self.rows, problem.m - tile.row)) & (col < problem.n - tile.col)
+        targets = jnp.where(is_inside, (tile.row + row) * problem.n + tile.col + col, -1)
+        result = plgpu.layout_cast(result, self.layout).astype(gmem.dtype)
+        scatter(gmem, targets, result, self.layout, interpret=self.interpret)
+
+    def _own_places(self) -> tuple[jax.Array, jax.Array]:
+        count, cols = self.share * THREADS, self.config.cols
+        index = self.warpgroup * count + plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=self.layout)
+        return _quotient(index, cols), index & cols - 1
+
+
+def _quotient(index: jax.Array, size: int) -> jax.Array:
+    return index >> size.bit_length() - 1 if size.bit_count() == 1 else lax.div(index, jnp.int32(size))

@@ -1,0 +1,97 @@
+"""The configs of quantized products, which of them fit, and where they beat XLA."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxgemm._backends.opencl.codegen.job import work_per_core
+from jaxgemm._backends.opencl.codegen.quantized import (
+    GROUP_SIZE,
+    BlockedConfig,
+    DotsConfig,
+    QuantizedConfig,
+    local_bytes,
+    schedule_quantized,
+    width,
+)
+from jaxgemm._backends.opencl.description import Description
+from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.layout import ceil_div
+from jaxgemm._core.problem import Product
+
+_FEW_ROWS = 8  # on a CPU. From here on, vectors of rows are full enough
+_ITEMS_PER_CORE = 1024  # that keep a GPU busy while their loads are under way
+_WEIGHTS_WORTH_A_CALL = 1 << 18  # XLA expands fewer sooner than a callback returns
+_MOST_ROWS = 512  # beside which XLA's expanding the weights still counts
+
+
+def check(problem: Product, config: QuantizedConfig, device: Description) -> None:
+    if any(x.size * x.dtype.itemsize >= 2**32 for x in problem.arguments[:2]):
+        raise UnsupportedError("the quantized OpenCL kernels take operands under 4 GiB. Split it")
+    if isinstance(config, BlockedConfig):
+        if not device.is_cpu or local_bytes(config, device) > device.local_memory:
+            raise ValueError(f"{config} needs a CPU with {local_bytes(config, device)} bytes of local memory")
+        return
+    if device.is_cpu and config.splits > 1:
+        raise ValueError(f"a CPU does not split k: {config}")
+    (launch,) = schedule_quantized(problem, config, device).launches
+    if launch.grid[0] >= 2**31 or launch.item_work * GROUP_SIZE > work_per_core(device):
+        raise UnsupportedError(
+            f"{problem.summary} is too large for one work-group of {device.name} to finish in time"
+        )
+
+
+def candidates(problem: Product, device: Description) -> Iterator[QuantizedConfig]:
+    """The default first."""
+    configs = _cpu_configs(problem, device) if device.is_cpu else _gpu_configs(problem, device)
+    return (
+        x
+        for x in dict.fromkeys(configs)
+        if isinstance(x, DotsConfig) or local_bytes(x, device) <= device.local_memory
+    )
+
+
+def _cpu_configs(problem: Product, device: Description) -> Iterator[QuantizedConfig]:
+    m0 = next(rows for rows in (4, 2, 1) if rows <= 2 * problem.m - 1)
+    n0 = 2 if m0 == 4 and device.float_lanes == 8 else 4  # AVX2 has 16 registers, and the others 32
+    dots = [DotsConfig(m0=m0, n0=size) for size in (n0, 2, 8)]
+    if problem.b.k_major and problem.m <= _FEW_ROWS:
+        yield from dots
+
+    rows, cols = (problem.n, problem.m) if problem.b.k_major else (problem.m, problem.n)
+    lanes, sums = width(device), 12 if device.float_lanes == 8 else 24
+    widths = [count for count in (4, 3, 2, 1) if count <= sums // 4]
+    vectors = min(widths, key=lambda count: max(ceil_div(cols, count * lanes) * count * lanes / cols, 1.1))
+    m0 = min(sums // vectors, 12, 1 << (rows - 1).bit_length())
+    # With few rows, the chunk of b is used once, and is shallow so that it stays in the nearest cache.
+    k0, most_cols = (32, 256) if rows <= _FEW_ROWS else (256, 128)
+    h0 = min(ceil_div(most_cols, vectors * lanes), 1 << (ceil_div(cols, vectors * lanes) - 1).bit_length())
+    block = BlockedConfig(m0=m0, vectors=vectors, k0=k0, v0=1 if rows <= m0 else 384 // m0, h0=h0)
+    yield block
+    for v0, k0 in itertools.product((block.v0, block.v0 // 2, block.v0 // 8), (k0 // 2, 2 * k0, 16)):
+        yield replace(block, v0=max(v0, 1), k0=k0)
+    yield from dots
+
+
+def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
+    """These tiles spill no register in Mesa's compiler."""
+    tiles = [(1, 4), (1, 2)] if problem.m == 1 else [(2, 4), (2, 2)] if problem.m == 2 else [(4, 2), (2, 4)]
+    for m0, n0 in tiles:
+        items = problem.batch_size * ceil_div(problem.m, m0) * ceil_div(problem.n, n0)
+        # Four neighbours read a whole cache line, and each should have a few steps to take.
+        wanted = max(
+            4 if problem.m <= _FEW_ROWS else 1,
+            device.compute_units * _ITEMS_PER_CORE // items,
+            problem.k >> 14,
+        )
+        splits = 1 << max(1, min(wanted, problem.k // 64, GROUP_SIZE)).bit_length() - 1
+        for count in splits, splits * 4, splits // 4:
+            yield DotsConfig(m0=m0, n0=n0, splits=min(max(count, 1), GROUP_SIZE))
+
+
+def wins_on_cpu(problem: Product) -> bool:
+    """XLA expands the weights into memory at every call. It multiplies bare int8 values as they are."""
+    most_rows = _FEW_ROWS // 2 if problem.has_integer_sums else _MOST_ROWS
+    rows = problem.batch_size * problem.m // math.prod(problem.b.batch)
+    return math.prod(problem.b_shape) >= _WEIGHTS_WORTH_A_CALL and rows <= most_rows and rows <= problem.n

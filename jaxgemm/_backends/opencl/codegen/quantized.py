@@ -1,0 +1,178 @@
+"""A quantized product, with its config, as kernel parameters and a launch."""
+
+import math
+from dataclasses import dataclass, replace
+
+from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble
+from jaxgemm._backends.opencl.codegen.gemm import epilogue_buffers, product_defines, product_sizes
+from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch
+from jaxgemm._backends.opencl.description import Description
+from jaxgemm._core import checks
+from jaxgemm._core.blocks import INT4
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.problem import INT32, Major, Operand, Product
+
+GROUP_SIZE = 64  # on a GPU
+_WIDE_LOAD = 16  # bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class DotsConfig:
+    """Of quantized_dots.cl."""
+
+    m0: int
+    n0: int
+    splits: int = 1
+
+    def __post_init__(self) -> None:
+        checks.integer("m0", self.m0, 1, 8)
+        for name, most in ("n0", 8), ("splits", GROUP_SIZE):
+            if checks.integer(name, getattr(self, name), 1, most).bit_count() > 1:
+                raise ValueError(f"{name} must be a power of two, not {getattr(self, name)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockedConfig:
+    """Of quantized_blocked.cl: `v0` by `h0` tiles, each of `m0` rows by `vectors` registers."""
+
+    m0: int
+    vectors: int
+    k0: int
+    v0: int
+    h0: int
+
+    def __post_init__(self) -> None:
+        # Past a k0 of 1024, the f32 sum of a chunk of int8 products is not exact.
+        for name, most in ("m0", 32), ("vectors", 8), ("k0", 1024), ("v0", 512), ("h0", 512):
+            checks.integer(name, getattr(self, name), 1, most)
+        if self.k0 % 16:
+            raise ValueError(f"k0 must be a multiple of 16, not {self.k0}.")
+
+
+QuantizedConfig = DotsConfig | BlockedConfig
+
+
+def as_read(problem: Product, config: QuantizedConfig) -> Product:
+    """The product that the kernel sees. XLA transposes an operand that lies the other way, unexpanded."""
+    if isinstance(config, DotsConfig):
+        problem = problem.stored_as(Major.K, Major.K)
+    else:
+        problem = problem.stored_as(Major.MN if problem.b.k_major else Major.K)
+    return problem.with_scales_in_epilogue()
+
+
+def width(device: Description) -> int:
+    return min(device.float_lanes, 16) if device.is_cpu else 4
+
+
+def local_bytes(config: BlockedConfig, device: Description) -> int:
+    cols = config.h0 * config.vectors * width(device)
+    return 4 * (config.m0 * (config.k0 + 16) + cols * (config.k0 + 1 + config.v0 * config.m0))
+
+
+def schedule_quantized(problem: Product, config: QuantizedConfig, device: Description) -> Job:
+    problem = as_read(problem, config)
+    names = {side: [side, f"{side}'s scale", f"{side}'s offset"] for side in "ab"}
+    a, b, _ = problem.sort(problem.arguments)
+    given = {"a": names["a"][: len(a)], "b": names["b"][: len(b)]}
+    inputs, outputs = epilogue_buffers(problem)
+    swap = isinstance(config, BlockedConfig) and problem.b.k_major
+    operands = [
+        name if name in given[side] else None for side in ("ba" if swap else "ab") for name in names[side]
+    ]
+    buffers = (*operands, *inputs, *outputs)
+    launch = (
+        _dots(problem, config, device, buffers)
+        if isinstance(config, DotsConfig)
+        else _blocked(problem, config, device, buffers)
+    )
+    return Job(("a", "b", *given["a"][1:], *given["b"][1:], *inputs), outputs, (launch,))
+
+
+def _dots(
+    problem: Product, config: DotsConfig, device: Description, buffers: tuple[str | None, ...]
+) -> Launch:
+    lanes, b = width(device), problem.b
+    run = 8 * _WIDE_LOAD // _bits(b)
+    is_wide = (
+        not device.is_cpu
+        and problem.k % run == 0
+        and (not b.scales or b.scales.k % run == 0 or b.scales.k >= problem.k)
+    )
+    step = run if is_wide else 32 if device.is_cpu else lanes
+    group = 16 if device.is_cpu else GROUP_SIZE
+    defines = {
+        "M0": config.m0,
+        "N0": config.n0,
+        "SPLITS": config.splits,
+        "GROUP_SIZE": group,
+        "STEP": step,
+        "K_LEFTOVER": problem.k % step != 0,
+        "WIDE_LOADS": is_wide,
+        "PARTIAL_LANES": lanes if device.is_cpu else 1,
+        "INDEX": "size_t" if device.is_cpu else "uint",
+        "KHR_DOT": device.has_integer_dot,
+        **_defines(problem, device, config.n0, swap=False),
+    }
+    tiles = ceil_div(problem.m, config.m0) * ceil_div(problem.n, config.n0)
+    work = 2 * config.m0 * config.n0 + WORK_PER_ELEMENT * (config.m0 + config.n0)
+    return Launch(
+        assemble("quantized_dots", defines),
+        buffers,
+        product_sizes(problem, (0, problem.k), (problem.m, problem.k, problem.n, problem.k)),
+        grid=(tiles * config.splits, 1, problem.batch_size),
+        group=(group, 1, 1),
+        item_work=work * (ceil_div(problem.k, config.splits) + len(problem.program.steps)),
+    )
+
+
+def _blocked(
+    problem: Product, config: BlockedConfig, device: Description, buffers: tuple[str | None, ...]
+) -> Launch:
+    swap, n0 = problem.b.k_major, config.vectors * width(device)
+    rows, cols = (problem.n, problem.m) if swap else (problem.m, problem.n)
+    defines = {"M0": config.m0, "N0": n0, "K0": config.k0, "V0": config.v0, "H0": config.h0, "SWAP": swap}
+    grid = [ceil_div(cols, n0 * config.h0), ceil_div(rows, config.m0 * config.v0), problem.batch_size]
+    others = math.prod(grid) // grid[swap]  # as many blocks of b for every core
+    grid[swap] = round_up(math.prod(grid), device.compute_units) // others
+    # The strides of the batch are in the order of the kernel's operands.
+    strides = replace(problem, a=problem.b, b=problem.a) if swap else problem
+    return Launch(
+        assemble("quantized_blocked", defines | _defines(problem, device, width(device), swap)),
+        buffers,
+        product_sizes(strides, (0, problem.k), (rows, problem.k, problem.k, cols)),
+        grid=tuple(grid),
+        group=(1, 1, 1),
+        item_work=problem.flops // math.prod(grid) + 1,
+    )
+
+
+def _bits(x: Operand) -> int:
+    return 4 if x.dtype == INT4 else 8 * x.dtype.itemsize
+
+
+def _defines(problem: Product, device: Description, lanes: int, swap: bool) -> dict[str, int | str | None]:
+    defines = {**product_defines(problem, device, lanes), "WIDTH": width(device)}
+    defines |= {"FORMAT": "f32", "INTEGER_SUMS": problem.has_integer_sums}
+    defines["SUM"] = "int" if problem.has_integer_sums else "float"
+    defines["REAL"] = "int" if problem.result_dtypes == (INT32,) else "float"
+    sides = [(problem.a, problem.m), (problem.b, problem.n)][:: -1 if swap else 1]
+    for side, (x, lines) in zip(("LHS", "RHS"), sides, strict=True):
+        defines |= _operand_defines(side, x, lines, problem.k, device)
+    return defines
+
+
+def _operand_defines(side: str, x: Operand, lines: int, k: int, device: Description) -> Defines:
+    form = x.quantization(lines, k)
+    rows, cols = (
+        0 if block == size else block for block, size in zip(form.block[-2:], form.shape[-2:], strict=True)
+    )
+    return {
+        f"{side}_FORMAT": FORMATS[x.dtype.name],
+        f"{side}_BITS": _bits(x),
+        f"{side}_SCALES": form.scales,
+        f"{side}_SCALE_FORMAT": FORMATS[x.scales.dtype.name] if x.scales else "f32",
+        f"{side}_BLOCK_ROWS": rows,
+        f"{side}_BLOCK_COLS": cols,
+        f"{side}_ALIGNED": not device.is_cpu and form.shape[-1] * _bits(x) % (8 * _WIDE_LOAD) == 0,
+    }

@@ -1,0 +1,200 @@
+"""Moves a dequantization to where its floats are read: past a lookup, and into loops and branches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._core import jax_compat
+from jaxgemm._core.blocks import BlockScaled, Quantization
+from jaxgemm._fusion import dequantization, nested
+from jaxgemm._fusion.dequantization import Dequantization
+from jaxgemm._fusion.graph import Node, Substitute
+
+
+def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
+    """`pays` says whether a jaxpr's products would read quantized operands. If not, a loop stays as it is."""
+    if not any(x.quantized_size for x in node.inputs):
+        return None
+    if _is_lookup(node) and (table := dequantization.find(node.inputs[0])):
+        inputs = [node.inputs[1], *table.sources]
+        jaxpr = jax.make_jaxpr(lambda ids, *sources: [_look_up(node, table.build(sources), ids)])
+        return Substitute(jaxpr(*(x.aval for x in inputs)), inputs)
+    if nested.is_entered(node) and node.name in _REBINDERS and not node.eqn.params.get("branches_platforms"):
+        found = _movable(node)
+        inputs = [y for x, own in zip(node.inputs, found, strict=True) for y in (own.sources if own else [x])]
+        if any(found) and pays(
+            jaxpr := jax.make_jaxpr(lambda *args: _sink(node, found, args))(*(x.aval for x in inputs))
+        ):
+            return Substitute(jaxpr, inputs)
+    return None
+
+
+def _is_lookup(node: Node) -> bool:
+    """Whether it takes whole slices of its operand along one axis, as `table[ids]` does."""
+    if node.name != "gather":
+        return False
+    numbers, made = node.eqn.params["dimension_numbers"], node.outputs[0].aval
+    axes = tuple(numbers.start_index_map)
+    whole = tuple(1 if axis in axes else size for axis, size in enumerate(node.inputs[0].aval.shape))
+    return (
+        len(axes) == 1
+        and axes == tuple(numbers.collapsed_slice_dims)
+        and tuple(node.eqn.params["slice_sizes"]) == whole
+        and not (numbers.operand_batching_dims or made.sharding.mesh.explicit_axes)
+        and not jax.export.is_symbolic_dim(made.size)
+        and made.size > 0
+    )
+
+
+def _look_up(node: Node, table: BlockScaled, indices: jax.Array) -> jax.Array:
+    params, dtype = node.eqn.params, node.outputs[0].aval.dtype
+    (axis,) = params["dimension_numbers"].start_index_map
+    # Gathering the positions themselves leaves the meaning of an index that is out of bounds to JAX.
+    numbers, everywhere = (
+        lax.GatherDimensionNumbers((), (0,), (0,)),
+        jnp.arange(table.shape[axis], dtype=np.int32),
+    )
+    positions = lax.gather(everywhere, indices, numbers, (1,), mode=params["mode"], fill_value=-1)
+    rows = jnp.moveaxis(table.take(positions.reshape(-1), axis).expand(dtype), axis, 0)
+    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        inside = (positions >= 0).reshape(-1, *(1,) * (rows.ndim - 1))
+        rows = jnp.where(inside, rows, jnp.asarray(params["fill_value"], dtype))
+    rows = rows.reshape((*positions.shape, *rows.shape[1:]))
+    return jnp.moveaxis(rows, range(positions.ndim, rows.ndim), params["dimension_numbers"].offset_dims)
+
+
+def _movable(node: Node) -> list[Dequantization | None]:
+    """Those that the step neither changes nor cuts through a byte or a block."""
+    carried, sliced = nested.roles(node)
+    found = [None if index in carried else dequantization.find(x) for index, x in enumerate(node.inputs)]
+    for index, own in enumerate(found):
+        if (own and index in sliced and (own.order[0] != 0 or len(own.order) == 1)) or (
+            own and node.name == "while" and (index < node.eqn.params["cond_nconsts"] or _is_batched(node))
+        ):
+            found[index] = None
+        elif own and node.name == "shard_map":
+            sides = zip(own.form.shape, own.form.split_units, _parts(node, index, own), strict=True)
+            found[index] = None if any(n > 1 and size % (unit * n) for size, unit, n in sides) else own
+    return found
+
+
+def _is_batched(loop: Node) -> bool:
+    return loop.eqn.params["cond_jaxpr"].out_avals[0].ndim > 0
+
+
+def _sink(node: Node, found: Sequence[Dequantization | None], args: Sequence[Any]) -> Sequence[Any]:
+    """The node's operands become lists of arrays, each with a function that makes the body's argument of it."""
+    given, (_, sliced) = iter(args), nested.roles(node)
+    groups, expanders = [], []
+    for index, own in enumerate(found):
+        if own is None:
+            groups.append([next(given)])
+            expanders.append(lambda x: x)
+            continue
+        x, order = own.build([next(given) for _ in own.sources]).as_stored(), own.order
+        if index in sliced:  # each trip needs scales of its own
+            x = BlockScaled(x.values, *(y and y.refined((1, *y.block[1:])) for y in (x.scale, x.offset)))
+        form = Quantization.of(x)
+        if index in sliced:
+            form, order = (
+                replace(form, shape=form.shape[1:], block=form.block[1:]),
+                tuple(i - 1 for i in order[1:]),
+            )
+        elif node.name == "shard_map":
+            form = form.shard(_parts(node, index, own))
+        groups.append(x.arrays)
+        expanders.append(_expander(form, order, node.inputs[index].aval.dtype))
+
+    def call(body: Any, operands: Sequence[Sequence[Any]], first: int = 0) -> Sequence[Any]:
+        arguments = (expand(*group) for expand, group in zip(expanders[first:], operands, strict=False))
+        return jax.core.eval_jaxpr(*jax_compat.open_jaxpr(body), *arguments)
+
+    return _REBINDERS[node.name](node, groups, call, found)
+
+
+def _expander(form: Quantization, order: Sequence[int], dtype: np.dtype) -> Callable[..., jax.Array]:
+    return lambda *arrays: form.assemble(*arrays).transpose(order).expand(dtype)
+
+
+def _scan(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
+    carried, params = nested.roles(node)[0], node.eqn.params
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = call(params["jaxpr"], [*groups[: carried.start], *([x] for x in carry), *slices])
+        return list(results[: len(carried)]), list(results[len(carried) :])
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, stacked = lax.scan(step, [groups[i][0] for i in carried], groups[carried.stop :], **options)
+    return [*carry, *stacked]
+
+
+def _while(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
+    params, carried = node.eqn.params, nested.roles(node)[0]
+    split = params["cond_nconsts"]
+
+    def step(carry: list[Any]) -> list[Any]:
+        return list(
+            call(params["body_jaxpr"], [*groups[split : carried.start], *([x] for x in carry)], split)
+        )
+
+    def goes_on(carry: list[Any]) -> jax.Array:
+        consts = [group[0] for group in groups[:split]]
+        return jax.core.eval_jaxpr(*jax_compat.open_jaxpr(params["cond_jaxpr"]), *consts, *carry)[0]
+
+    return lax.while_loop(goes_on, step, [groups[i][0] for i in carried])
+
+
+def _cond(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
+    branches = [lambda body=body: call(body, groups[1:], 1) for body in node.eqn.params["branches"]]
+    return lax.switch(groups[0][0], branches)
+
+
+def _checkpoint(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
+    """Once it is differentiated, all that is left of one is a barrier."""
+    prevents = node.eqn.params["prevent_cse"]
+    barred = [i for i in range(len(groups)) if (prevents[i] if isinstance(prevents, tuple) else prevents)]
+    behind = dict(zip(barred, lax.optimization_barrier([groups[i] for i in barred]), strict=True))
+    return call(node.eqn.params["jaxpr"], [behind.get(i, group) for i, group in enumerate(groups)])
+
+
+def _shard_map(
+    node: Node, groups: list[Any], call: Callable[..., Any], found: Sequence[Dequantization | None]
+) -> Sequence[Any]:
+    params, specs = node.eqn.params, []
+    for index, (spec, own) in enumerate(zip(params["in_specs"], found, strict=True)):
+        if own is None:
+            specs.append([spec])
+            continue
+        names, form = _stored_spec(node, index, own), own.form
+        of_scales = (
+            x if side < size else None for x, side, size in zip(names, form.block, form.shape, strict=True)
+        )
+        specs.append([jax.P(*names), *[jax.P(*of_scales)] * form.scales])
+    return nested.shard_map(node, lambda *shards: tuple(call(params["jaxpr"], shards)), specs)(*groups)
+
+
+def _stored_spec(node: Node, index: int, own: Dequantization) -> list[Any]:
+    names = (*node.eqn.params["in_specs"][index].partitions, *(None for _ in own.order))
+    return [names[own.order.index(axis)] for axis in range(len(own.order))]
+
+
+def _parts(node: Node, index: int, own: Dequantization) -> list[int]:
+    sizes = node.eqn.params["mesh"].shape
+    return [
+        int(np.prod([sizes[name] for name in jax.tree.leaves(x)])) for x in _stored_spec(node, index, own)
+    ]
+
+
+_REBINDERS = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "remat2": _checkpoint,
+    "checkpoint": _checkpoint,
+    "shard_map": _shard_map,
+}
