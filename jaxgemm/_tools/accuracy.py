@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxgemm._core.blocks import INT4, INT8
+
 _MOST_FROM_HOST = 1 << 22  # elements that NumPy draws sooner than an accelerator compiles its generator
 
 
@@ -34,7 +36,8 @@ class RandomArray(NamedTuple):
             return _make_on_device(self.shape, np.dtype(self.dtype), seed, self.scale)
         generator = np.random.default_rng(seed)
         if jnp.issubdtype(self.dtype, jnp.integer):
-            values = np.frombuffer(generator.bytes(self.nbytes), self.dtype).reshape(self.shape)
+            stored = np.int8 if self.dtype == INT4 else self.dtype
+            values = np.frombuffer(generator.bytes(self.nbytes), stored).reshape(self.shape)
         else:
             values = generator.standard_normal(self.shape, np.float32) * np.float32(self.scale)
         return jax.device_put(np.asarray(values, self.dtype), may_alias=False)
@@ -43,8 +46,13 @@ class RandomArray(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _make_on_device(shape: tuple[int, ...], dtype: np.dtype, seed: int, scale: float) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.integer):
-        return jax.random.bits(jax.random.key(seed), shape, dtype)
+        return jax.random.bits(jax.random.key(seed), shape, f"u{dtype.itemsize}").astype(dtype)
     return (jax.random.normal(jax.random.key(seed), shape, jnp.float32) * scale).astype(dtype)
+
+
+def spread(dtype: DTypeLike) -> float:
+    """Of the values of a `RandomArray` with no scale: their root mean square."""
+    return {INT4: 4.6, INT8: 74.0}.get(np.dtype(dtype), 1.0)
 
 
 def require_memory(arrays: Iterable[RandomArray]) -> None:

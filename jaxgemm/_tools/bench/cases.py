@@ -30,6 +30,15 @@ class Bound(NamedTuple):
 Library = Callable[..., Bound]  # a contender outside JAX: takes the operands
 
 
+def bind_jax(function: Callable[..., Any], inputs: Sequence[Any]) -> Bound:
+    def call() -> Any:
+        output = function(*inputs)
+        (output[0] if isinstance(output, tuple) else output).block_until_ready()  # one program makes them all
+        return output
+
+    return Bound(call, lambda: jax.device_get(call()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     group: str  # the cases that share a table and a geometric mean
@@ -46,6 +55,7 @@ class Case:
     extra_bytes: Callable[[], int] | None = None
     move: tuple[Problem, str | None] | None = None  # the work and its backend, where it is not a product
     prepare: Callable[..., Sequence[Any]] = lambda *operands: operands  # untimed, for `ours` alone
+    copies: int = 1  # of the operands after the first, which calls take in turn so that no cache holds them
 
     def abstract_arguments(self) -> Sequence[Any]:
         return jax.eval_shape(self.prepare, *(operand.abstract for operand in self.operands))

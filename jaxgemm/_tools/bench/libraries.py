@@ -4,6 +4,8 @@ import ctypes
 import ctypes.util
 import functools
 import importlib.util
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,23 +42,80 @@ def opencl_kernels(a: jax.Array, b: jax.Array) -> Bound:
     return Bound(seconds, lambda: (seconds(), arrays[2])[1])
 
 
+def _torch_on_cuda() -> Any:
+    """PyTorch, where it is installed and has the card."""
+    if not on_cuda() or not importlib.util.find_spec("torch"):
+        return None
+    import torch
+
+    return torch if torch.cuda.is_available() else None
+
+
+def _bind_torch(torch: Any, function: Callable[..., Any], *args: Any, **options: Any) -> Bound:
+    def call() -> Any:
+        result = function(*args, **options)
+        torch.cuda.synchronize()
+        return result
+
+    return Bound(call, lambda: call().float().cpu().numpy())
+
+
 def cublaslt(dtype: str) -> dict[str, Library]:
     """cuBLASLt's fused bias and GELU, where PyTorch is there to call it."""
-    if dtype not in ("bfloat16", "float16") or not on_cuda() or not importlib.util.find_spec("torch"):
+    if dtype not in ("bfloat16", "float16") or not (torch := _torch_on_cuda()):
         return {}
-    import torch
 
     def bind(*operands: jax.Array) -> Bound:
         a, b, bias = (torch.from_dlpack(operand) for operand in operands)
+        return _bind_torch(torch, torch._addmm_activation, bias, a, b, use_gelu=True)
 
-        def call() -> Any:
-            result = torch._addmm_activation(bias, a, b, use_gelu=True)
-            torch.cuda.synchronize()
-            return result
+    return {"cuBLASLt": bind}
 
-        return Bound(call, lambda: call().float().cpu().numpy())
 
-    return {"cuBLASLt": bind} if torch.cuda.is_available() else {}
+def scaled_mm(dtype: str) -> dict[str, Library]:
+    """PyTorch's product of e4m3 operands, with sums that are promoted to f32 as ours are."""
+    if dtype != "bfloat16" or not (torch := _torch_on_cuda()):
+        return {}
+
+    def bind(*operands: jax.Array) -> Bound:
+        a, b = (torch.from_dlpack(x.view("u1")).view(torch.float8_e4m3fn) for x in operands[0:3:2])
+        a_scale, b_scale, *bias = map(torch.from_dlpack, (operands[1], *operands[3:]))
+        options = {"out_dtype": torch.bfloat16, "use_fast_accum": False}
+        if not bias:  # cuBLAS wants the blocks' scales with m contiguous
+            a_scale = a_scale.T.contiguous().T
+        return _bind_torch(torch, torch._scaled_mm, a, b.T, a_scale, b_scale.T, *bias, **options)
+
+    return {"torch": bind}
+
+
+def onnx_runtime() -> dict[str, Library]:
+    """`MatMulNBits` on f32 rows and 4-bit weights, where ONNX Runtime and onnx are installed."""
+    present = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+    return {"ONNX Runtime": _bind_onnx_runtime} if present else {}
+
+
+def _bind_onnx_runtime(x: jax.Array, values: jax.Array, scale: jax.Array) -> Bound:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    (k, n), groups = values.shape, len(scale)
+    unsigned = (np.asarray(values).astype(np.int8).T + 8).view(np.uint8).reshape(n, groups, -1)
+    weights = {"w": unsigned[..., ::2] | unsigned[..., 1::2] << 4, "scale": np.asarray(scale).T.ravel()}
+    sizes: dict[str, Any] = {"K": k, "N": n, "bits": 4, "block_size": k // groups}
+    graph = helper.make_graph(
+        [helper.make_node("MatMulNBits", ["x", *weights], ["y"], domain="com.microsoft", **sizes)],
+        "product",
+        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy"),
+        [numpy_helper.from_array(np.ascontiguousarray(array), name) for name, array in weights.items()],
+    )
+    domains = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=domains, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    # Each copy of the weights has threads of its own, which must leave the cores to the next copy's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session, rows = onnxruntime.InferenceSession(model.SerializeToString(), options), {"x": np.asarray(x)}
+    return Bound(lambda: session.run(None, rows), lambda: session.run(None, rows)[0])
 
 
 def clblast(*, on_device: bool) -> dict[str, Library]:

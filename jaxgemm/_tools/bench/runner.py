@@ -1,22 +1,24 @@
 """Runs cases: compiles them all, checks them all, then times one at a time on an otherwise idle machine."""
 
 import contextlib
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
 from jaxgemm._planning.planner import open_backend
 from jaxgemm._tools import timing
 from jaxgemm._tools.accuracy import require_memory
-from jaxgemm._tools.bench.cases import Bound, Case
+from jaxgemm._tools.bench.cases import Bound, Case, bind_jax
 
 OURS = "jaxgemm"
 
@@ -148,7 +150,7 @@ class _Trial:
                         )
 
     def time(self, rounds: int) -> None:
-        names = {bound.call: name for name, bound in self._bind()[0].items()}
+        names = {bound.call: name for name, bound in self._bind(self.case.copies)[0].items()}
         timer = self.case.timer or timing.default_timer(through_host="opencl" in self.result.backend)
         self.result.timer = timer.__name__.replace("_", " ")
 
@@ -168,7 +170,7 @@ class _Trial:
             with self._attempt(OURS):
                 self.result.extra_bytes = self.case.extra_bytes()
 
-    def _bind(self) -> tuple[dict[str, Bound], list[jax.Array]]:
+    def _bind(self, copies: int = 1) -> tuple[dict[str, Bound], list[jax.Array]]:
         """The contenders still standing, on operands made afresh so that only one case's are ever kept."""
         bound: dict[str, Bound] = {}
         inputs: list[jax.Array] = []
@@ -179,12 +181,14 @@ class _Trial:
         for name, measurement in self.result.contenders.items():
             if not (measurement.failure or self.result.ours.failure):
                 with self._attempt(name):
-                    if library := self.case.libraries.get(name):
-                        bound[name] = library(*inputs)
-                    else:
-                        arguments = self.case.prepare(*inputs) if name == OURS else inputs
-                        bound[name] = _bind_jax(self.functions[name], arguments)
+                    sets = ([inputs[0], *map(jnp.copy, inputs[1:])] for _ in range(copies - 1))
+                    bound[name] = _in_turn([self._bind_one(name, x) for x in itertools.chain([inputs], sets)])
         return bound, inputs
+
+    def _bind_one(self, name: str, inputs: Sequence[jax.Array]) -> Bound:
+        if library := self.case.libraries.get(name):
+            return library(*inputs)
+        return bind_jax(self.functions[name], self.case.prepare(*inputs) if name == OURS else inputs)
 
     @contextlib.contextmanager
     def _attempt(self, name: str, is_first_call: bool = False) -> Iterator[None]:
@@ -197,10 +201,10 @@ class _Trial:
             measurement.first_call_s += time.perf_counter() - start
 
 
-def _bind_jax(function: Callable[..., Any], inputs: Sequence[Any]) -> Bound:
-    def call() -> Any:
-        output = function(*inputs)
-        (output[0] if isinstance(output, tuple) else output).block_until_ready()  # one program makes them all
-        return output
-
-    return Bound(call, lambda: jax.device_get(call()))
+def _in_turn(bounds: Sequence[Bound]) -> Bound:
+    if len(bounds) == 1:
+        return bounds[0]
+    for bound in bounds:  # a first call may upload or pack
+        bound.call()
+    calls = itertools.cycle([bound.call for bound in bounds])
+    return Bound(lambda: next(calls)(), bounds[0].result)

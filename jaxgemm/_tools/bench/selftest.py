@@ -12,7 +12,7 @@ from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.search import selftest_configs
 from jaxgemm._core.backend import Backend, UnsupportedError
 from jaxgemm._tools.accuracy import RandomArray
-from jaxgemm._tools.bench import cases
+from jaxgemm._tools.bench import cases, quantized
 from jaxgemm._tools.bench.cases import Case
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.bench.suites import TRANSPOSES
@@ -25,7 +25,7 @@ def cases_for(backend: Backend) -> Iterator[Case]:
     if backend.name == "xla":
         return
     families = _opencl_families(backend) if isinstance(backend, OpenCLBackend) else _pallas_families(backend)
-    for case in itertools.chain(families, _defaults(backend), _moves(backend.name)):
+    for case in itertools.chain(families, _defaults(backend), _quantized(backend), _moves(backend.name)):
         yield replace(case, xla=None)
     for dtype in "float32", "float16":
         yield _product(f"{backend.name} speed", _LARGE, dtype, backend=backend.name)
@@ -74,6 +74,22 @@ def _defaults(backend: Backend) -> Iterator[Case]:
         return
     if jax.config.read("jax_enable_x64"):
         yield product(_RAGGED, "float64")
+
+
+def _quantized(backend: Backend) -> Iterator[Case]:
+    if not any(kernel.quantized for kernel in backend.kernels):
+        return
+    group, options = f"{backend.name} quantized", {"backend": backend.name, "samples": 1024}
+    weight_only: Any = functools.partial(quantized.weight_only, group, **options)
+    both: Any = functools.partial(quantized.both_operands, group, **options)
+    for case in (
+        weight_only(Shape(1, 259, 544), "float16", "int4", 32),
+        weight_only(Shape(3, 259, 515), "bfloat16", "int8", None),
+        weight_only(Shape(37, 259, 300), "float32", "float8_e4m3fn", 128),
+        both(Shape(3, 259, 528), "float16", "int8", None),
+        both(Shape(131, 259, 300), "bfloat16", "float8_e4m3fn", 128),
+    ):
+        yield replace(case, libraries={}, copies=1)
 
 
 def _moves(backend: str) -> Iterator[Case]:

@@ -60,6 +60,11 @@ _SETS = {
     """,
 }
 SHAPE_SETS = {name: tuple(map(Shape.parse, text.split())) for name, text in _SETS.items()}
+# n and k of the attention output and the two sides of the MLP, in Llama models of each size.
+LAYERS = {
+    name: ((width, width), (hidden, width), (width, hidden))
+    for name, (width, hidden) in {"1B": (2048, 8192), "8B": (4096, 14336), "70B": (8192, 28672)}.items()
+}
 
 # For m, n, k and any batch: the least and the greatest size, and what it is a multiple of.
 SHAPE_KINDS = {

@@ -13,9 +13,9 @@ from jaxgemm._backends.opencl.choice.search import within_arm_limits
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._core.layout import round_up
 from jaxgemm._planning.planner import available_backends
-from jaxgemm._tools.bench import cases, libraries, memory
+from jaxgemm._tools.bench import cases, libraries, memory, quantized
 from jaxgemm._tools.bench.cases import EPILOGUES, Case
-from jaxgemm._tools.bench.shapes import SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
+from jaxgemm._tools.bench.shapes import LAYERS, SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
 from jaxgemm._tools.timing import reported_time
 
 TRANSPOSES = ("NN", "NT", "TN", "TT")
@@ -163,6 +163,32 @@ def _misaligned(options: Options) -> Iterator[Case]:
         yield from products("misaligned", [shape], settings)
 
 
+def _weight_only(rows: Iterable[int], options: Options) -> Iterator[Case]:
+    on_cpu, (dtype,) = jax.default_backend() == "cpu", options.dtypes()
+    layers = [layer for name, shapes in LAYERS.items() if not (on_cpu and name == "70B") for layer in shapes]
+    for (values, size), m in itertools.product([("int4", 32 if on_cpu else 128), ("int8", None)], rows):
+        peers = libraries.onnx_runtime() if on_cpu and (values, dtype) == ("int4", "float32") else None
+        for n, k in layers:
+            group, shape = f"{values} weights, m = {m}", Shape(m, n, k)
+            case = quantized.weight_only(
+                group, shape, dtype, values, size, libraries=peers, backend=options.backend
+            )
+            # With few rows the peer to beat is the float product.
+            yield dataclasses.replace(case, xla=None) if m <= 16 or on_cpu else case
+
+
+def _both_quantized(options: Options) -> Iterator[Case]:
+    (dtype,) = options.dtypes()
+    for values, side in ("float8_e4m3fn", None), ("int8", None), ("float8_e4m3fn", 128):
+        group = f"{values}, {'blocks' if side else 'rows and columns'}"
+        peers = libraries.scaled_mm(dtype) if values != "int8" else None
+        for m, name in (8192, "1B"), (4096, "8B"), (2048, "70B"):
+            for n, k in LAYERS[name]:
+                yield quantized.both_operands(
+                    group, Shape(m, n, k), dtype, values, side, libraries=peers, backend=options.backend
+                )
+
+
 _CUBES = Shape(1024, 1024, 1024), Shape(2048, 2048, 2048)
 
 
@@ -242,6 +268,12 @@ SUITES = {
     "varied": Suite("the work of the hopper suites on 82 random shapes", _varied),
     "misaligned": Suite("48 random fused products whose sides are multiples of 8", _misaligned),
     "residual": Suite("bias, residual and gelu under accelerate, beside the plain product", _residual),
+    "quantized-decode": Suite(
+        "1 and 16 rows by int4 and int8 weights, beside the float product",
+        functools.partial(_weight_only, (1, 16)),
+    ),
+    "quantized-prefill": Suite("the same with 128 rows", functools.partial(_weight_only, (128,))),
+    "8-bit": Suite("large fp8 and int8 products with scales; torch too where it is", _both_quantized),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),
@@ -258,5 +290,6 @@ ALIASES = {"straddling": "misaligned"}  # released names
 COLLECTIONS = {
     "hopper": ("dense", "fused", "odd", "skinny", "batched", "f32", "mlp", "movement"),
     "cpu": ("square", "arm-tiles", "decode", "overhead", "interpreter"),
+    "quantized": ("quantized-decode", "quantized-prefill", "8-bit"),
     "networks": ("alexnet", "googlenet", "gpt2"),
 }

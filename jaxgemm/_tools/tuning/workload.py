@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm._core.backend import Backend, Config
-from jaxgemm._core.problem import BOOL, F32, Input, Product
-from jaxgemm._tools.accuracy import RandomArray, require_memory, tolerance
+from jaxgemm._core.blocks import INT4, INT8
+from jaxgemm._core.problem import BOOL, F32, INT32, Input, Operand, Product
+from jaxgemm._tools.accuracy import RandomArray, require_memory, spread, tolerance
 from jaxgemm._tools.timing import Call
 
 
 class Workload:
     def __init__(self, problem: Product) -> None:
         self.problem, plain = problem, problem.unpacked()
-        a = RandomArray(plain.a_shape, problem.dtype)
-        b = RandomArray(plain.b_shape, problem.dtype, problem.k**-0.5)  # so that sums are near 1
-        require_memory([a, b, RandomArray(problem.out_shape, problem.acc_dtype)])
-        self._arguments = [a.make(0), b.make(1), *map(_make, problem.inputs, itertools.count(2))]
+        arrays = [RandomArray(x.shape, x.dtype) for x in plain.arguments[:2]]
+        require_memory([*arrays, RandomArray(problem.out_shape, problem.acc_dtype)])
+        a = _operand(plain.a, plain.m, plain.k, 1.0, seed=0)
+        b = _operand(plain.b, plain.n, plain.k, plain.k**-0.5, seed=3)  # so that sums are near 1
+        self._arguments = [a[0], b[0], *a[1:], *b[1:], *map(_make, problem.inputs, itertools.count(6))]
         self._bounds = _bounds(plain, *self._arguments)
         if problem != plain:
             self._arguments[:2] = _pack(problem, *self._arguments[:2])
@@ -31,6 +33,17 @@ class Workload:
         if not _within(kernel(*self._arguments), self._bounds):
             raise ArithmeticError("wrong result")
         return lambda: kernel(*self._arguments)[0].block_until_ready()
+
+
+def _operand(x: Operand, lines: int, k: int, size: float, seed: int) -> list[jax.Array]:
+    """Its elements are of about that size, unless they are quantized and have no scale."""
+    elements, *scales = x.arrays(lines, k)
+    if not x.is_quantized:
+        return [RandomArray(elements.shape, x.dtype, size).make(seed)]
+    # Any bits are integers, but some are NaN as fp8.
+    values = RandomArray(elements.shape, elements.dtype if x.dtype == INT4 else x.dtype).make(seed)
+    sizes = zip(scales, (size / spread(x.dtype), size), itertools.count(seed + 1))
+    return [values.view(elements.dtype), *(RandomArray(y.shape, y.dtype, s).make(i) for y, s, i in sizes)]
 
 
 def _make(x: Input, seed: int) -> jax.Array:
@@ -48,7 +61,15 @@ def ragged_neighbours(problem: Product) -> list[Product]:
             x._replace(shape=(*x.batch, m if x.shape[-2] > 1 else 1, n if x.shape[-1] > 1 else 1))
             for x in problem.inputs
         )
-        return replace(problem, m=m, n=n, k=k, inputs=tuple(inputs))
+        a, b = stretched(problem.a, problem.m, m, k), stretched(problem.b, problem.n, n, k)
+        return replace(problem, m=m, n=n, k=k, a=a, b=b, inputs=tuple(inputs))
+
+    def stretched(x: Operand, old_lines: int, lines: int, k: int) -> Operand:
+        """A scale for a whole axis stays so."""
+        if (scales := x.scales) is None:
+            return x
+        lines = lines if scales.lines >= old_lines > 1 else scales.lines
+        return replace(x, scales=scales._replace(lines=lines, k=k if scales.k >= problem.k else scales.k))
 
     sizes = problem.m, problem.n, problem.k
     return [resized(axes) for axes in ("mnk", "nk", "mk", "m", "n", "k")]
@@ -56,16 +77,22 @@ def ragged_neighbours(problem: Product) -> list[Product]:
 
 # It runs once, so XLA should not spend seconds of the budget on tuning it.
 @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
-def _bounds(problem: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -> list[tuple[jax.Array, ...]]:
+def _bounds(problem: Product, *arguments: jax.Array) -> list[tuple[jax.Array, ...]]:
     """For each result, the least and greatest values that rounding explains.
 
     The sums' error is put through the epilogue, so that one with a jump is judged fairly too.
     """
-    acc = problem.acc_dtype
-    a, b = a.mT if problem.transpose_a else a, b.mT if problem.transpose_b else b
-    sums = jnp.matmul(a, b, precision="highest", preferred_element_type=acc)
-    exact_f32 = problem.precision == jax.lax.Precision.HIGHEST
-    share = tolerance(problem.dtype, problem.k, exact_f32=exact_f32, half_sums=problem.half_sums)
+    acc, (a, b, inputs) = problem.acc_dtype, problem.sort(arguments)
+    is_exact = problem.result_dtypes == (INT32,)
+    dtype = INT8 if is_exact else acc if problem.is_quantized else problem.dtype
+    a = problem.a.as_lines(a, problem.m, problem.k, dtype).astype(dtype)
+    b = problem.b.as_lines(b, problem.n, problem.k, dtype)
+    sums = jnp.matmul(a, b.mT, precision="highest", preferred_element_type=INT32 if is_exact else acc)
+    if is_exact:
+        return [(sums, sums)]
+    exact_f32 = problem.precision == jax.lax.Precision.HIGHEST and not problem.a.is_quantized
+    rounded = problem.result_dtypes[0] if problem.a.is_quantized else problem.dtype
+    share = tolerance(rounded, problem.k, exact_f32=exact_f32, half_sums=problem.half_sums)
     slack = share * jnp.maximum(jnp.abs(sums).max(), 1)
     nearby = [problem.program.evaluate(x, inputs) for x in (sums - slack, sums, sums + slack)]
     bounds = []

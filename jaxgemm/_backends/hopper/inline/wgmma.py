@@ -73,7 +73,14 @@ def _wgmma(sums: np.ndarray, kind: str, flags: str, a: Any, b: Any) -> np.ndarra
     )
     results = ptx(
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {names(0, count)}, {a_name}, {b_name}, {flags};",
-        ",".join([*["=f"] * count, *map(str, range(count)), "l", *a_constraints]),
+        ",".join(
+            [
+                *["=f" if isinstance(register, ir.FloatType) else "=r"] * count,
+                *map(str, range(count)),
+                "l",
+                *a_constraints,
+            ]
+        ),
         [*sums, b, *a_values],
         llvm.StructType.get_literal([register] * count),
     )
@@ -163,5 +170,39 @@ def start_on_strips(sums: jax.Array, a_smem: Ref, b_smem: Ref, *, interpret: boo
             for row in range(0, rows, WGMMA_ROWS)
         ]
         return _start_group(sums, b.type.element_type, products, transposed=(a_in_strips, True))
+
+    return start(sums, a_smem, b_smem)
+
+
+_BYTE_K = 32
+_BYTE_KINDS = {"int8": "s8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
+
+def start_afresh(sums: jax.Array, a_smem: Ref, b_smem: Ref, *, interpret: bool) -> jax.Array:
+    """Starts to overwrite 64 rows of sums with `a @ b.T`, for one block of 8-bit operands.
+
+    Mosaic GPU only accumulates. The zeros that it needs cost instructions, and a second set of registers.
+    """
+    if interpret:
+        a, b = (x[...].astype(sums.dtype) for x in (a_smem, b_smem))
+        return jnp.dot(a, b[: sums.shape[1]].T)
+
+    is_integer, swizzled = sums.dtype == np.int32, plgpu.RefType((Swizzle(SWIZZLE),))
+    types = "s32" if is_integer else "f32", *(_BYTE_KINDS[x.dtype.name] for x in (a_smem, b_smem))
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT, swizzled, swizzled),
+        return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, ACC_LAYOUT),
+    )
+    def start(_: Any, sums: Any, a: Any, b: Any) -> Any:
+        registers = sums.registers.reshape(-1)
+        ptx("wgmma.fence.sync.aligned;")
+        for k in range(0, SWIZZLE, _BYTE_K):
+            flags = str(int(k > 0)) + ("" if is_integer else ", 1, 1")
+            kind = ".".join((f"k{_BYTE_K}", *types))
+            registers = _wgmma(registers, kind, flags, _descriptor(a, k), _descriptor(b, k))
+        ptx("wgmma.commit_group.sync.aligned;")
+        registers = registers.reshape(sums.registers.shape)
+        return mgpu.FragmentedArray(_registers=registers, _layout=sums.layout, _is_signed=sums.is_signed)
 
     return start(sums, a_smem, b_smem)

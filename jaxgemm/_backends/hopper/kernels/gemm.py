@@ -4,7 +4,6 @@ The producer fills a ring of shared-memory stages by TMA. The consumers multiply
 their accumulators to epilogue.py.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -296,37 +295,35 @@ class MainLoop:
     def sum_promoted(
         self, wave: jax.Array, first_row: jax.Array | int, scales: BlockScales
     ) -> list[jax.Array]:
-        """`multiply`, 64 rows and one block at a time. While a consumer adds those up, the other multiplies."""
-        geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.sources
+        """`multiply`, by 64 rows and one block. While a consumer adds those up, the other multiplies."""
+        geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.destinations
         shape, rows = (WGMMA_ROWS, config.tile_n), range(0, geometry.consumer_rows, WGMMA_ROWS)
-        acc_type = plgpu.ACC(shape, INT32 if geometry.dtype == INT8 else jnp.float32)
-
-        def product(place: jax.Array, row: int, acc_ref: Ref) -> jax.Array:
-            a = a_ring.at[place].at[pl.ds(first_row + row, WGMMA_ROWS)]
-            plgpu.wgmma(acc_ref, a, b_ring.at[place].transpose((1, 0)))
-            return acc_ref[...]
 
         def step(i: jax.Array, state: Any) -> Any:
-            totals, factors, stage = list(state[0]), *state[1:]
+            totals, sums, factors, stage = list(state[0]), *state[1:]
             for block in range(config.depth):
-                following = scales.load(i * config.depth + block + 1)
+                following, place = scales.load(i * config.depth + block + 1), stage * config.depth + block
                 if block == 0:
                     plgpu.barrier_wait(self._filled(wave, stage))
                 for part, row in enumerate(rows):
-                    sums = pl.run_scoped(
-                        functools.partial(product, stage * config.depth + block, row), acc_type
-                    )
+                    a = a_ring.at[place].at[pl.ds(first_row + row, WGMMA_ROWS)]
+                    sums = wgmma.start_afresh(sums, a, b_ring.at[place], interpret=self.interpret)
+                    plgpu.wgmma_wait(0)
+                    sums = lax.optimization_barrier(sums)
                     if block == config.depth - 1 and row == rows[-1]:
+                        if self.interpret:  # whose stand-in reads with threads
+                            plgpu.commit_smem()
                         plgpu.barrier_arrive(self.emptied.at[stage])
+                    scaled = scales.apply(factors, part, plgpu.layout_cast(sums, plgpu.Layout.WGMMA))
                     # The barrier keeps the compiler from starting the next wgmma first, which would spill.
-                    totals[part] = lax.optimization_barrier(totals[part] + scales.apply(factors, part, sums))
+                    totals[part] = lax.optimization_barrier(totals[part] + scaled)
                 factors = following
-            return totals, factors, self._next(stage)
+            return totals, sums, factors, self._next(stage)
 
         zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA) for _ in rows]
-        return lax.fori_loop(0, self.steps_per_tile, step, (zeros, scales.load(0), self._first_stage(wave)))[
-            0
-        ]
+        sums = jnp.zeros(shape, INT32 if geometry.dtype == INT8 else jnp.float32)
+        state = zeros, plgpu.layout_cast(sums, wgmma.ACC_LAYOUT), scales.load(0), self._first_stage(wave)
+        return lax.fori_loop(0, self.steps_per_tile, step, state)[0]
 
     def _first_stage(self, wave: jax.Array) -> jax.Array:
         return divide(wave * (self.steps_per_tile % self.geometry.stages), self.geometry.stages)[1]
