@@ -102,7 +102,8 @@ def sum_error(problem, *, tensor_cores=False, half_sums=False):
             np.finfo(np.float16 if half_sums else problem.acc_dtype).eps
         )
     if problem.dtype in (E4M3, E5M2):
-        return 2.0**-11  # they align each 32 terms and the sum so far to 14 bits of the largest
+        # They cut each term to 13 bits below the largest one's first, and the kernel takes over every 128.
+        return (math.sqrt(128) + 4) * 2.0**-13
     if problem.dtype == np.float32 and problem.is_quantized:
         return (4 + problem.k / 16) * 2.0**-23 + 2.0**-14 * (problem.precision != jax.lax.Precision.HIGHEST)
     if problem.dtype != np.float32:

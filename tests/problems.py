@@ -158,7 +158,7 @@ def draw_product(draw, largest):
 
 
 def quantized(problem, b, a=None):
-    """Each side is `(dtype,)` or `(dtype, lines, k)` for its block, then perhaps the scales' type and True."""
+    """A side is `(dtype,)`, or `(dtype, lines, k)` with a block, then perhaps its scales' type and offset."""
 
     def operand(x, lines, dtype, *block):
         if not block:
@@ -171,6 +171,17 @@ def quantized(problem, b, a=None):
 
     a = operand(problem.a, problem.m, *a) if a else problem.a
     return replace(problem, a=a, b=operand(problem.b, problem.n, *b))
+
+
+QUANTIZED = {
+    "int4 in groups, with offsets": quantized(
+        product(3, 19, 160, "bf16", "nt", "relu", (1, 19)), (INT4, 1, 64, F16, True)
+    ),
+    "fp8 in blocks": quantized(product(5, 20, 200, "bf16", "nt"), (E4M3, 128, 128), (E4M3, 1, 128)),
+    "int8 with rows' and columns' scales": quantized(
+        product(9, 21, 70, c=(1, 21)), (INT8, 1, None), (INT8, 1, None)
+    ),
+}
 
 
 def draw_quantized(draw, largest):

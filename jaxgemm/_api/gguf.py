@@ -1,4 +1,4 @@
-"""GGUF's block formats as `values * scale + offset`. The `gguf` package reads the file, but is not imported."""
+"""GGUF's block formats as `values * scale + offset`. Reading the file is left to the `gguf` package."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-Parts = tuple[
-    np.ndarray, np.ndarray, np.ndarray | None
-]  # values, scale and offset, with a row for each block
+# Values, scale and offset, with a row for each block.
+Parts = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:

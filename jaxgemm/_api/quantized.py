@@ -56,7 +56,7 @@ class _Format(NamedTuple):
         return values, self.stored(grid(self.matrix, self.sides))
 
     def running_along(self, axis: int) -> "_Format":
-        """Stored with that axis contiguous, unless nothing would then show that the leaves had been transposed."""
+        """With that axis contiguous, unless nothing would then show that a user had transposed the leaves."""
         wanted = self._replace(transposed=axis == -2)
         is_square = all(rows == cols for rows, cols in wanted.leaf_shapes)
         is_symmetric = self.matrix[0] == self.matrix[1] and (
@@ -73,8 +73,8 @@ class Quantized:
     Args:
         values: `(..., rows, cols)` of int4, int8, float8_e4m3fn or float8_e5m2.
         scale, offset: floats, with one entry for each block of each matrix.
-        block: the elements that share an entry along the last two axes; None is the whole axis. The last block
-            may be short. It can be left out where the scale's sides divide those of the values.
+        block: the elements that share an entry along the last two axes; None is the whole axis. The last
+            block may be short. It can be left out where the scale's sides divide those of the values.
         dtype: the float type of the array that this stands for; by default the scale's.
     """
 
@@ -111,7 +111,8 @@ class Quantized:
             fits = len(shape) == len(wanted) and (is_shared or shape[-2:] == wanted[-2:] or 0 in wanted)
             if not fits or any(size not in (1, full) for size, full in zip(shape, wanted, strict=True)):
                 raise ValueError(
-                    f"{name} has shape {x.shape}, but values {values.shape} in blocks of {block} need {wanted}."
+                    f"{name} has shape {x.shape}, "
+                    f"but values {values.shape} in blocks of {block} need {wanted}."
                 )
             x = jnp.broadcast_to(x, wanted)
             return x.mT if form.transposed else x
@@ -223,11 +224,13 @@ class Quantized:
 
     def _parts(self) -> BlockScaled:
         form, batch = self._format, self.shape[:-2]
-        data, *scales = (x if x is None else jnp.asarray(x) for x in self._leaves)
+        data, scales = jnp.asarray(self._leaves[0]), self._leaves[1:]
         shape, block = (*batch, *form.stored(form.matrix)), (*(1 for _ in batch), *form.stored(form.sides))
         axes = tuple(range(len(shape)))
         values = Values(data, jnp.dtype(form.value_dtype), shape, axes)
-        stored = BlockScaled(values, *(None if x is None else Blocks(x, shape, block) for x in scales))
+        stored = BlockScaled(
+            values, *(None if x is None else Blocks(jnp.asarray(x), shape, block) for x in scales)
+        )
         return stored.transpose((*axes[:-2], *form.stored(axes[-2:]))) if form.transposed else stored
 
 
@@ -270,7 +273,8 @@ def _quantize(x: jax.Array, dtype: np.dtype, block: Block, symmetric: bool) -> Q
     padded = jnp.pad(wide, [(0, 0)] * len(batch) + overhang, "edge") if any(n for _, n in overhang) else wide
     blocks = padded.reshape(*batch, down, sides[0], across, sides[1])
     info: Any = jnp.iinfo(dtype) if dtype in (INT4, INT8) else jnp.finfo(dtype)
-    least, greatest, within = float(info.min), float(info.max), {"axis": (-3, -1), "keepdims": True}
+    least, greatest = float(info.min), float(info.max)
+    within: dict[str, Any] = {"axis": (-3, -1), "keepdims": True}
 
     offset = None
     if symmetric:
@@ -286,7 +290,7 @@ def _quantize(x: jax.Array, dtype: np.dtype, block: Block, symmetric: bool) -> Q
     steps = jnp.clip(jnp.where(is_finite & (scale > 0), steps, 0), least, greatest)
     values = (jnp.round(steps) if dtype in (INT4, INT8) else steps).astype(dtype)
     values = values.reshape(padded.shape)[..., : x.shape[-2], : x.shape[-1]]
-    entries = [y if y is None else y.squeeze((-3, -1)) for y in (scale, offset)]
+    entries = [y.squeeze((-3, -1)) for y in (scale, offset) if y is not None]
     return Quantized(values, *entries, block=block, dtype=x.dtype)
 
 
@@ -344,9 +348,8 @@ def _value_type(what: str, dtype: Any) -> np.dtype:
     except TypeError:
         known = False
     if not known:
-        raise TypeError(
-            f"{what} must be int4, int8, float8_e4m3fn or float8_e5m2, not {getattr(dtype, '__name__', dtype)}."
-        )
+        name = getattr(dtype, "__name__", dtype)
+        raise TypeError(f"{what} must be int4, int8, float8_e4m3fn or float8_e5m2, not {name}.")
     return jnp.dtype(dtype)
 
 

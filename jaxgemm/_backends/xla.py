@@ -17,12 +17,12 @@ _TINY_ELEMENTS = 4096  # in both operands. XLA's own threshold is 100, but it is
 
 
 def _gemm(xla: "XlaBackend", problem: Product, _: None, *arguments: jax.Array) -> Sequence[jax.Array]:
-    (a, b, inputs), m, n, k = problem.sort(arguments), problem.m, problem.n, problem.k
+    (lhs, rhs, inputs), m, n, k = problem.sort(arguments), problem.m, problem.n, problem.k
     if problem.has_integer_sums:
-        a, b = problem.a.as_lines(a, m, k, INT8), problem.b.as_lines(b, n, k, INT8).mT
+        a, b = problem.a.as_lines(lhs, m, k, INT8), problem.b.as_lines(rhs, n, k, INT8).mT
         return problem.finish(jnp.matmul(a, b, preferred_element_type=INT32), inputs)
     given = problem.result_dtypes[0] if problem.a.is_quantized else problem.dtype
-    a, b = problem.a.as_lines(a, m, k, given), problem.b.as_lines(b, n, k, given).mT
+    a, b = problem.a.as_lines(lhs, m, k, given), problem.b.as_lines(rhs, n, k, given).mT
     bare = problem.program == Program()
     dtype = xla.dot_dtype(given, problem.result_dtypes, bare=bare, m=m, n=n, k=k)
     if xla.prefers_reduction(given, m=m, n=n):

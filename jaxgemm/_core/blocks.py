@@ -245,8 +245,8 @@ class BlockScaled:
         if offset:
             scale = scale or replace(offset, entries=jnp.ones_like(offset.entries))
             scale, offset = scale.matching(offset), offset.matching(scale)
-        dtype, *others = {x.entries.dtype for x in (scale, offset) if x} or {None}
-        dtype = dtype if not others and dtype in (jnp.float16, jnp.bfloat16) else np.float32
+        given = {x.entries.dtype.name for x in (scale, offset) if x}
+        dtype = jnp.dtype(given.pop() if given in ({"float16"}, {"bfloat16"}) else "float32")
         return BlockScaled(self.values, scale and scale.astype(dtype), offset and offset.astype(dtype))
 
     def times(self, factor: Blocks) -> "BlockScaled":

@@ -80,8 +80,8 @@ class Operand:
         return (*self.batch, *((lines, k) if self.k_major else (k, lines)))
 
     def quantization(self, lines: int, k: int) -> Quantization:
-        block = (min(self.scales.lines, lines), min(self.scales.k, k)) if self.scales else (lines, k)
-        block = (*(1 for _ in self.batch), *block[:: 1 if self.k_major else -1])
+        sides = (min(self.scales.lines, lines), min(self.scales.k, k)) if self.scales else (lines, k)
+        block = (*(1 for _ in self.batch), *sides[:: 1 if self.k_major else -1])
         return Quantization(
             self.dtype, self.shape(lines, k), block, (self.scales and 1 + self.scales.has_offset) or 0
         )
@@ -138,7 +138,7 @@ class Input(NamedTuple):
 class Product:
     """`program(a @ b, *inputs)`. Each result has the shape `(*batch, m, n)`.
 
-    If only one operand is quantized, that is b. An int32 result is the bare product of int8 values, and wraps.
+    If only one operand is quantized, that is b. An int32 result is the bare, wrapping product of int8 values.
     """
 
     m: int

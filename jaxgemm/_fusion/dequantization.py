@@ -1,4 +1,4 @@
-"""Recognises floats that are only quantized values, cast, scaled, shifted and moved, and gives them unexpanded.
+"""Finds floats that are only quantized values, cast, scaled, shifted and moved, and gives them unexpanded.
 
 `Quantized.dequantize` is such plain JAX too. So transformations need no rule for it, and a model's own
 dequantization takes the same road.

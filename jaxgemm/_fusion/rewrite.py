@@ -251,7 +251,7 @@ def _wanted(fusion: Fusion) -> Any:
 
 
 def _xla_has_fp8(op: Gemm) -> bool:
-    """Whether XLA multiplies these as fp8, and would take their scales along: it does if those are scalars."""
+    """Whether XLA multiplies these as fp8 and takes their scales along: it does if those are scalars."""
     forms = [form for *_, form in op.factors if form]
     is_fp8 = len(forms) == 2 and all(
         form.dtype in (E4M3, E5M2) and form.block == form.shape for form in forms

@@ -1,5 +1,6 @@
 """Moves a dequantization to where its floats are read: past a lookup, and into loops and branches."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,8 +23,10 @@ def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
         return None
     if _is_lookup(node) and (table := dequantization.find(node.inputs[0])):
         inputs = [node.inputs[1], *table.sources]
-        jaxpr = jax.make_jaxpr(lambda ids, *sources: [_look_up(node, table.build(sources), ids)])
-        return Substitute(jaxpr(*(x.aval for x in inputs)), inputs)
+        trace = jax.make_jaxpr(lambda ids, *sources: [_look_up(node, table.build(sources), ids)])
+        return Substitute(trace(*(x.aval for x in inputs)), inputs)
+    if node.name in ("split", "unstack") and dequantization.find(node.inputs[0]):
+        return Substitute(jax.make_jaxpr(lambda x: _as_slices(node, x))(node.inputs[0].aval), node.inputs)
     if nested.is_entered(node) and node.name in _REBINDERS and not node.eqn.params.get("branches_platforms"):
         found = _movable(node)
         inputs = [y for x, own in zip(node.inputs, found, strict=True) for y in (own.sources if own else [x])]
@@ -32,6 +35,15 @@ def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
         ):
             return Substitute(jaxpr, inputs)
     return None
+
+
+def _as_slices(node: Node, x: jax.Array) -> list[jax.Array]:
+    """So that each part is a dequantization of its own."""
+    axis = node.eqn.params["axis"]
+    if node.name == "unstack":
+        return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+    edges = itertools.accumulate(map(int, node.eqn.params["sizes"]), initial=0)
+    return [lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise(edges)]
 
 
 def _is_lookup(node: Node) -> bool:
@@ -88,7 +100,7 @@ def _is_batched(loop: Node) -> bool:
 
 
 def _sink(node: Node, found: Sequence[Dequantization | None], args: Sequence[Any]) -> Sequence[Any]:
-    """The node's operands become lists of arrays, each with a function that makes the body's argument of it."""
+    """Each operand becomes a list of arrays, and a function that makes the body's argument of those."""
     given, (_, sliced) = iter(args), nested.roles(node)
     groups, expanders = [], []
     for index, own in enumerate(found):

@@ -60,8 +60,8 @@ class Detour(NamedTuple):
 class Gemm(Operation):
     """`alpha * a @ b + beta * c` over labelled axes. a and b have one type.
 
-    Transformations see only that form, whose linearity they need. When none can follow any more, `fused` takes
-    the place of c, alpha and beta, and a factor may be quantized. Its scales then follow a and b.
+    Transformations see only that form, whose linearity they need. When none can follow any more, `fused`
+    takes the place of c, alpha and beta, and a factor may be quantized. Its scales then follow a and b.
     """
 
     axes: Axes
@@ -334,7 +334,7 @@ class Gemm(Operation):
             if (form := factor.quantization) is None:
                 return Operand(own[0].dtype, major, batch)
             block = arrangement.merged_block(form, factor.labels, groups)[:: 1 if major is Major.K else -1]
-            scales = Scales(own[1].dtype, *block, has_offset=form.scales == 2) if form.scales else None
+            scales = Scales(own[1].dtype, block[0], block[1], form.scales == 2) if form.scales else None
             return Operand(form.dtype, major, batch, scales=scales)
 
         inputs = zip(self.epilogue.inputs, input_avals, strict=True)

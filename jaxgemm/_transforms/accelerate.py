@@ -27,8 +27,8 @@ def accelerate(fn: Callable[Arguments, Result], *, backend: str | None = None) -
     """`fn`, with its matrix products on jaxgemm's kernels and the elementwise steps after each folded in.
 
     `backend` is a preference: a product that it cannot run stays on XLA, and `explain` says so. Arguments may
-    hold `Packed` and `Quantized` weights, which `fn` sees as float arrays. Only arrays are traced, at every call: put
-    `jax.jit` outside.
+    hold `Packed` and `Quantized` weights, which `fn` sees as float arrays. Only arrays are traced, at every
+    call: put `jax.jit` outside.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, not {fn!r}.")

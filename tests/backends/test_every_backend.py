@@ -14,6 +14,7 @@ from problems import EPILOGUES, check, product, with_epilogue
 
 from jaxgemm._backends.interpreter import InterpreterBackend
 from jaxgemm._backends.tpu.backend import TpuBackend
+from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import BF16, BOOL, F16, F32, MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS, Input
 from jaxgemm._core.program import OPERATIONS, Builder
 from jaxgemm._planning import planner
@@ -119,11 +120,30 @@ def test_random_products(device, request):
             check(device, problem, config, seed=index)
 
 
+@pytest.mark.parametrize("name", problems.QUANTIZED)
+def test_quantized_products(device, name):
+    problem = problems.QUANTIZED[name]
+    if isinstance(device, TpuBackend):
+        with pytest.raises(UnsupportedError, match="no quantized kernels"):
+            device.choose(problem)
+    else:
+        check(device, problem)
+
+
+def test_random_quantized_products(device, request):
+    is_slow = getattr(device, "interpret", False)
+    if isinstance(device, TpuBackend):
+        pytest.skip("a TPU has no quantized kernels")
+    for index in range(200 if request.config.getoption("long") else 1 if is_slow else 6):
+        check(device, *random_run.draw_case(device, 1, index, 140 if is_slow else 300, quantized=True), index)
+
+
 def test_random_moves(device, request):
+    if device.name == "xla":
+        pytest.skip("XLA's moves are the reference itself")
     draw = random.Random(0)
-    for _ in range(0 if device.name == "xla" else 100 if request.config.getoption("long") else 3):
+    for _ in range(100 if request.config.getoption("long") else 3):
         check(device, problems.draw_move(draw, largest=40))
-    assert (device.name == "xla") == (len(device.kernels) == 1)  # XLA's moves are the reference itself
 
 
 def hangs_at_case_1(pipe, args):

@@ -1,4 +1,4 @@
-"""What users stored with commit 4e8b2c3 opens whole. The fixtures are its own output: never edit them."""
+"""What users have stored opens whole. A fixture is the output of its format's first release: never edit it."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,24 @@ def test_configs_are_the_same_and_run(opencl):
         np.testing.assert_allclose(jaxgemm.gemm(a, b, config=config), np.float64(a) @ b, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["packed_1", "opencl_config_1"])
+def test_quantized_weights_mean_what_they_did(kernels):
+    for weights, _, expected in unpickled("quantized_1"):
+        identity = np.eye(expected.shape[-2], dtype="float32")
+        result = jaxgemm.matmul(identity, weights, precision="highest", backend=kernels)
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_the_leaves_of_quantized_weights_are_laid_out_as_they_were():
+    """A checkpoint holds the leaves alone, and is loaded into a `Quantized` that is made afresh."""
+    for stored, (values, *scales, block), _ in unpickled("quantized_1")[:-1]:
+        fresh = jaxgemm.Quantized(values, *scales, block=block, dtype="float32")
+        assert jax.tree.structure(fresh) == jax.tree.structure(stored)
+        for (path, x), y in zip(jax.tree.leaves_with_path(fresh), jax.tree.leaves(stored), strict=True):
+            assert jax.tree_util.keystr(path) in (".values", ".scale", ".offset")
+            np.testing.assert_array_equal(x, y, strict=True)
+
+
+@pytest.mark.parametrize("name", ["packed_1", "opencl_config_1", "quantized_1"])
 def test_pickles_open_before_jaxgemm_is_imported(name):
     code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}

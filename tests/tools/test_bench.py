@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxgemm._tools import accuracy, timing
-from jaxgemm._tools.bench import cases, libraries, report, runner, suites
+from jaxgemm._tools.bench import cases, libraries, quantized, report, runner, suites
 from jaxgemm._tools.bench.shapes import SHAPE_SETS, Shape
 
 SMALL = Shape(150, 33, 21)
@@ -29,6 +29,9 @@ def test_every_kind_of_case_agrees_with_float64():
         cases.product("", SMALL, "bfloat16", transposes="NT", epilogue="bias+silu", backend="xla"),
         cases.product("", Shape(9, 140, 5, 6), "float16", transposes="TT", epilogue="relu(ab+0.5C)"),
         cases.mlp("", 130, 16, 140, "bfloat16", "xla"),
+        quantized.weight_only("", Shape(3, 33, 64), "bfloat16", "int4", 32, backend="xla"),
+        quantized.both_operands("", SMALL, "bfloat16", "int8", None, backend="xla"),
+        quantized.both_operands("", Shape(5, 64, 96), "bfloat16", "float8_e4m3fn", 32, backend="xla"),
         cases.addition("", 20, 48, "bfloat16", "xla"),
         cases.transposition("", 20, 48, "uint8", "xla", runs=False),
         cases.transposition("", 20, 48, "bfloat16", "xla", runs=True),

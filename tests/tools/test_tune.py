@@ -206,3 +206,12 @@ def test_pallas_packed_weights_and_static_arguments(opencl, records, monkeypatch
         ("opencl", True),
         ("pallas", True),
     ]
+
+
+def test_a_quantized_product_is_tuned_apart_from_its_float_twin(opencl, records):
+    x, w = np.ones((2, 64), "float32"), np.ones((64, 24), "float32")
+    weights = jaxgemm.quantize(w, "int4", block=(32, 1))
+    (plan,) = jaxgemm.tune(lambda x, w: jaxgemm.matmul(x, w, backend="opencl"), x, weights, budget_s=3)
+    assert plan.kernel.startswith("quantized")
+    assert "tuning record" in plan.reason
+    assert "tuning record" not in jaxgemm.explain(jaxgemm.matmul, x, w, backend="opencl")[0].reason

@@ -100,7 +100,7 @@ class Geometry:
 
     @property
     def promotes(self) -> bool:
-        """Whether each block's sums leave the tensor cores, which keep 14 bits of fp8 sums and know no scales."""
+        """Whether each block's sums leave the tensor cores, which know no scales and keep 14 bits of fp8."""
         return self.problem.is_quantized and not self.problem.has_integer_sums
 
     @property

@@ -47,7 +47,7 @@ def _launch(
     if isinstance(problem, Product) and problem.is_quantized:
         arguments = tuple(problem.arguments_for(as_read(problem, config), arguments))
     if opencl.platform == "cpu":
-        likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*arguments, *results)]
+        likes = [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments), *results]
         return buffer_callback(runtime.callback(job, likes), results)(*arguments)
     # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
     return jax.pure_callback(functools.partial(_run_on_copies, runtime, job, results), results, *arguments)

@@ -105,7 +105,8 @@ def _bind_onnx_runtime(x: jax.Array, values: jax.Array, scale: jax.Array) -> Bou
     graph = helper.make_graph(
         [helper.make_node("MatMulNBits", ["x", *weights], ["y"], domain="com.microsoft", **sizes)],
         "product",
-        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy"),
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, None)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
         [numpy_helper.from_array(np.ascontiguousarray(array), name) for name, array in weights.items()],
     )
     domains = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]

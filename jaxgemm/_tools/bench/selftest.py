@@ -79,9 +79,10 @@ def _defaults(backend: Backend) -> Iterator[Case]:
 def _quantized(backend: Backend) -> Iterator[Case]:
     if not any(kernel.quantized for kernel in backend.kernels):
         return
-    group, options = f"{backend.name} quantized", {"backend": backend.name, "samples": 1024}
-    weight_only: Any = functools.partial(quantized.weight_only, group, **options)
-    both: Any = functools.partial(quantized.both_operands, group, **options)
+    weight_only, both = (
+        functools.partial(case, f"{backend.name} quantized", backend=backend.name, samples=1024)
+        for case in (quantized.weight_only, quantized.both_operands)
+    )
     for case in (
         weight_only(Shape(1, 259, 544), "float16", "int4", 32),
         weight_only(Shape(3, 259, 515), "bfloat16", "int8", None),

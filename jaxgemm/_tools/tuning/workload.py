@@ -82,11 +82,11 @@ def _bounds(problem: Product, *arguments: jax.Array) -> list[tuple[jax.Array, ..
 
     The sums' error is put through the epilogue, so that one with a jump is judged fairly too.
     """
-    acc, (a, b, inputs) = problem.acc_dtype, problem.sort(arguments)
+    acc, (lhs, rhs, inputs) = problem.acc_dtype, problem.sort(arguments)
     is_exact = problem.result_dtypes == (INT32,)
     dtype = INT8 if is_exact else acc if problem.is_quantized else problem.dtype
-    a = problem.a.as_lines(a, problem.m, problem.k, dtype).astype(dtype)
-    b = problem.b.as_lines(b, problem.n, problem.k, dtype)
+    a = problem.a.as_lines(lhs, problem.m, problem.k, dtype).astype(dtype)
+    b = problem.b.as_lines(rhs, problem.n, problem.k, dtype)
     sums = jnp.matmul(a, b.mT, precision="highest", preferred_element_type=INT32 if is_exact else acc)
     if is_exact:
         return [(sums, sums)]

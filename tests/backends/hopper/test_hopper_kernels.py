@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import random_arguments
-from problems import check, hopper, needs_kernels, on_hopper, product, run, with_epilogue
+from problems import check, hopper, needs_kernels, on_hopper, product, quantized, run, with_epilogue
 
 import jaxgemm
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
+from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import BOOL, F16, Addition, Input, Rearrangement
 
@@ -255,6 +256,11 @@ def case(name):
     return product(**{key: x for key, x in fields.items() if key != "activation"}), chosen
 
 
+def with_default(*sides):
+    problem = quantized(product(3, 16, 256, "bf16", "nt", out_dtype=F32), *sides)
+    return problem, hopper().choose(problem).config
+
+
 # For each piece of inline code, a kernel that uses it.
 PIECES = {
     "store_chunk": lambda: case("odd sizes, both transposed, whole c"),
@@ -266,6 +272,9 @@ PIECES = {
     "start_on_strips": lambda: case("a tile that ends inside a strip"),
     "load_transposed": lambda: case("TF32, b loaded by threads"),
     "transpose_square": lambda: move("uint8", 144, 16),
+    "load_words": lambda: with_default((INT8,)),
+    "multiply": lambda: with_default((INT4,)),
+    "start_afresh": lambda: with_default((INT8, 1, 128), (INT8, 1, 128)),
 }
 
 

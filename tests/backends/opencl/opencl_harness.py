@@ -14,6 +14,7 @@ import problems
 from jaxgemm import OpenCLConfig
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.codegen.gemm import schedule_product
+from jaxgemm._backends.opencl.codegen.quantized import as_read, schedule_quantized
 from jaxgemm._backends.opencl.runtime.memory import Transfer
 from jaxgemm._backends.opencl.runtime.runtime import Runtime
 
@@ -52,6 +53,17 @@ def check_product(runtime, problem, config=None):
     results = [np.full(problem.out_shape, np.nan, dtype) for dtype in problem.result_dtypes]
     runtime.run(job, [a, b, *inputs, *results])
     oracle.assert_right(plain, arguments, results, problems.sum_error(backend, problem))
+    return job
+
+
+def check_quantized(runtime, problem, config=None):
+    backend, arguments = OpenCLBackend(runtime, "cpu"), oracle.random_arguments(problem, problem.flops)
+    config = backend.choose(problem, config).config
+    job = schedule_quantized(problem, config, runtime.description)
+    read = problem.arguments_for(as_read(problem, config), list(map(jnp.asarray, arguments)))
+    results = [np.full(problem.out_shape, 99, dtype) for dtype in problem.result_dtypes]
+    runtime.run(job, [*map(np.asarray, read), *results])
+    oracle.assert_right(problem, arguments, results, problems.sum_error(backend, problem))
     return job
 
 

@@ -6,18 +6,22 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from opencl_harness import BF16, F16, F32, F64, check_product, config, disguised, product
+from opencl_harness import BF16, F16, F32, F64, check_product, check_quantized, config, disguised, product
+from problems import quantized
+from random_run import draw_case
 
 from jaxgemm import OpenCLConfig, UnsupportedError
+from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.defaults import weight_layout
 from jaxgemm._backends.opencl.choice.rules import fits
 from jaxgemm._backends.opencl.codegen import assembly as kernels
 from jaxgemm._backends.opencl.codegen import job
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
+from jaxgemm._core.blocks import E4M3, INT4, INT8
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import FAMILIES, lhs_layout, rhs_layout
-from jaxgemm._core.problem import Addition, Rearrangement
+from jaxgemm._core.problem import INT32, Addition, Rearrangement
 
 BIAS = {"c": (1, 22), "c_dtype": F32, "alpha_batch": (), "beta_batch": ()}
 TRANSPOSES = [(False, False), (False, True), (True, False), (True, True)]
@@ -167,6 +171,28 @@ def test_random_configs_run_right_or_are_refused(mali, as_cpu, request):
         else:
             with pytest.raises((ValueError, UnsupportedError)):
                 check_product(device, problem, drawn)
+
+
+@pytest.mark.parametrize("values", [(INT4, 1, 32, F16, True), (INT8, 1, None), (E4M3, 4, 64)], ids=str)
+def test_a_mali_splits_k_and_loads_16_bytes_of_quantized_weights(mali, values):
+    job = check_quantized(mali, quantized(product(1, 22, 512, F16, transpose_b=True), values))
+    text = job.launches[0].source.text
+    assert "#define WIDE_LOADS 1" in text
+    assert "#define SPLITS 8" in text
+
+
+def test_exact_sums_of_int8(mali, as_cpu):
+    problem = quantized(product(11, 22, 64, transpose_b=True, out_dtype=INT32), (INT8,), (INT8,))
+    for device in mali, as_cpu:
+        check_quantized(device, problem)
+
+
+def test_random_quantized_products(mali, as_cpu, request):
+    cheap_builds = "Portable" not in mali.device.platform.name
+    for index in range(300 if request.config.getoption("long") else 24 if cheap_builds else 4):
+        runtime = (mali, as_cpu)[index % 2 * cheap_builds]
+        problem, chosen = draw_case(OpenCLBackend(runtime, "cpu"), 2, index, largest=80, quantized=True)
+        check_quantized(runtime, problem, chosen)
 
 
 def test_a_planted_off_by_one_is_caught(runtime, monkeypatch):

@@ -72,6 +72,14 @@ def test_unpickled_weights_are_uploaded_once(rehearsal, uploads):
     assert sum(size >= W.nbytes for size in uploads) == 1
 
 
+def test_prepacked_quantized_weights_are_uploaded_once(rehearsal, uploads):
+    packed = prepack(jaxgemm.quantize(W, "int4", block=(32, 1)))
+    for _ in range(3):
+        result = jaxgemm.matmul(ROW, packed, backend="opencl")
+        assert_close(result, wide(ROW) @ wide(packed.unpack().dequantize()))
+    assert sum(size > ROW.nbytes for size in uploads) == 2  # the values and the scales
+
+
 def test_explain_names_weights_that_are_slower_than_they_look(rehearsal, monkeypatch):
     def reason(fn, weights):
         return jaxgemm.explain(fn, ROW, weights)[0].reason

@@ -69,8 +69,9 @@ def load_words(ref: Ref, offsets: jax.Array, count: int, *, once: bool, interpre
         start = address_of(source)
         distance = arith.muli(arith.extui(start.type, _register(offsets)), mgpu.c(itemsize, start.type))
         width, kind = min(count, 4), "ld.global.nc" + ".L1::no_allocate" * once
+        kind += f".v{width}" * (width > 1)
         text = " ".join(
-            f"{kind}{f'.v{width}' * (width > 1)}.b32 {_braces(f'${i + j}' for j in range(width))}, [${count}+{4 * i}];"
+            f"{kind}.b32 {_braces(f'${i + j}' for j in range(width))}, [${count}+{4 * i}];"
             for i in range(0, count, width)
         )
         return _run(text, "l", [arith.addi(start, distance)], count, INT32, offsets)
@@ -90,8 +91,8 @@ def multiply(
 ) -> list[list[list[jax.Array]]]:
     """The f32 sums over a quad's stretch of k, as `[line of weights][line of rows][2]`.
 
-    Those are the sums of a lane's own line of weights with rows `2 t` and `2 t + 1` of the eight. `weights` has
-    an even length. `row_sums` adds two lines of ones to it. f32 rows are multiplied as `terms` bf16 parts.
+    Those are the sums of a lane's own line of weights with rows `2 t` and `2 t + 1` of the eight. `weights`
+    has an even length. `row_sums` adds two lines of ones to it. f32 rows go as `terms` bf16 parts.
     """
     lines = len(weights) + 2 * row_sums
     if interpret:
@@ -150,11 +151,11 @@ def _instructions(
     yield from (f"mov.f32 {name}, 0f00000000;" for line in sums for pair in line for name in pair)
     for step in range(len(weights[0]) * in_word // 2):
         pairs = 2 * step, 2 * step + 1
-        for i, line in enumerate(rows):
+        for i, words in enumerate(rows):
             for side, pair in enumerate(pairs):
                 first = pair // apart * 2 * apart + pair % apart
                 targets = [f"b{(i * terms + term) * 2 + side}" for term in range(terms)]
-                yield from _pair_of_rows(targets, line, first, first + apart, row_dtype)
+                yield from _pair_of_rows(targets, words, first, first + apart, row_dtype)
         for line in range(0, len(sums), 2):
             for register, (pair, half) in enumerate((pair, half) for pair in pairs for half in (0, 1)):
                 if line < len(weights):
@@ -175,9 +176,10 @@ _AND_XOR, _LOW_HALVES, _HIGH_HALVES = "0x6a", "0x5410", "0x7632"  # for lop3 and
 
 
 def _pair_of_weights(target: str, word: str, pair: int, dtype: np.dtype, kind: str) -> str:
-    """Exactly, as two 16-bit floats. An integer is put into the mantissa of a power of two, less that power."""
+    """Exactly, as two 16-bit floats. An integer fills the mantissa of a power of two, less that power."""
     if dtype not in (INT4, INT8):
-        text = f"mov.b32 {{h0,h1}}, {word}; cvt.rn.f16x2.{'e4m3' if dtype == E4M3 else 'e5m2'}x2 {target}, h{pair};"
+        source = "e4m3" if dtype == E4M3 else "e5m2"
+        text = f"mov.b32 {{h0,h1}}, {word}; cvt.rn.f16x2.{source}x2 {target}, h{pair};"
         if kind == "f16":
             return text
         widened = f"mov.b32 {{h0,h1}}, {target}; cvt.f32.f16 t0, h0; cvt.f32.f16 t1, h1;"

@@ -300,7 +300,8 @@ class MainLoop:
         shape, rows = (WGMMA_ROWS, config.tile_n), range(0, geometry.consumer_rows, WGMMA_ROWS)
 
         def step(i: jax.Array, state: Any) -> Any:
-            totals, sums, factors, stage = list(state[0]), *state[1:]
+            before, sums, factors, stage = state
+            totals = list(before)
             for block in range(config.depth):
                 following, place = scales.load(i * config.depth + block + 1), stage * config.depth + block
                 if block == 0:

@@ -1,8 +1,8 @@
 """A few float rows by quantized weights, which go from memory to the tensor cores through registers alone.
 
-Only the memory's speed matters here, so there is no pipeline to fill: blocks are small and many. A block's warps
-share one tile and take steps of k in turn. The values are multiplied as they are, which is exact, and each step's
-sums are scaled in f32. The warps' sums meet in shared memory.
+Only the memory's speed matters here, so there is no pipeline to fill: blocks are small and many. A block's
+warps share one tile and take steps of k in turn. The values are multiplied as they are, which is exact, and
+each step's sums are scaled in f32. The warps' sums meet in shared memory.
 """
 
 from collections.abc import Sequence
@@ -151,11 +151,8 @@ class Block:
             )
 
         def add(trip: Any, fetched: Any, sums: list[jax.Array]) -> list[jax.Array]:
-            (weights, scales), along, count = (
-                fetched,
-                step_of(trip) * length,
-                length * problem.dtype.itemsize // 16,
-            )
+            weights, scales = fetched
+            along, count = step_of(trip) * length, length * problem.dtype.itemsize // 16
             parts = mma.multiply(
                 weights,
                 [mma.load_words(a_gmem, i + along, count, once=False, interpret=interpret) for i in a_starts],
@@ -165,10 +162,10 @@ class Block:
                 row_sums=len(scales_gmem) == 2,
                 interpret=interpret,
             )
-            parts, added = [[x for pair in line for x in pair] for line in parts], []
-            for line, factors in zip(parts, scales, strict=False):
+            lines, added = [[x for pair in line for x in pair] for line in parts], list[jax.Array]()
+            for line, factors in zip(lines, scales, strict=False):
                 factors = [x.astype(F32) for x in factors]
-                for part, row_sum in zip(line, parts[-1], strict=True):
+                for part, row_sum in zip(line, lines[-1], strict=True):
                     total = sums[len(added)] + (part * factors[0] if factors else part)
                     added.append(total + row_sum * factors[1] if len(factors) == 2 else total)
             if is_even:
@@ -200,8 +197,8 @@ class Block:
         plgpu.commit_smem()
         plgpu.barrier_arrive(met)
         plgpu.barrier_wait(met)
-        row, col = self._own_places()
-        place = jnp.minimum(row, self.rows - 1) * pitch + col
+        own_row, own_col = self._own_places()
+        place = jnp.minimum(own_row, self.rows - 1) * pitch + own_col
         parts = [
             gather(
                 smem.at[warpgroup], place + warp * config.rows * pitch, self.layout, interpret=self.interpret

@@ -69,8 +69,8 @@ def _cpu_configs(problem: Product, device: Description) -> Iterator[QuantizedCon
     h0 = min(ceil_div(most_cols, vectors * lanes), 1 << (ceil_div(cols, vectors * lanes) - 1).bit_length())
     block = BlockedConfig(m0=m0, vectors=vectors, k0=k0, v0=1 if rows <= m0 else 384 // m0, h0=h0)
     yield block
-    for v0, k0 in itertools.product((block.v0, block.v0 // 2, block.v0 // 8), (k0 // 2, 2 * k0, 16)):
-        yield replace(block, v0=max(v0, 1), k0=k0)
+    for v0, depth in itertools.product((block.v0, block.v0 // 2, block.v0 // 8), (k0 // 2, 2 * k0, 16)):
+        yield replace(block, v0=max(v0, 1), k0=depth)
     yield from dots
 
 
