@@ -1,4 +1,4 @@
-"""What users have stored opens whole. A fixture is the output of its format's first release: never edit it."""
+"""What users have stored opens whole. A fixture comes from its format's first release: never edit it."""
 
 import contextlib
 import dataclasses
