@@ -6,8 +6,12 @@
 //   GROUP_SIZE     a multiple of SPLITS
 //   STEP           values of k in one step
 //   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
+//   WORD_LANES     1: a step is one vector of words from each line of B, each word eight 4-bit values of one block
+//   STEP_BLOCKS    that such a step spans
+//   MOST_STEPS     of those, in k
 //   PARTIAL_LANES  of each sum: WIDTH on a CPU, 1 on a GPU
 //   KHR_DOT        1: Khronos's integer dot product is an instruction, and not emulated
+//   ARM_DOT        1: the device lists Arm's. Its macro proves nothing: some compilers define all that they know
 
 typedef VECTOR(SUM, PARTIAL_LANES) Partial;
 #define EACH_SUM(i, j) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int j = 0; j < N0; j++)
@@ -30,7 +34,7 @@ INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
 #if INTEGER_SUMS
 #if KHR_DOT && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
 #define DOT(a, b) dot_4x8packed_ss_int(a, b)
-#elif defined(cl_arm_integer_dot_product_int8)
+#elif ARM_DOT
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define DOT(a, b) arm_dot(as_char4(a), as_char4(b))
 #endif
@@ -50,13 +54,66 @@ INLINE Floats from_word(const uint word, const int quad)
 }
 #endif
 
+#if WORD_LANES
+typedef VECTOR(uint, WIDTH) Words;
+
+INLINE Floats from_nibbles(const Words words, const int nibble)
+{
+#if USE_CLANG && WIDTH == 16 && defined(__AVX512F__)  // a permutation reads only the low four bits of an index
+    return __builtin_ia32_permvarsf512((float16)(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1),
+                                       as_int16(words >> 4 * nibble));
+#else
+    return CONVERT(float, WIDTH, REINTERPRET(int, WIDTH, words << (28 - 4 * nibble)) >> 28);
+#endif
+}
+
+// Afterwards x[nibble] holds what that nibble of each word is multiplied by.
+INLINE void deinterleave(Floats x[8])
+{
+    UNROLL for (int round = 0; round < 3; round++) {
+        Floats old[8];
+        UNROLL for (int i = 0; i < 8; i++) old[i] = x[i];
+        UNROLL for (int i = 0; i < 4; i++) {
+            x[i] = (Floats)(old[2 * i].even, old[2 * i + 1].even);
+            x[i + 4] = (Floats)(old[2 * i].odd, old[2 * i + 1].odd);
+        }
+    }
+}
+
+// The scale, or the offset, of each word of a step.
+INLINE Floats of_words(__global const STORED(RHS_SCALE_FORMAT) *entries, const uint2 line, const size_t along)
+{
+    float blocks[STEP_BLOCKS], lanes[WIDTH];
+    entries += line.y + BLOCK_OF(along, RHS_BLOCK_COLS);
+    SCATTER(float, STEP_BLOCKS, LOAD(RHS_SCALE_FORMAT, float, STEP_BLOCKS, 0, entries), blocks, 0);
+    UNROLL for (int i = 0; i < WIDTH; i++) lanes[i] = blocks[i * STEP_BLOCKS / WIDTH];
+    return GATHER(float, WIDTH, lanes, 0);
+}
+#endif
+
 __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS const Sizes sizes)
 {
-    // Tiles down the result come first, so that they find their lines of B in the cache.
+    // Tiles down the result come first, so that they find their lines of B in the cache. On a CPU, groups do.
     const uint split = get_global_id(0) % SPLITS, tile = get_global_id(0) / SPLITS, z = get_global_id(2);
-    const uint tiles_down = (sizes.m + M0 - 1) / M0, row = tile % tiles_down * M0, col = tile / tiles_down * N0;
+    const uint abreast = PARTIAL_LANES > 1 ? GROUP_SIZE : 1, tiles_down = (sizes.m + M0 - 1) / M0;
+    const uint row = tile / abreast % tiles_down * M0;
+    const uint col = (tile / abreast / tiles_down * abreast + tile % abreast) * N0;
     const uint k = col < sizes.n ? sizes.k : 0, whole_steps_end = k / STEP * STEP;
+
+#if WORD_LANES  // a group's tiles share their rows, which its items put in the order of the nibbles
+    __local Floats staged[MOST_STEPS][M0][8];
+    NO_UNROLL for (uint step = get_local_id(0); step < sizes.k / STEP; step += GROUP_SIZE) {
+        NO_UNROLL for (int i = 0; i < M0; i++) {
+            const uint2 line = lhs_line(&sizes, z, MIN(row + i, sizes.m - 1));
+            Floats a[8];
+            UNROLL for (int v = 0; v < 8; v++) a[v] = read_lhs(OPERAND(lhs), line, step * STEP + v * WIDTH, WIDTH);
+            deinterleave(a);
+            UNROLL for (int v = 0; v < 8; v++) staged[step][i][v] = a[v];
+        }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
 
     uint2 rows[M0], cols[N0];
     UNROLL for (int i = 0; i < M0; i++) rows[i] = lhs_line(&sizes, z, MIN(row + i, sizes.m - 1));
@@ -75,7 +132,24 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
     } while (0)
 
     NO_UNROLL for (INDEX along = split * STEP; along < whole_steps_end; along += SPLITS * STEP) {
-#if WIDE_LOADS
+#if USE_CLANG && PARTIAL_LANES > 1  // a line is too short for a CPU to see the next tile's coming
+        UNROLL for (int j = 0; j < N0; j++)
+            __builtin_prefetch(rhs + cols[j].x + (N0 * (size_t)sizes.k + along) * RHS_BITS / 8, 0, 2);
+#endif
+#if WORD_LANES
+        __local const Floats (*a)[8] = staged[along / STEP];
+        UNROLL for (int j = 0; j < N0; j++) {
+            const Words words = READ(uint, WIDTH, 0, rhs + cols[j].x + along / 2);
+            const Floats scale = RHS_SCALES ? of_words(rhs_scales, cols[j], along) : 1;
+            Floats parts[M0];
+            UNROLL for (int v = 0; v < 8; v++) {
+                Floats b = from_nibbles(words, v);
+                if (RHS_SCALES == 2) b = b * scale + of_words(rhs_offsets, cols[j], along);
+                UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i][v] * b : a[i][v] * b;
+            }
+            UNROLL for (int i = 0; i < M0; i++) sums[i][j] += RHS_SCALES == 1 ? parts[i] * scale : parts[i];
+        }
+#elif WIDE_LOADS
         uint4 words[N0];
         UNROLL for (int j = 0; j < N0; j++) words[j] = READ(uint, 4, 1, rhs + cols[j].x + along / (8 / RHS_BITS));
 #ifdef DOT
@@ -116,8 +190,9 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
         UNROLL for (int j = 0; j < N0; j++) {
             SUM lanes[PARTIAL_LANES];
             SCATTER(SUM, PARTIAL_LANES, sums[i][j], lanes, 0);
+            UNROLL for (int apart = PARTIAL_LANES / 2; apart > 0; apart /= 2)
+                UNROLL for (int lane = 0; lane < apart; lane++) ADD_TO(1, lanes[lane], lanes[lane + apart]);
             across[j] = lanes[0];
-            UNROLL for (int lane = 1; lane < PARTIAL_LANES; lane++) ADD_TO(1, across[j], lanes[lane]);
         }
         totals[i][0] = GATHER(SUM, LANES, across, 0);
     }

@@ -16,7 +16,7 @@ import numpy as np
 from jaxgemm._core import jax_compat
 from jaxgemm._core.blocks import INT4, VALUE_TYPES, Blocks, BlockScaled, NeedsExpanding, Quantization, Values
 from jaxgemm._core.problem import F32, HALF_TYPES
-from jaxgemm._fusion.graph import Node, Value
+from jaxgemm._fusion.graph import Graph, Node, Scope, Value
 from jaxgemm._fusion.translate import CAST, IDENTITIES
 
 _SMALLEST_BLOCK = 4  # elements. With fewer, the scales take as much room as the expanded array
@@ -31,13 +31,15 @@ class Dequantization:
     form: Quantization
     order: tuple[int, ...]  # the stored axis of each of the value's
     avals: tuple[Any, ...]  # of `arrays`
+    given: tuple[int | None, ...]  # for each of those, the source that already is that array
 
     def build(self, sources: Sequence[Any]) -> BlockScaled:
         return self._build(dict(zip(self.sources, sources, strict=True))).uniform()
 
     def arrays(self, sources: Sequence[Any]) -> list[jax.Array]:
-        """What `form` assembles."""
-        return self.build(sources).as_stored().arrays
+        """What `form` assembles. Outside `jit` even a reshape would copy, so a source is passed as it is."""
+        built: Sequence[Any] = self.build(sources).as_stored().arrays if None in self.given else self.given
+        return [x if index is None else sources[index] for x, index in zip(built, self.given, strict=True)]
 
 
 def find(value: Value, *, as_values: bool = False) -> Dequantization | None:
@@ -137,13 +139,25 @@ def _attempt(start: Value, steps: Sequence[tuple[Node, int]]) -> Dequantization 
     if not start.aval.ndim or any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
         return None
     try:
-        avals = jax.make_jaxpr(trial)(*(x.aval for x in sources)).out_avals
+        traced = jax.make_jaxpr(trial)(*(x.aval for x in sources))
     except (NeedsExpanding, jax_compat.ShardingTypeError):
         return None
-    form, order = found[0]
+    (form, order), avals = found[0], traced.out_avals
     if form.scales and _SMALLEST_BLOCK * avals[1].size > np.prod(form.shape):
         return None
-    return Dequantization(sources, build, form, order, tuple(avals))
+    return Dequantization(sources, build, form, order, tuple(avals), _unchanged_inputs(traced))
+
+
+def _unchanged_inputs(jaxpr: Any) -> tuple[int | None, ...]:
+    graph, found = Graph(jaxpr, Scope()), []
+    for result in graph.results:
+        value = result
+        while value.maker and value.maker.only_reshapes:
+            value = value.maker.inputs[0]
+        found.append(
+            graph.inputs.index(value) if value in graph.inputs and value.aval == result.aval else None
+        )
+    return tuple(found)
 
 
 def _combined(x: BlockScaled, name: str, index: int, other: Blocks) -> BlockScaled:

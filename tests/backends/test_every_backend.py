@@ -21,11 +21,10 @@ from jaxgemm._planning import planner
 
 M, N, K = 21, 70, 45
 KINDS = [(1, M, 1), (2, 1, N), (2, M, N), (1, 1, 1), (1, M, N), (2, 1, 1)]
+QUANTIZING = ["interpreter", "opencl", pytest.param("hopper", marks=problems.needs_kernels)]
 
 
-@pytest.fixture(
-    params=["xla", "interpreter", "opencl", pytest.param("hopper", marks=problems.needs_kernels), "tpu"]
-)
+@pytest.fixture(params=["xla", *QUANTIZING, "tpu"])
 def device(request, capfd):
     if request.param == "hopper":
         yield problems.hopper()
@@ -126,21 +125,24 @@ def test_quantized_products(device, name):
     if isinstance(device, TpuBackend):
         with pytest.raises(UnsupportedError, match="no quantized kernels"):
             device.choose(problem)
+    elif (
+        device.name == "xla"
+    ):  # which expands into the float type, and so rounds the weights unless that is f32
+        a = problem.a if problem.a.is_quantized else replace(problem.a, dtype=F32)
+        check(device, replace(problem, a=a, result_dtypes=(F32,)))
     else:
         check(device, problem)
 
 
+@pytest.mark.parametrize("device", QUANTIZING, indirect=True)
 def test_random_quantized_products(device, request):
     is_slow = getattr(device, "interpret", False)
-    if isinstance(device, TpuBackend):
-        pytest.skip("a TPU has no quantized kernels")
     for index in range(200 if request.config.getoption("long") else 1 if is_slow else 6):
         check(device, *random_run.draw_case(device, 1, index, 140 if is_slow else 300, quantized=True), index)
 
 
+@pytest.mark.parametrize("device", [*QUANTIZING, "tpu"], indirect=True)
 def test_random_moves(device, request):
-    if device.name == "xla":
-        pytest.skip("XLA's moves are the reference itself")
     draw = random.Random(0)
     for _ in range(100 if request.config.getoption("long") else 3):
         check(device, problems.draw_move(draw, largest=40))

@@ -32,7 +32,8 @@ class Description:
     unified_memory: bool = True
     fp16: bool = False
     fp64: bool = False
-    has_integer_dot: bool = False  # Khronos's, as an instruction. Arm's own is known by its macro
+    has_integer_dot: bool = False  # Khronos's, as an instruction
+    has_arm_dot: bool = False
     image_pitch_alignment: int = 0  # in pixels; 0 if no image can be made over a buffer
     max_image_shape: tuple[int, int] = (0, 0)  # width and height
 
@@ -118,6 +119,7 @@ def rehearsing(real: Description, gpu: Description) -> Description:
         gpu,
         **{name: min(getattr(real, name), getattr(gpu, name)) for name in limits},
         has_integer_dot=real.has_integer_dot,
+        has_arm_dot=real.has_arm_dot,
         driver=f"{driver}, rehearsed on {real.name}",
         max_group_shape=tuple(map(min, real.max_group_shape, gpu.max_group_shape)),
         image_pitch_alignment=has_images and math.lcm(real.image_pitch_alignment, gpu.image_pitch_alignment),

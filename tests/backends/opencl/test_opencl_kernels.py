@@ -181,6 +181,14 @@ def test_a_mali_splits_k_and_loads_16_bytes_of_quantized_weights(mali, values):
     assert "#define SPLITS 8" in text
 
 
+@pytest.mark.parametrize(
+    ("m", "block"), [(1, (1, 32)), (3, (1, 8, F16, True)), (5, (4, 256, BF16)), (2, (1, None))]
+)
+def test_a_cpu_reads_4_bit_weights_in_vectors_of_words(as_cpu, m, block):
+    job = check_quantized(as_cpu, quantized(product(m, 70, 296, transpose_b=True), (INT4, *block)))
+    assert "#define WORD_LANES 1" in job.launches[0].source.text
+
+
 def test_exact_sums_of_int8(mali, as_cpu):
     problem = quantized(product(11, 22, 64, transpose_b=True, out_dtype=INT32), (INT8,), (INT8,))
     for device in mali, as_cpu:

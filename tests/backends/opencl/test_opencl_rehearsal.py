@@ -74,10 +74,12 @@ def test_unpickled_weights_are_uploaded_once(rehearsal, uploads):
 
 def test_prepacked_quantized_weights_are_uploaded_once(rehearsal, uploads):
     packed = prepack(jaxgemm.quantize(W, "int4", block=(32, 1)))
+    multiply = functools.partial(jaxgemm.matmul, backend="opencl")
     for _ in range(3):
-        result = jaxgemm.matmul(ROW, packed, backend="opencl")
-        assert_close(result, wide(ROW) @ wide(packed.unpack().dequantize()))
+        assert_close(jax.jit(multiply)(ROW, packed), wide(ROW) @ wide(packed.unpack().dequantize()))
     assert sum(size > ROW.nbytes for size in uploads) == 2  # the values and the scales
+    multiply(ROW, packed).block_until_ready()
+    assert uploads.count(W.size // 2) == 1
 
 
 def test_explain_names_weights_that_are_slower_than_they_look(rehearsal, monkeypatch):

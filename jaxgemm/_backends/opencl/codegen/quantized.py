@@ -99,7 +99,16 @@ def _dots(
         and problem.k % run == 0
         and (not b.scales or b.scales.k % run == 0 or b.scales.k >= problem.k)
     )
-    step = run if is_wide else 32 if device.is_cpu else lanes
+    block = b.scales.k if b.scales and b.scales.k < problem.k else 8 * lanes
+    most_steps = 1 << (problem.k // (8 * lanes)).bit_length()  # so that a new k seldom needs a new program
+    in_words = (
+        device.is_cpu
+        and b.dtype == INT4
+        and problem.k % 8 == 0
+        and most_steps * config.m0 * 32 * lanes <= device.local_memory
+        and math.gcd(block, 8 * lanes) == max(8, min(block, 8 * lanes))
+    )
+    step = run if is_wide else 8 * lanes if in_words else 64 if device.is_cpu else lanes
     group = 16 if device.is_cpu else GROUP_SIZE
     defines = {
         "M0": config.m0,
@@ -109,12 +118,17 @@ def _dots(
         "STEP": step,
         "K_LEFTOVER": problem.k % step != 0,
         "WIDE_LOADS": is_wide,
+        "WORD_LANES": in_words,
+        "STEP_BLOCKS": ceil_div(step, block),
+        "MOST_STEPS": most_steps if in_words else None,
         "PARTIAL_LANES": lanes if device.is_cpu else 1,
         "INDEX": "size_t" if device.is_cpu else "uint",
+        "ARM_DOT": device.has_arm_dot,
         "KHR_DOT": device.has_integer_dot,
         **_defines(problem, device, config.n0, swap=False),
     }
-    tiles = ceil_div(problem.m, config.m0) * ceil_div(problem.n, config.n0)
+    across = round_up(ceil_div(problem.n, config.n0), group if device.is_cpu else 1)
+    tiles = ceil_div(problem.m, config.m0) * across
     work = 2 * config.m0 * config.n0 + WORK_PER_ELEMENT * (config.m0 + config.n0)
     return Launch(
         assemble("quantized_dots", defines),

@@ -119,6 +119,7 @@ def describe(device: cl.Device) -> Description:
         unified_memory=bool(device.host_unified_memory),
         fp16="cl_khr_fp16" in extensions,
         fp64="cl_khr_fp64" in extensions,
+        has_arm_dot="cl_arm_integer_dot_product_int8" in extensions,
         has_integer_dot="cl_khr_integer_dot_product" in extensions
         and bool(_first_word(device, _PACKED_DOT_ACCELERATION, 6)),
         image_pitch_alignment=_first_word(device, _IMAGE_PITCH_ALIGNMENT) if has_images else 0,
