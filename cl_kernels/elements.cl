@@ -99,9 +99,10 @@
 #define LOAD(format, type, lanes, aligned, p) CONVERT(type, lanes, JOIN(load_, format)(lanes, aligned, p))
 #define STORE(format, lanes, aligned, value, p) JOIN(store_, format)(lanes, aligned, value, p)
 
-// Booleans are only loaded.
+// Booleans are 0 or 1.
 #define stored_pred uchar
 #define load_pred(lanes, aligned, p) (VECTOR(uchar, lanes))READ(uchar, lanes, aligned, p)
+#define store_pred(lanes, aligned, value, p) WRITE(uchar, lanes, aligned, CONVERT(uchar, lanes, value), p)
 
 // Exact sums are only stored.
 #define stored_i32 int
@@ -156,3 +157,13 @@ typedef half halves2 __attribute__((ext_vector_type(2))), halves4 __attribute__(
                                                   : bits + 0x7fffu + (bits >> 16 & 1u); \
         WRITE(ushort, lanes, aligned, CONVERT(ushort, lanes, bits >> 16), p); \
     } while (0)
+
+// A program's roundings, in f32, to nearest with ties to even.
+#define AS_BITS(lanes, x) REINTERPRET(uint, lanes, x)
+#define ROUND_TO_BF16(lanes, x) \
+    ((x) != (x) ? (x) \
+                : REINTERPRET(float, lanes, (AS_BITS(lanes, x) + 0x7fffu + (AS_BITS(lanes, x) >> 16 & 1u)) & 0xffff0000u))
+// Adding 2^13 times x's leading bit pushes the bits that f16 lacks out of an f32.
+#define F16_SHIFTER(lanes, x) (8192 * clamp(REINTERPRET(float, lanes, AS_BITS(lanes, x) & 0x7f800000u), 0x1p-14f, 0x1p15f))
+#define ROUND_TO_F16(lanes, x) \
+    copysign(fabs(x) >= 65520 ? (VECTOR(float, lanes))INFINITY : fabs(x) + F16_SHIFTER(lanes, x) - F16_SHIFTER(lanes, x), x)

@@ -64,12 +64,5 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
     add_leftover(sums, BLOCK_ARGUMENTS, sizes.k % K0);
 #endif
 
-    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes.m); out_row++) {
-        NO_UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-            if (out_row >= y * M0)
-                finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col + v * LANES, x * N0, sums[0][0]);
-            MOVE_LEFT(sums[0]);
-        }
-        MOVE_ROWS_UP(sums);
-    }
+    finish_tile(EPILOGUE_ARGUMENTS &sizes, z, row, col, y * M0, x * N0, sums);
 }

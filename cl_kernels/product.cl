@@ -82,15 +82,6 @@ INLINE uint batch_index(const Sizes *sizes, const int operand, uint z)
 
 typedef VECTOR(REAL, PROGRAM_LANES) Value;
 
-// A program's roundings, in f32, to nearest with ties to even.
-#define AS_BITS(x) REINTERPRET(uint, PROGRAM_LANES, x)
-#define AS_VALUE(x) REINTERPRET(float, PROGRAM_LANES, x)
-#define ROUND_TO_BF16(x) ((x) != (x) ? (x) : AS_VALUE((AS_BITS(x) + 0x7fffu + (AS_BITS(x) >> 16 & 1u)) & 0xffff0000u))
-// Adding 2^13 times x's leading bit pushes the bits that f16 lacks out of an f32.
-#define F16_SHIFTER(x) (8192 * clamp(AS_VALUE(AS_BITS(x) & 0x7f800000u), 0x1p-14f, 0x1p15f))
-#define ROUND_TO_F16(x) \
-    copysign(fabs(x) >= 65520 ? (Value)INFINITY : fabs(x) + F16_SHIFTER(x) - F16_SHIFTER(x), x)
-
 // Runs the program on the lanes from (row, col) on, of which the first `count` lie within the matrix.
 INLINE void run_program(EACH_INPUT(INPUT_PARAMETER) const Sizes *sizes, const uint z, const uint row, const uint col,
                         const int count, const Value accumulator, Value results[RESULTS])

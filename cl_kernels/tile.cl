@@ -42,9 +42,9 @@ INLINE void add_outer_product(Sums sums[M0][ROW_VECTORS], A_BLOCK, B_BLOCK, cons
     }
 }
 
-INLINE void add_outer_products(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS)
+INLINE void add_runs(Sums sums[M0][ROW_VECTORS], const LhsCursor *a_runs, RHS_PARAMETER, RhsCursor b,
+                     const RhsDistance b_stride)
 {
-    FIND_RUNS(LhsCursor, a_runs, LHS_RUNS, a, a_stride);
     FIND_RUNS(RhsCursor, b_runs, RHS_RUNS, b, b_stride);
     A_BLOCK;
     B_BLOCK;
@@ -52,6 +52,12 @@ INLINE void add_outer_products(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS)
 #define ONE(j) if (j < K0) add_outer_product(sums, a_block, b_block, a_runs, rhs, b_runs, j)
 #define FOUR(j) ONE(j); ONE(j + 1); ONE(j + 2); ONE(j + 3)
     FOUR(0); FOUR(4); FOUR(8); FOUR(12);
+}
+
+INLINE void add_outer_products(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS)
+{
+    FIND_RUNS(LhsCursor, a_runs, LHS_RUNS, a, a_stride);
+    add_runs(sums, a_runs, rhs, b, b_stride);
 }
 
 #if DOT_PRODUCTS
@@ -102,5 +108,19 @@ INLINE void add_leftover(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS, const int
         FIND_RUNS(LhsCursor, a_elements, M0, a, (LHS_K_FASTEST ? a_stride : sizeof(Element)));
         EACH_VECTOR(i, v) sums[i][v] += read_element(a_elements[i], 0) * b_row[v];
         a += LHS_K_FASTEST ? sizeof(Element) : a_stride;
+    }
+}
+
+// For the tile at (row, col), but not its rows before `first_row` nor its columns before `first_col`.
+INLINE void finish_tile(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, const uint row, const uint col,
+                        const uint first_row, const uint first_col, Sums sums[M0][ROW_VECTORS])
+{
+    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes->m); out_row++) {
+        NO_UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
+            if (out_row >= first_row)
+                finish_vector(EPILOGUE_ARGUMENTS sizes, z, out_row, col + v * LANES, first_col, sums[0][0]);
+            MOVE_LEFT(sums[0]);
+        }
+        MOVE_ROWS_UP(sums);
     }
 }

@@ -1,7 +1,7 @@
 """Fused matrix products for JAX, on Pallas and OpenCL kernels."""
 
 from jaxgemm import _pickles, activations, reference  # noqa: F401
-from jaxgemm._api.drop_ins import dot_general, matmul
+from jaxgemm._api.drop_ins import conv_general_dilated, dot_general, matmul
 from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
 from jaxgemm._api.packed import Packed, prepack
 from jaxgemm._api.products import gemm, gemm_reshaped
@@ -19,6 +19,7 @@ __all__ = [
     "UnsupportedError",
     "accelerate",
     "activations",
+    "conv_general_dilated",
     "dot_general",
     "explain",
     "gemm",

@@ -1,7 +1,7 @@
-"""`matmul` and `dot_general`, which stand in for JAX's own."""
+"""`matmul`, `dot_general` and `conv_general_dilated`, which stand in for JAX's own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api.multiply import Labelled, multiply
-from jaxgemm._api.packed import Packed, unpacked
+from jaxgemm._api.packed import Packed, as_array, unpacked
 from jaxgemm._api.products import label_matrices, on_factors
 from jaxgemm._api.quantized import Quantized
 from jaxgemm._core import checks, jax_compat
@@ -85,6 +85,36 @@ def _dot_general(
     labelled = Labelled.of(lhs, labels[0]), Labelled.of(rhs, labels[1]), out
     with jax.numpy_dtype_promotion("standard"):  # lax takes mixed types whatever that setting is
         return _product(on_xla, lhs, rhs, labelled, result.dtype, result.weak_type, options, request)
+
+
+def conv_general_dilated(
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Packed | Quantized,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    *,
+    backend: str | None = None,
+) -> jax.Array:
+    """As `lax.conv_general_dilated`. Only OpenCL has kernels for it."""
+    request = Request.parse(backend)
+    if request.must_use_kernel and request.backend == "opencl":
+        planner.open_backend("opencl")  # to refuse while tracing
+    geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
+    options = feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding
+
+    def convolution() -> list[jax.Array]:
+        x, w = (checks.array(name, as_array(x), 2) for name, x in (("lhs", lhs), ("rhs", rhs)))
+        return [lax.conv_general_dilated(x, w, *geometry, *options)]
+
+    return enter(Scope(request), convolution, ())[0]
 
 
 def _options(precision: Any, preferred: Any, out_sharding: Any, reduction_order: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -64,7 +65,8 @@ class Layout:
         x = x.mT if k_first else x
         *batch, lines, k = x.shape
         padding = [(0, 0)] * len(batch) + [(0, -lines % (self.block * self.group)), (0, -k % self.k0)]
-        blocks = jnp.pad(x, padding).reshape(*batch, *self.blocked_shape(lines, k))
+        padded: Any = np.pad(x, padding) if isinstance(x, np.ndarray) else jnp.pad(x, padding)
+        blocks = padded.reshape(*batch, *self.blocked_shape(lines, k))
         return _permute_last(blocks, self.order).reshape(*batch, *self.packed_shape(lines, k))
 
     def unpack(self, packed: jax.Array, lines: int, k: int, *, k_first: bool) -> jax.Array:

@@ -19,16 +19,35 @@ from jaxgemm._planning.planner import Request
 from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
 
 SCOPE, RESULT = "jaxgemm_scope", "jaxgemm_result"  # the primitives of scope.py
-PRODUCTS = frozenset({"dot_general", "jaxgemm_gemm"})
+CONSTANTS = "jaxgemm_constants"  # of constants.py
+WINDOWS, TRIP = "jaxgemm_windows", "jaxgemm_trip"  # of decomposition.py
+PRODUCTS, CONVOLUTION = frozenset({"dot_general", "jaxgemm_gemm"}), "conv_general_dilated"
+MOVES = RESHAPES | {"transpose", "slice", "rev", "pad", "concatenate", "split", "stack", "unstack", "tile"}
+REDUCTIONS = {f"reduce_{name}": step for name, step in [("sum", "add"), ("or", "max"), ("and", "min")]}
+REDUCTIONS |= {"reduce_max": "max", "reduce_min": "min"}
 # Primitives that, with no transformation to come, only call the jaxpr in this parameter.
 _CALLS = {
-    **dict.fromkeys((SCOPE, "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"), "call_jaxpr"),
+    **dict.fromkeys(
+        (SCOPE, TRIP, "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"), "call_jaxpr"
+    ),
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
 }
-_READ_FROM_MEMORY = PRODUCTS | {"conv_general_dilated", "ragged_dot_general", "optimization_barrier"}
+_READ_FROM_MEMORY = PRODUCTS | {CONVOLUTION, WINDOWS, "ragged_dot_general", "optimization_barrier"}
 _KEEP_QUANTIZED = (
     IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
 )
+_FOLDABLE = (ELEMENTWISE | IDENTITIES | MOVES | REDUCTIONS.keys()) | {
+    *(
+        "bitcast_convert_type",
+        "dynamic_slice",
+        "gather",
+        "iota",
+        "rem",
+        "shift_left",
+        "shift_right_arithmetic",
+    ),
+}
+_LARGEST_FOLDED_BROADCAST, _LONGEST_FOLDED_CHAIN = 4096, 100
 # With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.
 _FOLDED: dict[str, np.ufunc] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -70,12 +89,17 @@ class Value:
     is_residual: bool = False  # it passes between a forward and a backward pass, and XLA need not write it
     kernel: "Node | None" = None  # the product whose kernel stores it
     quantized_size: int = 0  # of the quantized array that it may be an expansion of
+    folded_steps: int | None = None  # between it and the arrays that are known while tracing
 
     def __post_init__(self) -> None:
         if getattr(self.aval, "dtype", BOOL) in VALUE_TYPES and not jax.export.is_symbolic_dim(
             self.aval.size
         ):
             self.quantized_size = self.aval.size
+
+    @property
+    def is_known(self) -> bool:
+        return self.folded_steps is not None
 
     @property
     def last_product(self) -> int:
@@ -95,6 +119,7 @@ class Node:
     scope: Scope
     source: Any  # with the names of the calls around it
     call: str = ""  # the name of the elementwise function that it is part of
+    within: tuple[JaxprEqn, ...] = ()  # those that it helps to substitute for, outermost first
     outputs: list[Value] = field(default_factory=list)
     follows: "Node | None" = None  # for a node with effects, the previous such
     last_product: int = -1  # the position of the last product that it has to wait for, itself included
@@ -147,8 +172,13 @@ class Graph:
         *,
         eager: bool = False,
         substitute: Callable[[Node], Substitute | None] = lambda _: None,
+        folds: bool = False,
     ) -> None:
-        """`packed` says which inputs are packed weights. If `eager`, a `jit` with products stays whole."""
+        """`packed` says which inputs are packed weights. If `eager`, a `jit` with products stays whole.
+
+        With `folds`, values that are known while tracing are marked.
+        """
+        self._folds, self._within = folds, tuple[JaxprEqn, ...]()
         self._eager, self._scope, self._last_effect, self._substitute = eager, scope, None, substitute
         self.has_substitutes = False
         self._marked: list[tuple[Value, bool]] = []
@@ -176,10 +206,10 @@ class Graph:
     def _add(self, jaxpr: Any, inputs: list[Value], scope: Scope, caller: Any, call: str) -> list[Value]:
         jaxpr, consts = open_jaxpr(jaxpr)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values |= {var: Value(var.aval, constant=x) for var, x in zip(jaxpr.constvars, consts, strict=True)}
+        values |= {var: self._constant(x, var.aval) for var, x in zip(jaxpr.constvars, consts, strict=True)}
 
         def read(atom: Any) -> Value:
-            return _literal(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+            return self._constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             args, name = [read(atom) for atom in eqn.invars], eqn.primitive.name
@@ -190,24 +220,31 @@ class Graph:
             if name == RESULT:
                 self._marked += [(args[0], eqn.params["backward"])] * (scope is self._scope)
                 outputs = args
+            elif name == CONSTANTS:
+                outputs = [*map(self._constant, eqn.params["held"].arrays, eqn.params["held"].avals)]
             elif (body := self._body(eqn, args)) is not None:
                 inner = eqn.params["scope"].within(scope) if name == SCOPE else scope
                 title = eqn.params.get("name") or body.debug_info.func_name
                 if name == "jit":
                     source = source.replace(name_stack=source.name_stack.extend(f"jit({title})"))
-                called = inner.activation or call or ("" if holds_products(eqn) else title)
-                outputs = self._add(eqn.params[_CALLS[name]], args, inner, source, called)
+                label = inner.activation or call or ("" if holds_products(eqn) else title)
+                outputs = self._add(eqn.params[_CALLS[name]], args, inner, source, label)
             else:
-                outputs = self._add_node(Node(eqn, len(self.nodes), args, scope, source, call))
+                outputs = self._add_node(Node(eqn, len(self.nodes), args, scope, source, call, self._within))
             values.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_node(self, node: Node) -> list[Value]:
         node.outputs = [Value(var.aval, node) for var in node.eqn.outvars]
         if substitute := self._substitute(node):
-            self.has_substitutes = True
-            return self._add(*substitute, node.scope, node.source, node.call)
+            self.has_substitutes, self._within = True, (*node.within, node.eqn)
+            outputs, self._within = self._add(*substitute, node.scope, node.source, node.call), node.within
+            return outputs
         self.nodes.append(node)
+        if self._folds and all(x.is_known for x in node.inputs) and _is_foldable(node):
+            steps = 1 + max((x.folded_steps or 0 for x in node.inputs), default=0)
+            for value in node.outputs:
+                value.folded_steps = steps if steps <= _LONGEST_FOLDED_CHAIN else None
         if node.eqn.effects:
             node.follows, self._last_effect = self._last_effect, node  # type: ignore[assignment]
         earlier: list[Any] = [*node.inputs, node.follows or node]
@@ -220,26 +257,57 @@ class Graph:
             node.outputs[0].scalar, node.outputs[0].unpacking = _fold(node), _unpacking(node)
         return node.outputs
 
+    def _constant(self, x: Any, aval: Any) -> Value:
+        """x may be a known value of the graph that this one's jaxpr was cut from."""
+        dtype = getattr(aval, "dtype", np.dtype(object))
+        is_real = any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+        if not is_real or isinstance(x, jax.core.Tracer):
+            return Value(aval, constant=x)
+        is_literal = not aval.ndim and not isinstance(x, jax.Array | Value)
+        scalar = _as(x, dtype) if is_literal else x.scalar if isinstance(x, Value) else None
+        return Value(aval, constant=x, scalar=scalar, folded_steps=0 if self._folds else None)
+
     def _body(self, eqn: JaxprEqn, args: Sequence[Value]) -> Any:
         """The jaxpr to put in the equation's place, if any."""
-        name, params = eqn.primitive.name, eqn.params
-        if name not in _CALLS or params.get("differentiated"):  # that checkpoint is a barrier
+        if (body := _called(eqn)) is None:
             return None
-        if name == "jit":
-            placements = (*params["in_shardings"], *params["out_shardings"])
-            if any(isinstance(x, jax.sharding.Sharding) for x in placements):
-                return None
-            if any((*params["in_layouts"], *params["out_layouts"])) or (_embedded(eqn) and not self._eager):
-                return None
+        if eqn.primitive.name == "jit":
             is_quantized = any(x.quantized_size for x in args)  # it may dequantize, or look rows up
-            if not (_is_elementwise(eqn) or is_quantized or (holds_products(eqn) and not self._eager)):
+            if _embedded(eqn) and not self._eager:
                 return None
-        return open_jaxpr(params[_CALLS[name]])[0]
+            if not (
+                self._folds
+                or _is_elementwise(eqn)
+                or is_quantized
+                or (holds_products(eqn) and not self._eager)
+            ):
+                return None
+        return open_jaxpr(body)[0]
+
+
+def _called(eqn: JaxprEqn) -> Any:
+    """The jaxpr, if the equation does nothing but call one."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in _CALLS or params.get("differentiated"):  # that checkpoint is a barrier
+        return None
+    if name == "jit":
+        placements = (*params["in_shardings"], *params["out_shardings"])
+        is_placed = any(isinstance(x, jax.sharding.Sharding) for x in placements)
+        if is_placed or any((*params["in_layouts"], *params["out_layouts"])):
+            return None
+    return params[_CALLS[name]]
+
+
+def _is_foldable(node: Node) -> bool:
+    """Not a large broadcast, which kernels do for nothing."""
+    is_plain = node.name in _FOLDABLE and all(isinstance(x.aval.dtype, np.dtype) for x in node.outputs)
+    spreads = node.name == "broadcast_in_dim" and not node.only_reshapes
+    return is_plain and not (spreads and node.outputs[0].aval.size > _LARGEST_FOLDED_BROADCAST)
 
 
 def holds_products(eqn: JaxprEqn) -> bool:
     inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
-    return eqn.primitive.name in PRODUCTS or any(map(holds_products, inner))
+    return eqn.primitive.name in (*PRODUCTS, CONVOLUTION) or any(map(holds_products, inner))
 
 
 def _is_elementwise(eqn: JaxprEqn) -> bool:
@@ -254,12 +322,6 @@ def _embedded(eqn: JaxprEqn) -> Origin | None:
         return None
     body, consts = open_jaxpr(eqn.params["jaxpr"])
     return Origin(consts[0]) if list(body.outvars) == list(body.constvars) and is_tracked(consts[0]) else None
-
-
-def _literal(constant: Any, aval: Any) -> Value:
-    is_real = any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
-    scalar = _as(constant, aval.dtype) if is_real and not aval.ndim else None
-    return Value(aval, constant=constant, scalar=scalar)
 
 
 def _as(scalar: Any, dtype: np.dtype) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 
 from jaxgemm._core import jax_compat
+from jaxgemm._core.blocks import VALUE_TYPES
+from jaxgemm._fusion import constants
 from jaxgemm._fusion.graph import Node, Scope, Value, holds_products
 from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
 
@@ -36,7 +38,23 @@ def operands(node: Node) -> list[Value]:
 
 
 def bodies(node: Node) -> Iterator[tuple[Any, Unpackings]]:
-    unpackings, params = _unpackings(node), node.eqn.params
+    """Each holds the known arrays that the step passes to it unchanged, where its regions can find them."""
+    carried, sliced = roles(node)
+    fixed = (None if i in carried or i in sliced or node.name == "shard_map" else x for i, x in enumerate(node.inputs))
+    known = [x if x and x.is_known and x.aval.ndim and not _is_expanded(x) else None for x in fixed]
+    for (body, unpackings), (_, own) in zip(
+        _bodies(node, _unpackings(node)), _bodies(node, known), strict=True
+    ):
+        yield constants.embed_known(body, own) if any(own) else body, unpackings
+
+
+def _is_expanded(x: Value) -> bool:
+    return bool(x.quantized_size) and x.aval.dtype not in VALUE_TYPES
+
+
+def _bodies(node: Node, unpackings: Any) -> Iterator[tuple[Any, Any]]:
+    """With the entries for each one's arguments, given one for each of the step's operands."""
+    params = node.eqn.params
     if node.name == "while":
         split, carry = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         yield params["cond_jaxpr"], unpackings[:split] + unpackings[carry:]

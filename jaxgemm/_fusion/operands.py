@@ -116,6 +116,8 @@ def place(x: Value, placement: Iterable[int | None]) -> Placement:
 
 
 def _is_in_memory(value: Value) -> bool:
+    if value.is_known:
+        return True
     if (node := value.maker) is None:
         return not value.is_residual
     if value.kernel or value.must_be_stored:

@@ -1,5 +1,6 @@
 """Decides which of a graph's products go to kernels, and runs the graph so."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,12 @@ from jax import lax
 from jaxgemm._core import checks
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import E4M3, E5M2, VALUE_TYPES
-from jaxgemm._core.problem import F64, Product
+from jaxgemm._core.problem import F16, F64, Product
 from jaxgemm._core.target import Site
-from jaxgemm._fusion import dequantization, nested, sinking
+from jaxgemm._fusion import constants, decomposition, dequantization, nested, sinking
 from jaxgemm._fusion.dequantization import Dequantization
 from jaxgemm._fusion.epilogue import Finder, Fusion
-from jaxgemm._fusion.graph import PRODUCTS, Graph, Node, Scope, Substitute, Value
+from jaxgemm._fusion.graph import CONVOLUTION, PRODUCTS, Graph, Node, Scope, Substitute, Value
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_kernels, kernel_precision, multiplies_bytes
 from jaxgemm._planning.planner import Plan
@@ -29,15 +30,13 @@ from jaxgemm._primitives.product import Axes, Epilogue, Gemm, label_dot
 
 
 class Rewrite:
+    folds = False  # steps on known arrays
+
     def __init__(self, jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackings = ()) -> None:
         """With no `site`, as in an eager call, every product is fused, and planned where it lands."""
-
-        def substitute(node: Node) -> Substitute | None:
-            with node.eqn.ctx.manager:
-                return sinking.substitute(node, lambda jaxpr: _reads_quantized(jaxpr, node.scope, site))
-
-        self.graph = graph = Graph(jaxpr, scope, packed, eager=site is None, substitute=substitute)
         self.site = site
+        options: dict[str, Any] = {"eager": site is None, "substitute": self._substitute, "folds": self.folds}
+        self.graph = graph = Graph(jaxpr, scope, packed, **options)
         self._quantized: dict[Node, list[Dequantization | None]] = {}
         self.plans: dict[Node, Plan] = {}
         self.fusions: dict[Node, Fusion] = {}  # the other products stay as they were written
@@ -47,41 +46,77 @@ class Rewrite:
         for node in graph.nodes:
             if node.name in PRODUCTS and (op := _as_gemm(node)):
                 with node.eqn.ctx.manager:
-                    self._decide(node, op)
+                    self._decide(node, op, site)
 
     @property
     def changes_anything(self) -> bool:
-        return bool(self._operands or self.pinned or self.graph.has_substitutes)
+        convolves = any(_wants_opencl(node) for node in self.graph.nodes)
+        return bool(self._operands or self.pinned or self.graph.has_substitutes or convolves)
 
-    def all_plans(self) -> Iterator[Plan | Node]:
-        """In program order and at any depth, with the nodes that have none and are not entered."""
-        for node in self.steps():
-            if node in self.plans or not nested.is_entered(node):
-                yield self.plans.get(node, node)
-                continue
-            for body, unpackings in nested.bodies(node):
-                yield from Rewrite(body, nested.inner_scope(node), self.site, unpackings).all_plans()
+    def found(self) -> Iterator[Any]:
+        """In program order: plans, and the nodes that have none."""
+        return itertools.chain.from_iterable(map(self._found, self._units()))
 
     def run(self, args: Sequence[Any], enter: nested.Enter) -> list[Any]:
         values: dict[Value, Any] = dict(zip(self.graph.inputs, args, strict=True))
-        steps = self.steps()
-        uses = Counter(value for node in steps for value in self._inputs(node))
-        for node in steps:
-            inputs = self._inputs(node)
-            arrays = [values.get(value, value.constant) for value in inputs]
-            with node.context(), node.eqn.ctx.manager:
-                if node in self.fusions:
-                    values.update(self._launch(node, arrays))
-                elif node in self._operands:
-                    values.update(zip(node.outputs, nested.run(node, arrays, enter), strict=True))
-                else:
-                    results = node.bind(arrays, **self.pinned.get(node, {}))
-                    values.update(zip(node.outputs, results, strict=True))
+
+        def read(value: Value) -> Any:
+            return values[value] if value in values else constants.array_of(value.constant)
+
+        units = self._units()
+        uses = Counter(value for unit in units for value in self._inputs(unit))
+        for unit in units:
+            inputs = self._inputs(unit)
+            values |= self._run_step(unit, list(map(read, inputs)), enter)
             uses.subtract(inputs)
             for value in inputs:
                 if not uses[value] and not value.is_result:
                     values.pop(value, None)  # outside `jit`, this frees the array
-        return [values.get(value, value.constant) for value in self.graph.results]
+        return list(map(read, self.graph.results))
+
+    def _substitute(self, node: Node) -> Substitute | None:
+        with node.eqn.ctx.manager:
+            return sinking.substitute(node, lambda jaxpr: _reads_quantized(jaxpr, node.scope, self.site))
+
+    def _units(self) -> Sequence[Any]:
+        return self.steps()
+
+    def _found(self, node: Node) -> Iterator[Any]:
+        if node.name == CONVOLUTION and node.scope.request:
+            product, flops = decomposition.describe_convolution(node.eqn)
+            yield replace(self._on_xla(node), product=product, _flops=flops)
+        else:
+            yield self.plans.get(node, node)
+
+    def _on_xla(self, convolution: Node) -> Plan:
+        request = convolution.scope.request
+        if request and request.must_use_kernel:
+            raise UnsupportedError(
+                f"backend={request.backend!r} cannot run this convolution: {self._why_on_xla(convolution)}. "
+                "backend='xla' can."
+            )
+        return planner.on_xla(self._why_on_xla(convolution))
+
+    def _why_on_xla(self, convolution: Node) -> str:
+        backend = convolution.scope.request and convolution.scope.request.backend
+        if backend == "opencl":
+            return "convolutions need an OpenCL device, one JAX device, and no mesh or export"
+        reasons = {"xla": "asked for", "pallas": "there are no Pallas kernels for convolutions"}
+        return reasons.get(backend or "", "opencl is not known to be faster here")
+
+    def _run_step(self, node: Node, arrays: list[Any], enter: nested.Enter | None) -> dict[Value, Any]:
+        with node.context(), node.eqn.ctx.manager:
+            if node in self.fusions:
+                return self._launch(node, arrays)
+            if enter and node in self._operands:
+                results = nested.run(node, arrays, enter)
+            elif enter and _wants_opencl(node) and not self.site:
+                results = _convolve(enter, node.scope, tuple(node.eqn.params.items()), *arrays)
+            else:
+                if node.name == CONVOLUTION:
+                    self._on_xla(node)
+                results = node.bind(arrays, **self.pinned.get(node, {}))
+        return dict(zip(node.outputs, results, strict=True))
 
     def steps(self) -> list[Node]:
         """The nodes that still have to run: in program order, but what a kernel reads comes before it."""
@@ -104,10 +139,12 @@ class Rewrite:
     def _inputs(self, node: Node) -> list[Value]:
         return self._operands.get(node, node.inputs)
 
-    def _decide(self, node: Node, op: Gemm) -> None:
+    def _decide(self, node: Node, op: Gemm, site: Site | None) -> None:
         dtype = _operand_type(node)
         op, factors = _read_packed(op, node.inputs[:2], dtype)
         op, quantized = _read_quantized(op, factors, dtype)
+        if op.request.half_sums and dtype == F16 and not any(quantized):
+            op = replace(op, half_sums=True)
         (a, *a_scales), (b, *b_scales) = (
             own.avals if own else [x.aval.update(dtype=dtype)]
             for x, own in zip(factors, quantized, strict=True)
@@ -121,15 +158,15 @@ class Rewrite:
 
         def plan_of(fusion: Fusion) -> Plan:
             inputs = [_reshaped(value.aval, shape_of(labels, sizes)) for value, labels in fusion.inputs]
-            return operation.plan_for(fusion.op, avals + inputs, self.site or Site(), _wanted(fusion))
+            return operation.plan_for(fusion.op, avals + inputs, site or Site(), _wanted(fusion))
 
         fusion = Finder(node, op, sizes, op.acc_dtype(avals[0])).find()
-        if self.site or op.request.config is not None:
+        if site or op.request.config is not None:
             try:
                 plan = plan_of(fusion)
             except (UnsupportedError, ValueError) as error:
                 plan = plan_of(fusion := Fusion.alone(node, op, f"the epilogue does not fit: {error}"))
-        if self.site:
+        if site:
             if plan.backend == "pallas" and not op.request.backend and _xla_has_fp8(fusion.op):
                 plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
@@ -165,9 +202,34 @@ class Rewrite:
         }
 
 
+def _wants_opencl(node: Node) -> bool:
+    request = node.scope.request
+    return (
+        node.name == CONVOLUTION
+        and request is not None
+        and (request.backend == "opencl" or request.must_use_kernel)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _convolve(enter: nested.Enter, scope: Scope, params: Any, *arrays: jax.Array) -> Sequence[jax.Array]:
+    """Outside `jit` there are no regions, so a convolution gets a `jit` of its own."""
+    return enter(scope, lambda x, w: [lax.conv_general_dilated_p.bind(x, w, **dict(params))], arrays)
+
+
+def _plans(rewrite: Rewrite) -> Iterator[Any]:
+    """At any depth."""
+    for found in rewrite.found():
+        yield found
+        for body, unpackings in (
+            nested.bodies(found) if isinstance(found, Node) and nested.is_entered(found) else ()
+        ):
+            yield from _plans(Rewrite(body, nested.inner_scope(found), rewrite.site, unpackings))
+
+
 def _reads_quantized(jaxpr: Any, scope: Scope, site: Site | None) -> bool:
     site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "explain")
-    plans = Rewrite(jaxpr, replace(scope, marks_results=False), site).all_plans()
+    plans = _plans(Rewrite(jaxpr, replace(scope, marks_results=False), site))
     problems = (plan._problem for plan in plans if isinstance(plan, Plan) and plan.backend != "xla")
     return any(isinstance(problem, Product) and problem.is_quantized for problem in problems)
 

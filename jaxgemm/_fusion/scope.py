@@ -15,8 +15,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgemm._core import jax_compat
 from jaxgemm._core.target import Site
+from jaxgemm._fusion import constants, regions
 from jaxgemm._fusion.graph import RESULT, SCOPE, Scope
-from jaxgemm._fusion.rewrite import Rewrite
 from jaxgemm._primitives import operation
 
 
@@ -27,12 +27,15 @@ def enter(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[A
         return [_mark(x) if scope.marks_results else x for x in function(*arrays)]
 
     body.__name__ = getattr(function, "__name__", "scope")
-    return jax_compat.bind_call(scope_p, jax.make_jaxpr(body)(*args), args, scope=scope)
+    traced = jax.make_jaxpr(body)(*args)
+    if scope.request and scope.request.backend in (None, "opencl") and jax.default_backend() == "cpu":
+        traced, args = constants.embed(traced, args)
+    return jax_compat.bind_call(scope_p, traced, args, scope=scope)
 
 
 def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequence[Any]:
     with jax.enable_x64(scope.x64), operation.usual_promotion():
-        rewrite = Rewrite(jaxpr, scope, site)
+        rewrite = regions.rewrite(jaxpr, scope, site)
         if rewrite.changes_anything:
             return rewrite.run(args, enter)
         return jax.core.eval_jaxpr(*jax_compat.open_jaxpr(jaxpr), *args)

@@ -68,7 +68,7 @@ class Translator(Builder):
         position = self._operation(name, eqn.params, args)
         if dtype == BOOL:
             return Term(self._as_predicate(position))
-        return Term.of_type(self._as_float(position), dtype, name not in _BOUNDED)
+        return Term.of_type(self.as_float(position), dtype, name not in _BOUNDED)
 
     def read(self, term: Term, *, exactly: bool) -> int:
         if term.owed is None or not (exactly or term.urgent):
@@ -113,9 +113,9 @@ class Translator(Builder):
     def _emit(self, op: str, *args: int) -> int:
         predicates = len(args) if op in PREDICATES - COMPARISONS else int(op == "select")
         conditions, numbers = args[:predicates], args[predicates:]
-        return self.apply(op, *map(self._as_predicate, conditions), *map(self._as_float, numbers))
+        return self.apply(op, *map(self._as_predicate, conditions), *map(self.as_float, numbers))
 
-    def _as_float(self, x: int) -> int:
+    def as_float(self, x: int) -> int:
         is_predicate = self.steps[x].op in PREDICATES
         return self.apply("select", x, self.constant(1), self.constant(0)) if is_predicate else x
 

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxgemm._backends.hopper.backend import open_backend as open_hopper
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
@@ -32,6 +32,7 @@ class Request:
     config: Config | None = None
     strict: bool = True  # if not, what the backend cannot run stays on XLA
     quantized: bool = False  # an operand was given as a `Quantized`, so only its scope can plan the product
+    half_sums: bool = False  # for all f16 products of an accelerated function
 
     @classmethod
     def parse(cls, backend: str | None, config: Config | None = None, *, strict: bool = True) -> "Request":
@@ -71,6 +72,14 @@ class Plan:
     epilogue: str = ""
     _problem: Problem | None = field(default=None, repr=False)  # None: no kernel could ever run it
     _request: Request = field(default=Request(), repr=False)
+    _flops: int = field(default=0, repr=False)  # where there is no problem to say
+
+
+class RegionPlan(NamedTuple):
+    plans: tuple[Plan, ...]
+    launches: int
+    crossing: tuple[Any, ...]  # the shapes and types of the arrays that pass its edge at every call
+    ended_by: str
 
 
 def open_backend(name: str, target: Target | None = None) -> Backend:

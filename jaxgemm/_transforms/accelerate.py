@@ -5,11 +5,15 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxgemm._api.packed import Packed, as_array, is_stand_in
+from jaxgemm._core import checks
+from jaxgemm._core.problem import F16, F32
 from jaxgemm._fusion.graph import Scope
 from jaxgemm._fusion.scope import enter
 from jaxgemm._planning.planner import Request
@@ -23,16 +27,21 @@ _CHANGE_LOST = (
 )
 
 
-def accelerate(fn: Callable[Arguments, Result], *, backend: str | None = None) -> Callable[Arguments, Result]:
+def accelerate(
+    fn: Callable[Arguments, Result], *, backend: str | None = None, acc_dtype: DTypeLike | None = None
+) -> Callable[Arguments, Result]:
     """`fn`, with its matrix products on jaxgemm's kernels and the elementwise steps after each folded in.
 
     `backend` is a preference: a product that it cannot run stays on XLA, and `explain` says so. Arguments may
     hold `Packed` and `Quantized` weights, which `fn` sees as float arrays. Only arrays are traced, at every
-    call: put `jax.jit` outside.
+    call: put `jax.jit` outside. `acc_dtype=float16` lets f16 products sum in f16.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, not {fn!r}.")
-    request = Request.parse(backend, strict=False)
+    if acc_dtype is not None and checks.canonical(acc_dtype) not in (F16, F32):
+        raise ValueError(f"accelerate's acc_dtype must be None, float32 or float16, not {acc_dtype!r}.")
+    half_sums = acc_dtype is not None and checks.canonical(acc_dtype) == F16
+    request = replace(Request.parse(backend, strict=False), half_sums=half_sums)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
 
 from jaxgemm._backends.opencl.choice import defaults, quantized, rules, search
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
@@ -23,13 +24,21 @@ from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import FAMILIES, OpenCLConfig, rhs_layout
 from jaxgemm._core.problem import Addition, Problem, Product, Rearrangement
 
+# For this platform a launch is only noted, as an equation that the region around it takes in.
+IN_REGION = "region"
+launch_p = Primitive("jaxgemm_launch")
+launch_p.multiple_results = True
+launch_p.def_abstract_eval(
+    lambda *_, problem, config: [jax.core.ShapedArray(x.shape, x.dtype) for x in problem.results]
+)
+
 
 def open_backend(platform: str) -> "OpenCLBackend":
     """The backend for arrays on JAX's `platform`. Raises UnsupportedError if there is no device."""
     return OpenCLBackend(open_runtime(), platform)
 
 
-def _schedule(problem: Problem, config: Config, device: Description) -> Job:
+def schedule(problem: Problem, config: Config, device: Description) -> Job:
     if isinstance(problem, Product):
         return (schedule_quantized if problem.is_quantized else schedule_product)(problem, config, device)
     if isinstance(problem, Addition):
@@ -40,17 +49,11 @@ def _schedule(problem: Problem, config: Config, device: Description) -> Job:
 def _launch(
     opencl: "OpenCLBackend", problem: Problem, config: Config, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
-    runtime, results = opencl.runtime, problem.results
-    job = _schedule(problem, config, runtime.description)
-    runtime.build(job)
-    _wait_for_calls_at_exit(opencl.platform)
     if isinstance(problem, Product) and problem.is_quantized:
         arguments = tuple(problem.arguments_for(as_read(problem, config), arguments))
-    if opencl.platform == "cpu":
-        likes = [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments), *results]
-        return buffer_callback(runtime.callback(job, likes), results)(*arguments)
-    # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
-    return jax.pure_callback(functools.partial(_run_on_copies, runtime, job, results), results, *arguments)
+    if opencl.platform == IN_REGION:
+        return launch_p.bind(*arguments, problem=problem, config=config)
+    return opencl.call(schedule(problem, config, opencl.runtime.description), problem.results, arguments)
 
 
 def _check(opencl: "OpenCLBackend", problem: Problem, config: Config) -> None:
@@ -109,6 +112,18 @@ class OpenCLBackend(Backend):
     def copies_operands(self) -> bool:
         return not self.runtime.description.is_cpu
 
+    def call(
+        self, job: Job, results: list[jax.ShapeDtypeStruct], arguments: Sequence[jax.Array]
+    ) -> Sequence[jax.Array]:
+        self.runtime.build(job)
+        _wait_for_calls_at_exit(self.platform)
+        if self.platform == "cpu":
+            likes = [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments), *results]
+            return buffer_callback(self.runtime.callback(job, likes), results)(*arguments)
+        # An accelerator's buffer_callback is given device memory, which OpenCL cannot read.
+        run = functools.partial(_run_on_copies, self.runtime, job, results)
+        return jax.pure_callback(run, results, *arguments)
+
     def default_config(self, problem: Product) -> Config:
         if problem.is_quantized:
             return super().default_config(problem)
@@ -119,10 +134,13 @@ class OpenCLBackend(Backend):
         return on_host and defaults.worth_the_trip(problem, self.runtime.description)  # type: ignore[arg-type]
 
     def obstacle(self, problem: Problem, config: Config, *, may_run: bool) -> str | None:
-        if self.runtime.failure or not may_run:
+        return self.job_obstacle(schedule(problem, config, self.runtime.description) if may_run else None)
+
+    def job_obstacle(self, job: Job | None) -> str | None:
+        if self.runtime.failure or job is None:
             return self.runtime.failure or None
         try:
-            self.runtime.build(_schedule(problem, config, self.runtime.description))
+            self.runtime.build(job)
             _run_a_trial(self.runtime)
         except RuntimeError as error:
             return str(error).partition("\n")[0].rstrip(":.")

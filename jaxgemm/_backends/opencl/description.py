@@ -28,6 +28,7 @@ class Description:
     max_group_size: int
     max_group_shape: tuple[int, ...]
     max_allocation: int
+    global_memory: int = 4 << 30
     local_memory: int = 32768
     unified_memory: bool = True
     fp16: bool = False
@@ -112,7 +113,7 @@ def may_have_mali() -> bool:
 
 def rehearsing(real: Description, gpu: Description) -> Description:
     """`gpu`, but within the limits of the real device and without the features that it lacks."""
-    limits = ("max_group_size", "max_allocation", "local_memory", "fp16", "fp64")
+    limits = ("max_group_size", "max_allocation", "global_memory", "local_memory", "fp16", "fp64")
     has_images = real.image_pitch_alignment and gpu.image_pitch_alignment
     driver = gpu.driver if gpu.driver and real.has_clang_vectors else "libmali"  # which sets the dialect
     return replace(

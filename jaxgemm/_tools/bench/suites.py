@@ -13,7 +13,7 @@ from jaxgemm._backends.opencl.choice.search import within_arm_limits
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._core.layout import round_up
 from jaxgemm._planning.planner import available_backends
-from jaxgemm._tools.bench import cases, libraries, memory, quantized
+from jaxgemm._tools.bench import cases, libraries, memory, models, quantized
 from jaxgemm._tools.bench.cases import EPILOGUES, Case
 from jaxgemm._tools.bench.shapes import LAYERS, SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
 from jaxgemm._tools.timing import reported_time
@@ -274,6 +274,8 @@ SUITES = {
     ),
     "quantized-prefill": Suite("the same with 128 rows", functools.partial(_weight_only, (128,))),
     "8-bit": Suite("large fp8 and int8 products with scales; torch too where it is", _both_quantized),
+    "models": Suite("ResNet-18, MobileNet, MiniLM and SmolLM2 under accelerate", lambda x: models.cases(x.backend)),
+    "bert": Suite("the same for BERT-base on 8 x 256 tokens", lambda x: models.bert(x.backend)),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),
     "decode": Suite("32 rows in f32 and one row in f16, by 4096x4096", _decode),

@@ -124,7 +124,7 @@ def test_images(mali, family, fields, dtype, half_sums):
     if not mali.description.image_pitch_alignment:
         pytest.skip("the device has no cl_khr_image2d_from_buffer")
     problem = product(dtype=dtype, half_sums=half_sums, batch=(2,), a_batch=(2,), b_batch=(2,), **fields)
-    assert check_product(mali, problem, replace(family, rhs_image=True)).image
+    assert check_product(mali, problem, replace(family, rhs_image=True)).images
 
 
 @pytest.mark.parametrize(

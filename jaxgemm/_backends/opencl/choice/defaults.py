@@ -1,5 +1,6 @@
 """The config that a product gets when none is given: a pure function of the product and the device."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import numpy as np
 from jaxgemm._backends.opencl.choice import defaults_cpu, defaults_gpu
 from jaxgemm._backends.opencl.choice.quantized import wins_on_cpu
 from jaxgemm._backends.opencl.choice.rules import fits
+from jaxgemm._backends.opencl.codegen.gemm import Patches, k_per_launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.opencl_config import OpenCLConfig, rhs_layout
+from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, rhs_layout
 from jaxgemm._core.problem import Product
 
 _ALWAYS_FITS = OpenCLConfig("native", m0=4, n0=4, k0=4)
@@ -54,6 +56,25 @@ def weight_layout(k: int, n: int, dtype: np.dtype, device: Description) -> Layou
     layout = rhs_layout(replace(config, h0=max(1, min(config.h0, n // config.n0))))
     assert layout is not None
     return layout
+
+
+def patches_config(problem: Product, patches: Patches, device: Description) -> OpenCLConfig | None:
+    """None if the patches must be copied into a matrix."""
+    layout = weight_layout(problem.k, problem.n, problem.dtype, device)
+    packed = problem.stored_as(b=replace(layout, k0=math.gcd(layout.k0, patches.run)))
+    for config in preferred_configs(packed, device):
+        is_whole = k_per_launch(packed, config, device) == problem.k
+        if config.kernel == "reshaped_rhs" and is_whole and fits(packed, config, device):
+            return config
+    return None
+
+
+def resident_layout(problem: Product, config: OpenCLConfig | None, device: Description) -> Layout | None:
+    """For a b that is uploaded once. None where the fastest kernel, gemm_local.cl, reads a plain matrix."""
+    if config:
+        return rhs_layout(config)
+    is_plain = not device.is_cpu and is_blocked(default_config(problem, device))
+    return None if is_plain else weight_layout(problem.k, problem.n, problem.dtype, device)
 
 
 def worth_the_trip(problem: Product, device: Description) -> bool:

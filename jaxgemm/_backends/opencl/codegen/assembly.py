@@ -11,6 +11,8 @@ _FILES = {
     "gemm_native": ("product", "operands", "tile", "gemm"),
     "gemm_reshaped_rhs": ("product", "operands", "tile", "gemm"),
     "gemm_reshaped": ("product", "operands", "tile", "gemm"),
+    "gemm_patches": ("product", "operands", "tile", "gemm_patches"),
+    "loops": (),
     "gemm_blocked": ("product", "gemm_blocked"),
     "gemm_local": ("product", "gemm_local"),
     "quantized_dots": ("product", "quantized", "quantized_dots"),
@@ -26,19 +28,19 @@ class Source(NamedTuple):
     text: str
 
 
-def assemble(kernel: str, defines: Defines) -> Source:
+def assemble(kernel: str, defines: Defines, printed: str = "") -> Source:
     """The kernel's source, which builds with no options. A define that is None is left out."""
     header = "".join(
         f"#define {name} {value if isinstance(value, str) else int(value)}\n"
         for name, value in defines.items()
         if value is not None
     )
-    return _join(kernel, header)
+    return _join(kernel, header, printed)
 
 
 @functools.lru_cache(maxsize=256)  # so that the jobs of many shapes share one copy of the text
-def _join(kernel: str, header: str) -> Source:
-    return Source(kernel, "\n".join([header, *map(read_file, ("elements", *_FILES[kernel]))]))
+def _join(kernel: str, header: str, printed: str) -> Source:
+    return Source(kernel, "\n".join([header, *map(read_file, ("elements", *_FILES[kernel]))]) + printed)
 
 
 def read_file(name: str) -> str:

@@ -7,7 +7,7 @@ from jaxgemm._core.problem import F64, Product
 from jaxgemm._core.program import PREDICATES, Program, Step
 
 # These hold for scalars and vectors alike. OpenCL's max and fmax would drop a NaN that JAX's passes on.
-_EXPRESSIONS = {
+EXPRESSIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
@@ -31,8 +31,8 @@ _EXPRESSIONS = {
     "or": "{0} || {1}",
     "not": "!{0}",
     "select": "{0} ? {1} : {2}",
-    "round_to_bfloat16": "ROUND_TO_BF16({0})",
-    "round_to_float16": "ROUND_TO_F16({0})",
+    "round_to_bfloat16": "ROUND_TO_BF16({lanes}, {0})",
+    "round_to_float16": "ROUND_TO_F16({lanes}, {0})",
 } | {
     name: name + "({0})"
     for name in "exp exp2 expm1 log log1p erf erfc sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
@@ -71,10 +71,14 @@ def _expression(step: Step, names: list[str], dtype: np.dtype) -> str:
     if step.op == "input":
         return f"input{step.input}"
     if step.op != "constant":
-        return _EXPRESSIONS[step.op].format(*(names[arg] for arg in step.args))
-    # By its bits: no decimal or hexadecimal literal spells NaN or infinity.
+        return EXPRESSIONS[step.op].format(*(names[arg] for arg in step.args), lanes="PROGRAM_LANES")
+    return literal(step.value, dtype)
+
+
+def literal(number: float, dtype: np.dtype) -> str:
+    """By its bits: no decimal or hexadecimal literal spells NaN or infinity."""
     with np.errstate(over="ignore"):
-        value = np.array(step.value, dtype)
+        value = np.array(number, dtype)
     bits = int(value.view(f"u{dtype.itemsize}"))
-    literal = f"as_double({bits:#018x}ul)" if dtype == F64 else f"as_float({bits:#010x}u)"
-    return f"{literal} /* {value} */"
+    text = f"as_double({bits:#018x}ul)" if dtype == F64 else f"as_float({bits:#010x}u)"
+    return f"{text} /* {value} */"

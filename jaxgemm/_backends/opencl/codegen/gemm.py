@@ -59,6 +59,19 @@ class Stored(NamedTuple):
         return f"packed {self.name}" if self.packing else self.name
 
 
+class Patches(NamedTuple):
+    """Where the elements of a lie, if it is no plain matrix. An axis is a size and a stride, innermost first."""
+
+    offset: int
+    run: int
+    rows: tuple[tuple[int, int], ...]
+    taps: tuple[tuple[int, int], ...]
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.offset, self.run, *(stride for _, stride in (*self.rows, *self.taps)))
+
+
 def sum_type(problem: Product, device: Description) -> np.dtype:
     in_half = problem.half_sums and device.fp16 and problem.dtype == np.float16
     return problem.dtype if in_half else problem.acc_dtype
@@ -97,7 +110,10 @@ def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Stored, Sto
     return a, stored("b", problem.b, problem.b_shape, rhs_layout(config))
 
 
-def schedule_product(problem: Product, config: OpenCLConfig, device: Description) -> Job:
+def schedule_product(
+    problem: Product, config: OpenCLConfig, device: Description, patches: Patches | None = None
+) -> Job:
+    """With `patches`, the config is a "reshaped_rhs" whose k0 divides their run, and k needs one launch."""
     config = fit_config(problem, config)
     a, b = stored_operands(problem, config)
     image = None
@@ -114,7 +130,7 @@ def schedule_product(problem: Product, config: OpenCLConfig, device: Description
     if is_blocked(config):
         launches.append(_blocked_launch(problem, config, device, a, b))
     else:
-        passes = _tile_launches(problem, config, device, a, b)
+        passes = _tile_launches(problem, config, device, a, b, patches)
         launches += passes
         if len(passes) > 1:
             tile_bytes = config.m0 * config.n0 * sum_type(problem, device).itemsize
@@ -122,7 +138,9 @@ def schedule_product(problem: Product, config: OpenCLConfig, device: Description
 
     inputs, outputs = epilogue_buffers(problem)
     origins = {"b": problem.b.origin} if problem.b.origin else {}
-    return Job(("a", "b", *inputs), outputs, tuple(launches), scratch, image, origins)
+    return Job(
+        ("a", "b", *inputs), outputs, tuple(launches), scratch, {"image": image} if image else {}, origins
+    )
 
 
 def schedule_addition(problem: Addition, device: Description) -> Job:
@@ -151,7 +169,7 @@ def schedule_addition(problem: Addition, device: Description) -> Job:
 
 
 def _tile_launches(
-    problem: Product, config: OpenCLConfig, device: Description, a: Stored, b: Stored
+    problem: Product, config: OpenCLConfig, device: Description, a: Stored, b: Stored, patches: Patches | None
 ) -> list[Launch]:
     """One launch of gemm.cl, or several if a single work-group would otherwise run too long."""
     m0, n0, k0 = config.m0, config.n0, config.k0
@@ -163,14 +181,11 @@ def _tile_launches(
     lhs_widest = 1 if scalar_lhs else rhs_widest if dot_products else widest
     lanes = lanes_dividing(n0, widest if b.k_fastest else rhs_widest)
 
-    group = (*(config.local_size or _default_group(problem, config, device)), 1)[:3]
-    step_work = 2 * m0 * n0 + WORK_PER_ELEMENT * (m0 + n0)
-    # A group of few items takes as long as a fuller one: each waits on its own loads.
-    longest_k = work_per_core(device) / (step_work * max(math.prod(group), 64))
-    k_share = problem.k if problem.k <= longest_k else round_up(max(1, int(longest_k)), k0)
+    group, k_share = _group(problem, config, device), k_per_launch(problem, config, device)
     carry = k_share < problem.k
 
-    kernel = f"gemm_{config.kernel}"
+    kernel = "gemm_patches" if patches else f"gemm_{config.kernel}"
+    a = a._replace(cols=patches.alignment) if patches else a
     defines = {
         "KERNEL_NAME": kernel,
         "M0": m0,
@@ -184,22 +199,44 @@ def _tile_launches(
         "CARRY": carry,
         **product_defines(problem, device, lanes),
     }
+    more_sizes, more_buffers = b"", ["carry" if carry else None]
+    if patches:
+        defines |= {"ROW_AXES": len(patches.rows), "TAP_AXES": len(patches.taps)}
+        more_sizes, more_buffers = (
+            pack_sizes(*patches[:2], *itertools.chain(*patches.rows, *patches.taps)),
+            [],
+        )
     source = assemble(kernel, defines)
     rhs = "image" if config.rhs_image else b.buffer
     steps = len(problem.program.steps) - 1
     return [
         Launch(
             source,
-            (a.buffer, rhs, *itertools.chain(*epilogue_buffers(problem)), "carry" if carry else None),
-            product_sizes(
-                problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols)
-            ),
+            (a.buffer, rhs, *itertools.chain(*epilogue_buffers(problem)), *more_buffers),
+            product_sizes(problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols))
+            + more_sizes,
             grid=(ceil_div(problem.n, n0), ceil_div(problem.m, m0), problem.batch_size),
             group=group,
-            item_work=k_share * step_work + m0 * n0 * (2 * WORK_PER_ELEMENT + steps * _ACTIVATION_STEP_WORK),
+            item_work=k_share * _step_work(config)
+            + m0 * n0 * (2 * WORK_PER_ELEMENT + steps * _ACTIVATION_STEP_WORK),
         )
         for begin in range(0, problem.k, k_share)
     ]
+
+
+def k_per_launch(problem: Product, config: OpenCLConfig, device: Description) -> int:
+    """A group of few items takes as long as a fuller one: each waits on its own loads."""
+    items = max(math.prod(_group(problem, config, device)), 64)
+    longest = work_per_core(device) / (_step_work(config) * items)
+    return problem.k if problem.k <= longest else round_up(max(1, int(longest)), config.k0)
+
+
+def _step_work(config: OpenCLConfig) -> int:
+    return 2 * config.m0 * config.n0 + WORK_PER_ELEMENT * (config.m0 + config.n0)
+
+
+def _group(problem: Product, config: OpenCLConfig, device: Description) -> tuple[int, ...]:
+    return (*(config.local_size or _default_group(problem, config, device)), 1)[:3]
 
 
 def _blocked_launch(

@@ -4,13 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgemm._backends.opencl.codegen.assembly import Source
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.layout import Layout, ceil_div, round_up
 from jaxgemm._core.weights import Origin
 
 Grid = tuple[int, ...]  # x, y and z
@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class ImageView(NamedTuple):
-    """The buffer named `buffer` as an image of four elements a pixel, which launches call "image"."""
+    """The buffer named `buffer` as an image of four elements a pixel."""
 
     buffer: str
     dtype: np.dtype
@@ -42,14 +42,29 @@ class ImageView(NamedTuple):
     pitch: int  # in elements
 
 
+class Constant(NamedTuple):
+    """Known while tracing. It is packed as it is uploaded, so the host holds no packed copy."""
+
+    array: Any
+    layout: Layout | None = None
+    k_first: bool = False
+
+    def as_uploaded(self) -> np.ndarray:
+        x: Any = self.layout.pack(self.array, k_first=self.k_first) if self.layout else self.array
+        return np.ascontiguousarray(x)
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     launches: tuple[Launch, ...]
     scratch: Mapping[str, int] = field(default_factory=dict)  # sizes in bytes
-    image: ImageView | None = None
+    images: Mapping[str, ImageView] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)  # of those inputs that have one
+    # A region's buffers stay on the device while the job lives.
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+    arena: Mapping[str, int] = field(default_factory=dict)  # as `scratch`
 
 
 class Piece(NamedTuple):

@@ -115,6 +115,7 @@ def describe(device: cl.Device) -> Description:
         max_group_size=device.max_work_group_size,
         max_group_shape=tuple(device.max_work_item_sizes[:3]),
         max_allocation=device.max_mem_alloc_size,
+        global_memory=device.global_mem_size,
         local_memory=device.local_mem_size,
         unified_memory=bool(device.host_unified_memory),
         fp16="cl_khr_fp16" in extensions,

@@ -2,13 +2,23 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from jaxgemm._backends.opencl.codegen.job import Grid, ImageView, Job, Launch, Piece, fit_group, split_launch
+from jaxgemm._backends.opencl.codegen.job import (
+    Grid,
+    ImageView,
+    Job,
+    Launch,
+    Piece,
+    fit_group,
+    split_launch,
+    work_per_core,
+)
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime import launching
 from jaxgemm._backends.opencl.runtime.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
@@ -16,7 +26,7 @@ from jaxgemm._backends.opencl.runtime.programs import Programs
 from jaxgemm._core.weights import Origin
 
 _READ_IN_PLACE = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-_WRITE_IN_PLACE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
+_WRITE_IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR  # a region may read its own result
 _BRIEF_WORK = 2_000_000  # some tens of microseconds on a CPU
 _CHANNEL_TYPES = {2: cl.channel_type.HALF_FLOAT, 4: cl.channel_type.FLOAT}
 
@@ -26,6 +36,7 @@ class BoundLaunch(NamedTuple):
     arguments: list[tuple[int, int]]  # positions among the kernel's arguments and among the job's buffers
     group: Grid
     pieces: list[Piece]
+    work: float  # of each piece
 
 
 class BoundJob(NamedTuple):
@@ -34,6 +45,14 @@ class BoundJob(NamedTuple):
     launches: list[BoundLaunch]
     host_flags: list[int]  # empty unless the kernels work in the caller's arrays and need nothing else
     is_brief: bool
+    resident: list[Any]  # a kernel does not keep its arguments alive
+
+
+class Slot:
+    """A buffer of an arena. Calls run one at a time, so regions share those of equal size."""
+
+    def __init__(self, buffer: cl.Buffer) -> None:
+        self.buffer = buffer
 
 
 class Session:
@@ -54,17 +73,20 @@ class Session:
         self._description = description
         self._retained = retained
         self._bound: weakref.WeakKeyDictionary[Job, BoundJob] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakValueDictionary[tuple[int, int], Slot] = weakref.WeakValueDictionary()
 
     def bind(self, job: Job) -> BoundJob:
         """Builds the job's kernels, or fetches them from the cache."""
         if job not in self._bound:
-            in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.image
+            resident, slots = self._make_resident(job)
+            in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.images
             flags = [_READ_IN_PLACE] * len(job.inputs) + [_WRITE_IN_PLACE] * len(job.outputs)
             work = sum(math.prod(launch.grid) * launch.item_work for launch in job.launches)
             self._bound[job] = BoundJob(
-                [self._bind(launch, job) for launch in job.launches],
+                [self._bind(launch, job, resident) for launch in job.launches],
                 flags if in_place else [],
                 is_brief=self._description.is_cpu and work < _BRIEF_WORK,
+                resident=[resident, slots],
             )
         return self._bound[job]
 
@@ -84,7 +106,7 @@ class Session:
             return borrowed[-1]
 
         for name, host in zip(job.inputs, inputs, strict=True):
-            view = job.image if job.image and job.image.buffer == name else None
+            view = _view_of(job, name)
             if shared and not view:
                 buffers[name] = cl.Buffer(self.context, _READ_IN_PLACE, 0, host)
             else:
@@ -94,8 +116,8 @@ class Session:
                 cl.Buffer(self.context, _WRITE_IN_PLACE, 0, host) if shared else borrow(host.nbytes)
             )
         buffers |= {name: borrow(size) for name, size in job.scratch.items()}
-        if job.image:
-            buffers["image"] = self._image_over(buffers[job.image.buffer], job.image)
+        for name, view in job.images.items():
+            buffers[name] = self._image_over(buffers[view.buffer], view) if view.buffer in buffers else None
 
         events = self._launch(bound, list(buffers.values()))
         if not shared:
@@ -109,11 +131,12 @@ class Session:
         """`nbytes` is the size of the job's inputs and outputs together."""
         bound = self.bind(job)
         pieces = sum(len(launch.pieces) for launch in bound.launches)
-        return bool(bound.host_flags) and nbytes <= launching.PREBOUND_BYTES and pieces == 1
+        is_alone = not (job.constants or job.arena)
+        return is_alone and bool(bound.host_flags) and nbytes <= launching.PREBOUND_BYTES and pieces == 1
 
     def prebind(self, job: Job, likes: Sequence[Any]) -> launching.PreboundKernel:
         """`likes` have the shapes and types of the job's inputs, then of its outputs."""
-        kernel, arguments, group, (piece,) = self._bind(job.launches[0], job)
+        kernel, arguments, group, (piece,), _ = self._bind(job.launches[0], job, {})
         hosts = [np.empty(like.shape, like.dtype) for like in likes]
         buffers = self._buffers_over(self.bind(job), hosts)
         for index, position in arguments:
@@ -127,28 +150,50 @@ class Session:
             cl.Buffer(self.context, flags, 0, x) for flags, x in zip(bound.host_flags, hosts, strict=True)
         ]
 
-    def _bind(self, launch: Launch, job: Job) -> BoundLaunch:
-        names = [*job.inputs, *job.outputs, *job.scratch, "image"]
+    def _make_resident(self, job: Job) -> tuple[dict[str, Any], list[Slot]]:
+        resident: dict[str, Any] = {}
+        for name, constant in job.constants.items():
+            rows, pitch = _in_rows(as_bytes(constant.as_uploaded()), _view_of(job, name))
+            resident[name] = self.staging.allocate(len(rows) * pitch)
+            self.staging.upload(resident[name], rows, pitch)
+        slots, counts = [], Counter[int]()
+        for name, size in job.arena.items():
+            counts[size] += 1
+            slots.append(self._slots.get((size, counts[size])) or Slot(self.staging.allocate(size)))
+            self._slots[size, counts[size]], resident[name] = slots[-1], slots[-1].buffer
+        for name, view in job.images.items():
+            if view.buffer in resident:
+                resident[name] = self._image_over(resident[view.buffer], view)
+        return resident, slots
+
+    def _bind(self, launch: Launch, job: Job, resident: Mapping[str, Any]) -> BoundLaunch:
+        names, arguments = [*job.inputs, *job.outputs, *job.scratch, *job.images], []
         kernel = cl.Kernel(self.programs.get(launch.source), launch.source.kernel)
         for index, name in enumerate(launch.buffers):
-            if name is None:
-                kernel.set_arg(index, None)
+            if name is None or name in resident:
+                kernel.set_arg(index, resident[name] if name else None)
+            else:
+                arguments.append((index, names.index(name)))
         kernel.set_arg(len(launch.buffers), launch.sizes)
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
         group = fit_group(launch.group, limit, self._description)
-        arguments = [(index, names.index(name)) for index, name in enumerate(launch.buffers) if name]
-        return BoundLaunch(kernel, arguments, group, list(split_launch(launch, group, self._description)))
+        pieces = list(split_launch(launch, group, self._description))
+        return BoundLaunch(
+            kernel, arguments, group, pieces, math.prod(launch.grid) * launch.item_work / len(pieces)
+        )
 
     def _launch(self, bound: BoundJob, buffers: list[Any]) -> list[cl.Event]:
-        queue = self.queue
+        queue, queued = self.queue, 0.0
+        most = work_per_core(self._description) * self._description.compute_units
         events: list[cl.Event] = []
         try:
-            for kernel, arguments, group, pieces in bound.launches:
+            for kernel, arguments, group, pieces, work in bound.launches:
                 for index, position in arguments:
                     kernel.set_arg(index, buffers[position])
                 for offset, size in pieces:
-                    if events and not self._description.is_cpu:
-                        queue.finish()  # or the driver may merge the pieces into one long job again
+                    if (queued := queued + work) > most and events:
+                        queue.finish()  # or the driver may merge the launches into one job that times out
+                        queued = work
                     events.append(cl.enqueue_nd_range_kernel(queue, kernel, size, group, offset))
             if not (bound.is_brief and all(map(launching.completes_at_once, events))):
                 launching.wait_for(queue, events)
@@ -165,8 +210,7 @@ class Session:
         borrow: Callable[[int], cl.Buffer],
     ) -> cl.Buffer:
         """A device copy of the bytes `host`, with the row pitch that `view` needs."""
-        rows = host.reshape(view.rows if view else 1, -1)
-        pitch = view.pitch * view.dtype.itemsize if view else host.nbytes
+        rows, pitch = _in_rows(host, view)
         size = len(rows) * pitch
 
         def upload(buffer: cl.Buffer) -> cl.Buffer:
@@ -186,3 +230,14 @@ class Session:
         descriptor.buffer = buffer
         pixel = cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[view.dtype.itemsize])
         return cl.Image(self.context, cl.mem_flags.READ_ONLY, pixel, desc=descriptor)
+
+
+def _view_of(job: Job, buffer: str) -> ImageView | None:
+    return next((view for view in job.images.values() if view.buffer == buffer), None)
+
+
+def _in_rows(host: np.ndarray, view: ImageView | None) -> tuple[np.ndarray, int]:
+    """The bytes, and how far apart their rows are on the device."""
+    return host.reshape(
+        view.rows if view else 1, -1
+    ), view.pitch * view.dtype.itemsize if view else host.nbytes

@@ -1,0 +1,55 @@
+"""Rough times of a model's steps, on XLA's CPU and on the OpenCL device, by which regions are drawn.
+
+A CPU's were measured beside XLA (docs/performance.md). A Mali's are estimates from published clpeak figures.
+"""
+
+from typing import NamedTuple
+
+from jaxgemm._backends.opencl.codegen.job import work_per_core
+from jaxgemm._backends.opencl.description import Description
+
+LEAST_FLOPS = 4_000_000  # of a function that a region could speed up on a CPU
+
+
+class Work(NamedTuple):
+    flops: int = 0  # of a product
+    nbytes: int = 0  # that are read from memory
+    taps: int = 0  # of a depthwise convolution or a pool, over all its windows
+    widened: int = 0  # weights that XLA first expands to f32
+    copied: int = 0  # bytes that XLA first copies: a slice of a stack, or patches
+    has_packed_weights: bool = False
+
+
+class Prices(NamedTuple):
+    """Rates a second, and times in seconds."""
+
+    host_flops: float
+    host_bytes: float
+    flops: float
+    nbytes: float
+    launch: float
+    trip: float
+    copied_bytes: float
+
+    @classmethod
+    def of(cls, device: Description) -> "Prices":
+        cores = device.compute_units
+        if device.is_cpu:
+            flops, nbytes = 5e9 * device.float_lanes * cores, 1e10 * cores**0.5
+            return cls(flops, nbytes, flops, nbytes, 15e-6, 100e-6, nbytes)
+        flops = 50 * work_per_core(device) * cores
+        return cls(2e10, 8e9, flops, min(flops / 6, 2e10 if device.mali_model else 1e12), 20e-6, 400e-6, 1e10)
+
+    def on_host(self, work: Work) -> float:
+        moved = work.nbytes + 2 * work.copied + 16 * work.widened + 32 * work.taps
+        return work.flops / self.host_flops + moved / self.host_bytes
+
+    def on_device(self, work: Work) -> float:
+        """A launch usually holds several steps that are no product."""
+        flops = self.flops * (1.25 if work.has_packed_weights else 0.9)
+        launch = self.launch / (1 if work.flops or work.taps else 8)
+        return launch + work.flops / flops + (work.nbytes + work.taps) / self.nbytes
+
+    def crossing(self, nbytes: int, *, waits: bool) -> float:
+        """`waits`: the value ends one trip, or needs another."""
+        return nbytes / self.copied_bytes + self.trip / (2 if waits else 20)
