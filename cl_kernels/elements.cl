@@ -167,3 +167,14 @@ typedef half halves2 __attribute__((ext_vector_type(2))), halves4 __attribute__(
 #define F16_SHIFTER(lanes, x) (8192 * clamp(REINTERPRET(float, lanes, AS_BITS(lanes, x) & 0x7f800000u), 0x1p-14f, 0x1p15f))
 #define ROUND_TO_F16(lanes, x) \
     copysign(fabs(x) >= 65520 ? (VECTOR(float, lanes))INFINITY : fabs(x) + F16_SHIFTER(lanes, x) - F16_SHIFTER(lanes, x), x)
+
+// In f32. PoCL's own take as long as a product with k = 300. The polynomials are least-squares fits, within 2e-7.
+#define ERF(x) (fabs(x) < 1 ? (x) * ERF_OVER_X((x) * (x)) : copysign(1 - ERFC_OF_SIZE(x), x))
+#define ERFC(x) ((x) < 0 ? 2 - ERFC_OF_SIZE(x) : ERFC_OF_SIZE(x))
+#define ERFC_OF_SIZE(x) (exp(-(x) * (x)) * SCALED_ERFC(1 / (1 + 0.5f * fabs(x))))
+#define ERF_OVER_X(u) \
+    (1.1283791f + (u) * (-0.3761232f + (u) * (0.112801306f + (u) * (-0.026709955f + (u) * (0.0049160267f \
+     + (u) * -0.0005625399f)))))
+#define SCALED_ERFC(t) \
+    ((t) * (0.2820819f + (t) * (0.28246242f + (t) * (0.24241365f + (t) * (0.20563285f + (t) * (-0.03407043f \
+     + (t) * (0.28952697f + (t) * (-0.49774396f + (t) * (0.28990096f + (t) * -0.060204413f)))))))))

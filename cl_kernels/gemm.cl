@@ -10,6 +10,9 @@
 //   KERNEL_NAME   one of the above
 //   K_LEFTOVER    1: K0 does not divide k
 //   CARRY         1: k is too long for one launch, and the sums wait in `carry` between launches
+//   PREFETCH      1: a CPU has few rows, so it would wait for each panel of packed B
+
+#define HALF_BLOCK_BYTES (K0 * N0 / 2 * (int)sizeof(Element))
 
 __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMETER, EPILOGUE_PARAMETERS
                           __global Sums *restrict carry, const Sizes sizes)
@@ -46,6 +49,10 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
         add_dot_products(dots, BLOCK_ARGUMENTS);
 #else
         add_outer_products(sums, BLOCK_ARGUMENTS);
+#endif
+#if PREFETCH  // even and odd tiles each ask for half of the next panel, so that memory and arithmetic overlap
+        UNROLL for (int byte = 0; byte < HALF_BLOCK_BYTES; byte += 64)
+            __builtin_prefetch(b + sizes.rhs_pitch * sizeof(Element) + y % 2 * HALF_BLOCK_BYTES + byte, 0, 2);
 #endif
         a += a_step;
         b += b_step;

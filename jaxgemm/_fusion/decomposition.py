@@ -10,8 +10,8 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxgemm._core.problem import F32, HALF_TYPES
-from jaxgemm._fusion import nested
-from jaxgemm._fusion.graph import TRIP, WINDOWS, Node, Substitute
+from jaxgemm._fusion import dequantization, nested
+from jaxgemm._fusion.graph import TRIP, WINDOWS, Node, Substitute, Value
 
 _MOST_UNROLLED = 50_000  # equations
 
@@ -96,7 +96,7 @@ def _convolve(x: jax.Array, w: jax.Array, params: dict[str, Any], out: Any) -> j
 def unrolled(node: Node) -> Substitute | None:
     """A `scan` over a stack of known weights. Each layer's then are known too."""
     (carried, sliced), body, length = nested.roles(node), node.eqn.params["jaxpr"], node.eqn.params["length"]
-    has_weights = any(node.inputs[i].is_known and node.inputs[i].aval.ndim > 2 for i in sliced)
+    has_weights = any(_is_known(node.inputs[i]) and node.inputs[i].aval.ndim > 2 for i in sliced)
     if not has_weights or node.eqn.effects or not 0 < length * len(body.eqns) <= _MOST_UNROLLED:
         return None
 
@@ -109,3 +109,8 @@ def unrolled(node: Node) -> Substitute | None:
         return [*carry, *map(jnp.stack, zip(*(rows[trip] for trip in range(length)), strict=True))]
 
     return Substitute(jax.make_jaxpr(loop)(*(x.aval for x in node.inputs)), node.inputs)
+
+
+def _is_known(x: Value) -> bool:
+    quantized = dequantization.find(x)
+    return all(source.is_known for source in quantized.sources) if quantized else x.is_known

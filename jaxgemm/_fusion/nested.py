@@ -40,7 +40,10 @@ def operands(node: Node) -> list[Value]:
 def bodies(node: Node) -> Iterator[tuple[Any, Unpackings]]:
     """Each holds the known arrays that the step passes to it unchanged, where its regions can find them."""
     carried, sliced = roles(node)
-    fixed = (None if i in carried or i in sliced or node.name == "shard_map" else x for i, x in enumerate(node.inputs))
+    fixed = (
+        None if i in carried or i in sliced or node.name == "shard_map" else x
+        for i, x in enumerate(node.inputs)
+    )
     known = [x if x and x.is_known and x.aval.ndim and not _is_expanded(x) else None for x in fixed]
     for (body, unpackings), (_, own) in zip(
         _bodies(node, _unpackings(node)), _bodies(node, known), strict=True

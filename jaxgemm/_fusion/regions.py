@@ -157,10 +157,8 @@ class Regional(Rewrite):
 
     def _is_anchor(self, node: Node) -> bool:
         """A step that a region is formed for."""
-        return (
-            (node in self.fusions
-            and node in self._offered)
-            or (node.name == "reduce_sum" and _is_convolving(node))
+        return (node in self.fusions and node in self._offered) or (
+            node.name == "reduce_sum" and _is_convolving(node)
         )
 
     def _makers(self, node: Node) -> list[Node]:
@@ -331,7 +329,9 @@ class Regional(Rewrite):
                 self._regret(anchors, "")
             elif not (any(map(self._is_demanded, anchors)) or self._pays(region)):
                 self._regret(anchors, f"a region is not expected to be faster on {self.opencl.device}")
-        self.regrets |= dict.fromkeys(self._unrolled - {id(eqn) for node in anchored for eqn in node.within}, "")
+        self.regrets |= dict.fromkeys(
+            self._unrolled - {id(eqn) for node in anchored for eqn in node.within}, ""
+        )
         for region in regions if not self.regrets else ():
             self._schedule(region)
 

@@ -26,7 +26,9 @@ def cases(backend: str | None) -> Iterator[Case]:
         minilm = functools.partial(networks.encoder, layers=6, width=384)
         yield model("MiniLM, {} x {} tokens".format(*shape), minilm, [RandomArray(shape, "int32")], backend)
     for quantized, stacked in (False, False), (False, True), (True, False), (True, True):
-        name = f"SmolLM2-135M, one token, {'int4' if quantized else 'f32'}, {'scan' if stacked else 'unrolled'}"
+        name = (
+            f"SmolLM2-135M, one token, {'int4' if quantized else 'f32'}, {'scan' if stacked else 'unrolled'}"
+        )
         yield decoder(name, Decoder(), stacked, quantized, backend)
 
 
@@ -35,7 +37,9 @@ def bert(backend: str | None) -> Iterator[Case]:
     yield model("BERT-base, 8 x 256 tokens", base, [RandomArray((8, 256), "int32")], backend)
 
 
-def model(name: str, network: Callable[..., Any], operands: Sequence[RandomArray], backend: str | None) -> Case:
+def model(
+    name: str, network: Callable[..., Any], operands: Sequence[RandomArray], backend: str | None
+) -> Case:
     """`network(weights, *operands)`. Both sides close over the same weights."""
     plain = functools.partial(network, functools.cache(_array))
     exact = functools.partial(network, lambda *spec: _array(*spec).astype(np.float64))
@@ -47,10 +51,13 @@ def decoder(name: str, sizes: Decoder, stacked: bool, quantized: bool, backend: 
 
     def weights(name: str, *spec: Any) -> Any:
         x = _array(name, *spec)
-        return jaxgemm.quantize(x, "int4", block=(1, 32)) if quantized and name.endswith("matrix") else x
+        block = (1, 32) if name == "table" else (32, 1) if name.endswith("matrix") else None
+        return jaxgemm.quantize(x, "int4", block=block) if quantized and block else x
 
     def expanded(dtype: str) -> Weights:
-        return lambda *spec: (x.dequantize() if isinstance(x := weights(*spec), jaxgemm.Quantized) else x).astype(dtype)
+        return lambda *spec: (
+            x.dequantize() if isinstance(x := weights(*spec), jaxgemm.Quantized) else x
+        ).astype(dtype)
 
     @functools.cache
     def own() -> Any:
@@ -75,7 +82,9 @@ def _array(*spec: Any) -> jax.Array:
         return jnp.asarray(networks.draw(*spec))
 
 
-def _case(name: str, operands: Sequence[RandomArray], ours: Any, exact: Callable[..., Any], **peers: Any) -> Case:
+def _case(
+    name: str, operands: Sequence[RandomArray], ours: Any, exact: Callable[..., Any], **peers: Any
+) -> Case:
     expected: list[np.ndarray] = []
 
     def check(inputs: Sequence[np.ndarray], results: Any) -> Error:

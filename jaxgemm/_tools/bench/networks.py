@@ -24,7 +24,9 @@ def _dense(w: Weights, name: str, x: jax.Array, width: int) -> jax.Array:
 # Images.
 
 
-def _conv(w: Weights, name: str, x: jax.Array, width: int, size: int, stride: int = 1, groups: int = 1) -> jax.Array:
+def _conv(
+    w: Weights, name: str, x: jax.Array, width: int, size: int, stride: int = 1, groups: int = 1
+) -> jax.Array:
     """With its batch norm, unfolded."""
     shape = size, size, x.shape[-1] // groups, width
     kernel, padding = w(name, shape, np.prod(shape[:3]) ** -0.5), [(size // 2, size // 2)] * 2
@@ -72,7 +74,9 @@ def encoder(w: Weights, tokens: jax.Array, *, layers: int, width: int, heads: in
     x = jnp.take(w("words", (30522, width), 1), tokens, 0) + w("places", (512, width), 1)[:length]
     x = _layer_norm(w, "embedding", x)
     for i in range(layers):
-        q, k, v = (_dense(w, f"{i} {name}", x, width).reshape(-1, length, heads, width // heads) for name in "qkv")
+        q, k, v = (
+            _dense(w, f"{i} {name}", x, width).reshape(-1, length, heads, width // heads) for name in "qkv"
+        )
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * (width // heads) ** -0.5
         weights = jax.nn.softmax(jnp.where(is_word[:, None, None], scores, -1e9))
         y = jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape)
@@ -98,20 +102,24 @@ class Decoder(NamedTuple):
         return self.layers, self.context, self.key_heads, self.width // self.heads
 
     def parameters(self, w: Weights, stacked: bool) -> dict[str, Any]:
-        """Matrices are (n, k), as in a GGUF file."""
+        """Matrices are (k, n), which XLA multiplies several times faster than (n, k)."""
         width, keys = self.width, self.width // self.heads * self.key_heads
-        sides = {"q": (width, width), "k": (keys, width), "v": (keys, width), "out": (width, width)}
-        sides |= {"gate": (self.hidden, width), "up": (self.hidden, width), "down": (width, self.hidden)}
+        sides = {"q": (width, width), "k": (width, keys), "v": (width, keys), "out": (width, width)}
+        sides |= {"gate": (width, self.hidden), "up": (width, self.hidden), "down": (self.hidden, width)}
 
         def layer(prefix: object, *stack: int) -> dict[str, Any]:
             norms = {name: w(f"{prefix} {name}", (*stack, width), 0.1, 1) for name in ("first", "second")}
-            return norms | {name: w(f"{prefix} {name} matrix", (*stack, *x), x[1] ** -0.5) for name, x in sides.items()}
+            return norms | {
+                name: w(f"{prefix} {name} matrix", (*stack, *x), x[0] ** -0.5) for name, x in sides.items()
+            }
 
         layers = layer("all", self.layers) if stacked else [layer(i) for i in range(self.layers)]
-        table = w("table matrix", (self.vocabulary, width), width**-0.5)
+        table = w("table", (self.vocabulary, width), width**-0.5)
         return {"layers": layers, "table": table, "norm": w("norm", (width,), 0.1, 1)}
 
-    def step(self, params: Any, token: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, ...]:
+    def step(
+        self, params: Any, token: jax.Array, keys: jax.Array, values: jax.Array
+    ) -> tuple[jax.Array, ...]:
         """One token's logits, and the caches with it written in."""
         size, position = self.width // self.heads, token % self.context
         angles = position * 1e5 ** (-jnp.arange(0, size, 2, keys.dtype) / size)
@@ -126,14 +134,14 @@ class Decoder(NamedTuple):
         def layer(x: jax.Array, own: Any) -> tuple[jax.Array, Any]:
             p, keys, values = own
             y = norm(x, p["first"])
-            q = rotated(y @ p["q"].T).reshape(self.key_heads, -1, size)
-            keys = keys.at[position].set(rotated(y @ p["k"].T))
-            values = values.at[position].set((y @ p["v"].T).reshape(-1, size))
+            q = rotated(y @ p["q"]).reshape(self.key_heads, -1, size)
+            keys = keys.at[position].set(rotated(y @ p["k"]))
+            values = values.at[position].set((y @ p["v"]).reshape(-1, size))
             scores = jnp.einsum("hgd,thd->hgt", q, keys) * size**-0.5
             weights = jax.nn.softmax(jnp.where(jnp.arange(self.context) <= position, scores, -1e9))
-            x += jnp.einsum("hgt,thd->hgd", weights, values).reshape(1, -1) @ p["out"].T
+            x += jnp.einsum("hgt,thd->hgd", weights, values).reshape(1, -1) @ p["out"]
             y = norm(x, p["second"])
-            return x + (jax.nn.silu(y @ p["gate"].T) * (y @ p["up"].T)) @ p["down"].T, (keys, values)
+            return x + (jax.nn.silu(y @ p["gate"]) * (y @ p["up"])) @ p["down"], (keys, values)
 
         x = jnp.take(params["table"], token[None] % self.vocabulary, 0)
         if isinstance(params["layers"], dict):

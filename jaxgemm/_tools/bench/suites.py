@@ -274,7 +274,9 @@ SUITES = {
     ),
     "quantized-prefill": Suite("the same with 128 rows", functools.partial(_weight_only, (128,))),
     "8-bit": Suite("large fp8 and int8 products with scales; torch too where it is", _both_quantized),
-    "models": Suite("ResNet-18, MobileNet, MiniLM and SmolLM2 under accelerate", lambda x: models.cases(x.backend)),
+    "models": Suite(
+        "ResNet-18, MobileNet, MiniLM and SmolLM2 under accelerate", lambda x: models.cases(x.backend)
+    ),
     "bert": Suite("the same for BERT-base on 8 x 256 tokens", lambda x: models.bert(x.backend)),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),

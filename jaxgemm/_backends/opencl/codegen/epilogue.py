@@ -20,6 +20,8 @@ EXPRESSIONS = {
     "logistic": "1 / (1 + exp(-{0}))",
     # Drivers' tanh can stop a step short of 1, which GELU multiplies by x. From 20 on it is 1 even in f64.
     "tanh": "fabs({0}) > 20 ? sign({0}) : tanh({0})",
+    "erf": "ERF({0})",
+    "erfc": "ERFC({0})",
     "round": "rint({0})",
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
@@ -35,7 +37,7 @@ EXPRESSIONS = {
     "round_to_float16": "ROUND_TO_F16({lanes}, {0})",
 } | {
     name: name + "({0})"
-    for name in "exp exp2 expm1 log log1p erf erfc sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
+    for name in "exp exp2 expm1 log log1p sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
 }
 
 
@@ -70,6 +72,8 @@ def _statements(program: Program, dtype: np.dtype) -> str:
 def _expression(step: Step, names: list[str], dtype: np.dtype) -> str:
     if step.op == "input":
         return f"input{step.input}"
+    if step.op in ("erf", "erfc") and dtype == F64:
+        return f"{step.op}({names[step.args[0]]})"
     if step.op != "constant":
         return EXPRESSIONS[step.op].format(*(names[arg] for arg in step.args), lanes="PROGRAM_LANES")
     return literal(step.value, dtype)

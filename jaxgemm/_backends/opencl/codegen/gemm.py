@@ -194,6 +194,7 @@ def _tile_launches(
         **_operand_defines("LHS", a, lanes_dividing(k0 if a.k_fastest else m0, lhs_widest), device),
         **_operand_defines("RHS", b, lanes_dividing(k0 if b.k_fastest else n0, rhs_widest), device),
         "RHS_IMAGE": config.rhs_image,
+        "PREFETCH": _prefetches(problem, config, device),
         "DOT_PRODUCTS": dot_products,
         "K_LEFTOVER": problem.k % k0 != 0,
         "CARRY": carry,
@@ -222,6 +223,13 @@ def _tile_launches(
         )
         for begin in range(0, problem.k, k_share)
     ]
+
+
+def _prefetches(problem: Product, config: OpenCLConfig, device: Description) -> bool:
+    """With more rows, the requests cost more than they save."""
+    is_cached = problem.k * config.n0 * problem.dtype.itemsize <= 2 * CACHED_BYTES
+    is_streamed = problem.b.layout is not None and config.h0 == 1 and config.m0 < problem.m <= 4 * config.m0
+    return device.is_cpu and device.has_clang_vectors and is_streamed and is_cached and not config.rhs_image
 
 
 def k_per_launch(problem: Product, config: OpenCLConfig, device: Description) -> int:
@@ -282,6 +290,8 @@ def _default_group(problem: Product, config: OpenCLConfig, device: Description) 
     if problem.flops < _FLOPS_WORTH_A_THREAD and across * down <= min(device.max_group_shape[:2]):
         return across, down
     groups_down = ceil_div(8 * device.compute_units, across * problem.batch_size)
+    if down <= 64 and across * problem.batch_size % device.compute_units == 0:  # no two cores read one panel
+        groups_down = 1
     # Two panels share each tile of a, if both stay in the cache and there are enough to go round.
     panel_bytes = config.n0 * problem.k * problem.dtype.itemsize
     in_pairs = down >= 64 and across >= 16 * device.compute_units and 2 * panel_bytes <= CACHED_BYTES

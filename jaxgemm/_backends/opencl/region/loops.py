@@ -6,7 +6,7 @@ that it can be, so the mean of a norm is computed once for its row.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from jaxgemm._backends.opencl.codegen.assembly import FORMATS, assemble
