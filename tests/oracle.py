@@ -158,3 +158,36 @@ def _intervals(program, accumulator, inputs, dtype):
             low, high = low - error * np.abs(low), high + error * np.abs(high)
         values.append((low,) if max(map(len, args)) == 1 and step.op in _EXACT else (low, high))
     return [values[result] for result in program.results]
+
+
+def convolve(
+    x,
+    w,
+    window_strides,
+    padding,
+    lhs_dilation=None,
+    rhs_dilation=None,
+    dimension_numbers=None,
+    feature_group_count=1,
+):
+    """`lax.conv_general_dilated`, a tap at a time."""
+    x_axes, w_axes, out_axes = dimension_numbers or [range(x.ndim)] * 3
+    x, w, ones = wide(x).transpose(x_axes), wide(w).transpose(w_axes), [1] * (x.ndim - 2)
+    for axis, (gap, (low, high)) in enumerate(zip(lhs_dilation or ones, padding, strict=True), 2):
+        positions = np.arange(-low, (x.shape[axis] - 1) * gap + 1 + high)
+        is_element = (positions % gap == 0) & (positions >= 0) & (positions // gap < x.shape[axis])
+        x = np.moveaxis(
+            np.moveaxis(x.take(positions // gap, axis, mode="clip"), axis, -1) * is_element, -1, axis
+        )
+    x, w = (
+        x.reshape(len(x), feature_group_count, -1, *x.shape[2:]),
+        w.reshape(feature_group_count, -1, *w.shape[1:]),
+    )
+    total, sides = 0, list(zip(x.shape[3:], w.shape[3:], rhs_dilation or ones, window_strides, strict=True))
+    for tap in np.ndindex(*w.shape[3:]):
+        window = (
+            slice(i * gap, n - (taps - 1 - i) * gap, step)
+            for i, (n, taps, gap, step) in zip(tap, sides, strict=True)
+        )
+        total = total + np.einsum("ngc...,goc->ngo...", x[(..., *window)], w[(..., *tap)])
+    return total.reshape(len(x), -1, *total.shape[3:]).transpose(np.argsort(out_axes))

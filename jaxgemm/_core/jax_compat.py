@@ -13,6 +13,7 @@ from jax.extend.core import primitives
 from jax.interpreters import partial_eval as pe
 
 HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
+CPU_HAS_ALL_BF16_DOTS = jax.__version_info__ >= (0, 11)  # before, some with f32 sums fail as they run
 _CALLS_HOLD_JAXPRS = hasattr(core, "create_call_primitive")  # from 0.11.1; before, they hold functions
 
 

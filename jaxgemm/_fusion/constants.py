@@ -1,4 +1,4 @@
-"""Arrays that are known while tracing: how they reach the lowering, and how steps on them are folded there."""
+"""Arrays that are known while tracing: how they reach the lowering, and how steps on them are folded."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -82,7 +82,7 @@ def identity(value: Value) -> Hashable:
 
 
 class Folder:
-    """Computes known values. It keeps those with several users, such as a stack of weights, while it lives."""
+    """Computes known values. It keeps those with several users, such as a stack of weights."""
 
     def __init__(self) -> None:
         self._shared: dict[Value, np.ndarray] = {}

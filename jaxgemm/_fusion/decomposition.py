@@ -24,11 +24,11 @@ def _windows_shape(x: Any, *, sizes: Any, strides: Any, dilation: Any, padding: 
     return x.update(shape=(x.shape[0], *counts, *sizes, x.shape[-1]))
 
 
-# From (image, *places, channel) to (image, *windows, *taps, channel). Only a region can run it, and stores nothing.
+# From (image, *places, channel) to (image, *windows, *taps, channel). Only a region can run it.
 windows_p = Primitive(WINDOWS)
 windows_p.def_abstract_eval(_windows_shape)
 
-# One trip of a loop. Unlike a new trace of the body, it keeps the body's equations, by which choices are noted.
+# One trip of a loop. Unlike a new trace, it keeps the body's equations, by which choices are noted.
 trip_p = Primitive(TRIP)
 trip_p.multiple_results = True
 trip_p.def_abstract_eval(lambda *_, call_jaxpr: call_jaxpr.out_avals)

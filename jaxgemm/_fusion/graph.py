@@ -98,6 +98,10 @@ class Value:
             self.quantized_size = self.aval.size
 
     @property
+    def source(self) -> "Node | None":
+        return self.kernel or self.maker
+
+    @property
     def is_known(self) -> bool:
         return self.folded_steps is not None
 
@@ -127,6 +131,10 @@ class Node:
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
+
+    @property
+    def is_convolving(self) -> bool:
+        return bool(self.within) and self.within[-1].primitive.name == CONVOLUTION
 
     @property
     def reads_memory(self) -> bool:

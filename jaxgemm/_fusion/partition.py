@@ -48,7 +48,7 @@ def phases(
 ) -> dict[Step, int]:
     """The host works in even phases and the device in odd ones, each step as early as it can.
 
-    So there are as few trips as the steps allow. Those in `either` get the phase in which their sources are done.
+    So there are as few trips as the steps allow. Those in `either` get the latest phase of their sources.
     """
     found: dict[Step, int] = {}
     for step, own in sources.items():

@@ -9,54 +9,29 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
 from jaxgemm._backends.opencl.backend import IN_REGION, OpenCLBackend, launch_p, schedule
 from jaxgemm._backends.opencl.choice import defaults
 from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.codegen.job import Constant
 from jaxgemm._backends.opencl.region.arrays import Array
-from jaxgemm._backends.opencl.region.builder import DTYPES, MOST_ELEMENTS, JobBuilder
+from jaxgemm._backends.opencl.region.builder import DTYPES, JobBuilder
 from jaxgemm._backends.opencl.region.expressions import ZERO, Expression, constant, make
 from jaxgemm._backends.opencl.region.loops import IDENTITIES as NEUTRAL
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._core.problem import F32, Product
+from jaxgemm._core.problem import Product
 from jaxgemm._core.program import COMPARISONS
 from jaxgemm._core.target import Target
 from jaxgemm._fusion import constants
 from jaxgemm._fusion.graph import MOVES, REDUCTIONS, WINDOWS, Graph, Node, Scope, Substitute, Value
-from jaxgemm._fusion.translate import IDENTITIES, Term, Translator, refusal
+from jaxgemm._fusion.placement import LONGEST_FOLD, POOLS, is_step
+from jaxgemm._fusion.translate import IDENTITIES, Term, Translator
 from jaxgemm._planning import records
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives.gemm import gemm_p
 
-POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 _READERS = {launch_p.name, WINDOWS, *POOLS}  # of arrays in memory
-_LONGEST_FOLD = 1 << 16  # by one item, which must end before a GPU's watchdog does
-_MOST_JOINED = 8  # arrays, all of which are computed for each element
 _DEEPEST, _MOST_BUFFERS = 64, 12  # of one kernel's formula
-
-
-def is_step(eqn: Any) -> bool:
-    """Whether a region has this equation, which is no product."""
-    name, avals = eqn.primitive.name, [x.aval for x in (*eqn.invars, *eqn.outvars)]
-    if eqn.effects or getattr(eqn.ctx, "compute_type", None):
-        return False
-    if not all(isinstance(x, jax.core.ShapedArray) and 0 < x.size <= MOST_ELEMENTS for x in avals):
-        return name == WINDOWS
-    dtypes = [x.aval.dtype for x in (*eqn.invars, *eqn.outvars) if not isinstance(x, Literal)]
-    if not all(dtype in DTYPES for dtype in dtypes):
-        return False
-    if name in REDUCTIONS:
-        return all(avals[0].shape[axis] <= _LONGEST_FOLD for axis in eqn.params["axes"])
-    if name in POOLS:
-        return (
-            set(eqn.params["base_dilation"]) <= {1}
-            and math.prod(eqn.params["window_dimensions"]) <= _LONGEST_FOLD
-        )
-    if name in MOVES or name in IDENTITIES or name == WINDOWS:
-        return len(eqn.invars) <= _MOST_JOINED
-    return bool(eqn.outvars) and refusal(eqn, dtypes, F32) is None
 
 
 class RegionJob:
@@ -126,7 +101,7 @@ class RegionJob:
         return [Array(_elementwise(node.eqn, args), out.shape, out.dtype)]
 
     def _reduce(self, x: Array, step: str, axes: Sequence[int]) -> Array:
-        is_long = math.prod(x.shape[axis] for axis in axes) > _LONGEST_FOLD
+        is_long = math.prod(x.shape[axis] for axis in axes) > LONGEST_FOLD
         for stage in [[axis] for axis in sorted(axes, reverse=True)] if is_long else [axes]:
             x = self.builder.reduce(x, step, stage)
         return replace(x, element=_rounded(x.element, x.dtype))
@@ -236,7 +211,7 @@ def _config_for(problem: Product, opencl: OpenCLBackend) -> Any:
 
 
 def _shared_values(graph: Graph) -> set[Value]:
-    """Those that several kernels would compute. Also those whose extreme is compared: it must match to the bit."""
+    """Those that several kernels would compute, and those that must match their own maximum to the bit."""
     readers: dict[Value, set[Any]] = {x: {x} for x in graph.results}
     shared, compared = set[Value](), set[Value]()
     for node in reversed(graph.nodes):

@@ -1,7 +1,7 @@
 """Runs connected steps on the OpenCL device together, in one callback: a region.
 
-Every product is first planned for the device. `partition` then draws the regions, and whatever they leave out,
-or does not pay, is planned again as it would be without them.
+Every product is first planned for the device. `Placement` then draws the regions, and whatever they leave
+out, or does not pay, is planned again as it would be without them.
 """
 
 import math
@@ -14,23 +14,25 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.extend import source_info_util
 
-from jaxgemm._backends.opencl.choice.prices import LEAST_FLOPS, Prices, Work
+from jaxgemm._backends.opencl.choice.prices import LEAST_FLOPS, Prices
 from jaxgemm._backends.opencl.description import may_have_mali
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._core.problem import F32, F64, Product
+from jaxgemm._core.problem import F64
 from jaxgemm._core.target import Site, find_target
 from jaxgemm._fusion import constants, decomposition, nested, partition
 from jaxgemm._fusion.graph import CONVOLUTION, PRODUCTS, WINDOWS, Graph, Node, Scope, Substitute, Value
+from jaxgemm._fusion.placement import Placement, is_prepacked, is_step
 from jaxgemm._fusion.rewrite import Rewrite
-from jaxgemm._fusion.translate import ELEMENTWISE
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
 from jaxgemm._primitives.product import Gemm
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it loads pyopencl
     from jaxgemm._fusion.region_job import RegionJob
 
-_LEAST_GAIN = 0.05  # of the host's time
+_MOST_ROUNDS = 8  # two are usual
+_BESIDE_ITS_DATA = "moving its operands would cost more than the device saves"
+_REFUSED = "no region holds it, since "
 
 
 @dataclass(eq=False)
@@ -47,9 +49,11 @@ def rewrite(jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackin
     if site is None or (opencl := _device_for(jaxpr, scope, site)) is None:
         return Rewrite(jaxpr, scope, site, packed)
     left_out: dict[int, str] = {}
-    while (regional := Regional(jaxpr, scope, site, packed, opencl, left_out)).regrets:
+    for _ in range(_MOST_ROUNDS):
+        if not (regional := Regional(jaxpr, scope, site, packed, opencl, left_out)).regrets:
+            return regional
         left_out = left_out | regional.regrets
-    return regional
+    return Rewrite(jaxpr, scope, site, packed)
 
 
 def _device_for(jaxpr: Any, scope: Scope, site: Site) -> Any:
@@ -94,7 +98,7 @@ def _holds_convolution(eqn: Any) -> bool:
 
 
 class Regional(Rewrite):
-    """`left_out` holds equations, by their ids, with the reason. If there are `regrets`, they must join it."""
+    """`left_out` holds equations, by their ids, with the reason. Any `regrets` must join it."""
 
     folds = True
 
@@ -107,16 +111,26 @@ class Regional(Rewrite):
         opencl: Any,
         left_out: dict[int, str],
     ) -> None:
-        self.opencl, self.prices = opencl, Prices.of(opencl.runtime.description)
-        self.left_out, self.regrets = left_out, dict[int, str]()
+        self.opencl, self.left_out, self.regrets = opencl, left_out, dict[int, str]()
         self._offered: dict[Node, Request] = {}  # products, with what was really asked for
         self._unrolled: set[int] = set()
         self._folder = constants.Folder()
         super().__init__(jaxpr, scope, site, packed)
-        self._order: list[Node | Region] = [*self.steps()]
-        self._sources = {node: self._makers(node) for node in self.steps()}
-        self._anchors = {node for node in self._sources if self._is_anchor(node)}
-        self._form(self._cut() if self._anchors else set())
+        self._sources = {
+            node: [x for x in (node.follows, *(value.source for value in self.inputs_of(node))) if x]
+            for node in self.steps()
+        }
+        self._anchors = {  # the steps that regions are formed for
+            node: self._offered.get(node) or node.scope.request or Request()
+            for node in self._sources
+            if (node in self.fusions and node in self._offered)
+            or (node.is_convolving and node.name == "reduce_sum")
+        }
+        prices = Prices.of(opencl.runtime.description)
+        self._placement = Placement(self, self._sources, self._anchors, prices, opencl.copies_operands)
+        on_device = self._placement.on_device() if self._anchors else set()
+        self._order = self._arrange(on_device)
+        self._review(on_device)
 
     # What is offered to the device.
 
@@ -137,165 +151,69 @@ class Regional(Rewrite):
 
     def _decide(self, node: Node, op: Gemm, site: Site | None) -> None:
         assert site is not None
-        is_wide = any(x.aval.dtype == F64 for x in (*node.inputs, *node.outputs))
-        if op.request.backend not in (None, "opencl") or is_wide or self._key(node) in self.left_out:
-            if (
-                op.request.backend == "opencl"
-                and (reason := self.left_out.get(self._key(node))) == _BESIDE_ITS_DATA
-            ):
-                super()._decide(node, replace(op, request=Request("xla")), site)
-                self.plans[node] = replace(self.plans[node], reason=reason)
-                return None
-            return super()._decide(node, op, site)
-        self._offered[node] = op.request
-        request = replace(op.request, backend="opencl", strict=op.request.must_use_kernel)
-        return super()._decide(node, replace(op, request=request), replace(site, purpose="explain"))
+        why, is_wide = self.left_out.get(self._key(node)), any(x.aval.dtype == F64 for x in node.outputs)
+        if op.request.backend in (None, "opencl") and why is None and not is_wide:
+            self._offered[node] = op.request
+            request = replace(op.request, backend="opencl", strict=op.request.must_use_kernel)
+            super()._decide(node, replace(op, request=request), replace(site, purpose="explain"))
+        elif op.request.backend == "opencl" and why == _BESIDE_ITS_DATA:
+            super()._decide(node, replace(op, request=Request("xla")), site)
+            self.plans[node] = replace(self.plans[node], reason=why)
+        else:
+            super()._decide(node, op, site)
+            if why and why.startswith(_REFUSED):
+                self.plans[node] = replace(self.plans[node], reason=f"{self.plans[node].reason}; {why}")
 
     def _why_on_xla(self, convolution: Node) -> str:
         why = decomposition.convolution_refusal(convolution) or self.left_out.get(self._key(convolution))
         return why or super()._why_on_xla(convolution)
 
-    def _is_anchor(self, node: Node) -> bool:
-        """A step that a region is formed for."""
-        return (node in self.fusions and node in self._offered) or (
-            node.name == "reduce_sum" and _is_convolving(node)
-        )
-
-    def _makers(self, node: Node) -> list[Node]:
-        makers = [node.follows, *(x.kernel or x.maker for x in self._inputs(node))]
-        return [maker for maker in makers if maker]
-
-    def _outputs(self, node: Node) -> list[Value]:
-        return (
-            [*self.fusions[node].stored]
-            if node in self.fusions
-            else [x for x in node.outputs if not x.kernel]
-        )
-
-    # Where each step goes.
-
-    def _cut(self) -> set[Node]:
-        from jaxgemm._fusion.region_job import is_step
-
-        gains, readers, follows_product = dict[Node, float](), defaultdict(list), set[Node]()
-        for node, sources in self._sources.items():
-            if node in self._anchors or not follows_product.isdisjoint(sources):
-                follows_product.add(node)
-            if node.outputs and node.outputs[0].is_known:
-                continue
-            if node in self._anchors or (node not in self.fusions and _may_move(node) and is_step(node.eqn)):
-                gains[node] = math.inf if self._must_go(node) else self._gain(node)
-            for value in self._inputs(node) if node.name != "broadcast_in_dim" or node not in gains else ():
-                readers[_before_broadcasts(value, gains)].append(node)
-        for value in self.graph.results:
-            readers[_before_broadcasts(value, gains)].append(None)  # type: ignore[arg-type]
-        links = [
-            partition.Link(
-                x.kernel or x.maker, own, self._crossing(x, (x.kernel or x.maker) in follows_product)
-            )
-            for x, own in readers.items()
-        ]
-        return partition.cheapest_cut(gains, links) | {
-            node for node in gains if node.name == "broadcast_in_dim"
-        }
-
-    def _must_go(self, node: Node) -> bool:
-        """But for attention, which may be better left beside its cache."""
-        if _is_convolving(node) or node not in self._offered:
-            return _is_convolving(node)
-        request, problem = self._offered[node], self.plans[node]._problem
-        is_attention = (
-            self.opencl.copies_operands and isinstance(problem, Product) and not self._has_weights(node)
-        )
-        others = any(map(self._has_weights, self._anchors & self._offered.keys())) if is_attention else False
-        return request.must_use_kernel or (request.backend is not None and not others)
-
-    def _has_weights(self, node: Node) -> bool:
-        op = self.fusions[node].op
-        return not set(op.out).intersection(op.axes.a, op.axes.b) or any(x.is_known for x in node.inputs[:2])
-
-    def _gain(self, node: Node) -> float:
-        work = self._work(node)
-        return self.prices.on_host(work) - self.prices.on_device(work) if work else 0
-
-    def _work(self, node: Node) -> Work | None:
-        """None for a move."""
-        if node in self.fusions:
-            problem, factors = self.plans[node]._problem, node.inputs[:2]
-            assert isinstance(problem, Product)
-            weights = max(factors, key=lambda x: (x.is_known or bool(x.unpacking), x.aval.size))
-            is_stacked = any(eqn.primitive.name == "scan" for eqn in node.within) and weights.is_known
-            nbytes = sum(x.size * x.dtype.itemsize for x in problem.arguments[:2])
-            copied = _nbytes(weights) * (is_stacked or bool(weights.unpacking))
-            widened = weights.aval.size * (problem.is_quantized or problem.dtype != F32)
-            is_packed = weights.is_known or bool(weights.unpacking)
-            return Work(
-                problem.flops,
-                nbytes,
-                0,
-                widened,
-                copied + _nbytes(factors[0]) * _is_convolving(node),
-                is_packed,
-            )
-        if node.name.startswith("reduce_window"):
-            return Work(taps=node.outputs[0].aval.size * math.prod(node.eqn.params["window_dimensions"]) // 8)
-        if node in self._anchors:
-            return Work(taps=node.inputs[0].aval.size)
-        return Work() if node.name in ELEMENTWISE or node.name.startswith("reduce") else None
-
-    def _crossing(self, value: Value, waits: bool) -> float:
-        if value.is_known:
-            return 0
-        is_free = not self.opencl.copies_operands and not (value.maker or value.kernel)
-        return self.prices.crossing(0 if is_free or _is_prepacked(value) else _nbytes(value), waits=waits)
-
     # The regions.
 
-    def _form(self, on_device: set[Node]) -> None:
-        # Steps that follow no anchor, and those that only spread a value, are repeated wherever they are needed.
+    def _arrange(self, on_device: set[Node]) -> list[Node | Region]:
+        """Steps that follow no anchor, and those that only spread a value, are repeated where needed."""
         anchored = set[Node]()
         for node in (node for node in self._sources if node in on_device):
-            is_spread = node.name in ("broadcast_in_dim", WINDOWS) and node not in self._anchors
-            if node in self._anchors or not (is_spread or anchored.isdisjoint(self._sources[node])):
+            follows = not anchored.isdisjoint(self._sources[node])
+            if node in self._anchors or (follows and node.name not in ("broadcast_in_dim", WINDOWS)):
                 anchored.add(node)
-        repeated = on_device - anchored
-        phase = partition.phases(self._sources, anchored, repeated)
-        trips: dict[int, list[Node]] = defaultdict(list)
-        for node in self._sources:
-            trips[phase[node] + (node not in anchored and phase[node] % 2)].append(node)
+        repeated, trips = on_device - anchored, defaultdict[int, list[Node]](list)
+        for node, phase in partition.phases(self._sources, anchored, repeated).items():
+            trips[phase + (node in repeated and phase % 2)].append(node)
 
         needed, order, later = set(self.graph.results), list[Node | Region](), list[Node]()
         for number in sorted(trips, reverse=True):
             if number % 2:
-                order.append(region := self._region(trips[number], repeated, needed, later))
+                order.append(region := self._region(trips[number], repeated, needed, later[::-1]))
                 needed.update(region.inputs)
                 continue
             later = []
             for node in reversed(trips[number]):
                 if node.eqn.effects or not needed.isdisjoint(self._outputs(node)):
-                    order.append(node)
-                    later.insert(0, node)
-                    needed.update(self._inputs(node))
-        self._order = order[::-1]
-        self._judge([x for x in self._order if isinstance(x, Region)], anchored)
+                    later.append(node)
+                    needed.update(self.inputs_of(node))
+            order += later
+        return order[::-1]
+
+    def _outputs(self, node: Node) -> list[Value]:
+        values = self.fusions[node].stored if node in self.fusions else node.outputs
+        return [x for x in values if x.source is node]
 
     def _region(self, own: list[Node], repeated: set[Node], needed: set[Value], later: list[Node]) -> Region:
         members, waiting, inputs = set(own), list(own), dict[Value, None]()
         for node in waiting:
-            for value in (x for x in self._inputs(node) if not x.is_known):
-                if (maker := value.kernel or value.maker) in repeated and maker not in members:
-                    members.add(maker)
-                    waiting.append(maker)
-                elif maker not in members:
+            for value in (x for x in self.inputs_of(node) if not x.is_known and x.source not in members):
+                if value.source in repeated:
+                    members.add(value.source)
+                    waiting.append(value.source)
+                else:
                     inputs[value] = None
         outputs = [x for node in own for x in self._outputs(node) if x in needed]
         steps = [node for node in self._sources if node in members]
         return Region(steps, list(inputs), outputs, self._ending(own, later))
 
     def _ending(self, own: list[Node], later: list[Node]) -> str:
-        """The first step after the region that it could not have had. Failing that, the first that was cheaper."""
-        from jaxgemm._fusion.region_job import is_step
-
+        """The first step after the region that it cannot hold, or else the first that is cheaper."""
         after, found = set(own), []
         for node in later:
             if not after.isdisjoint(self._sources[node]):
@@ -304,159 +222,98 @@ class Regional(Rewrite):
         if not found:
             return "the function's results"
         foreign = next((node for node in found if node.name not in PRODUCTS and not is_step(node.eqn)), None)
-        node, why = (
-            (foreign, "which a region cannot hold") if foreign else (found[0], "which costs less on the host")
-        )
-        return f"{node.name}, {source_info_util.summarize(node.source)}, {why}"
+        node, why = foreign or found[0], "a region cannot hold" if foreign else "costs less on the host"
+        return f"{node.name}, {source_info_util.summarize(node.source)}, which {why}"
 
-    def _judge(self, regions: list[Region], anchored: set[Node]) -> None:
-        for node in self._offered.keys() - anchored:
-            if node in self._sources:
-                is_refused = node not in self.fusions and node in self.plans
-                why = (
-                    self.plans[node].reason
-                    if is_refused
-                    else _BESIDE_ITS_DATA
-                    if node in self.fusions
-                    else ""
+    def _review(self, on_device: set[Node]) -> None:
+        for node in self._sources.keys() - on_device:
+            if node in self._offered:
+                plan = self.plans.get(node)
+                self._regret(
+                    [node], _BESIDE_ITS_DATA if node in self.fusions else plan.reason if plan else ""
                 )
-                self._regret([node], why)
+            elif node.is_convolving and not node.outputs[0].is_known:
+                self.regrets.setdefault(self._key(node), f"{_REFUSED}its windows are too large")
+        regions = [x for x in self._order if isinstance(x, Region)]
         for region in regions:
-            anchors = [node for node in region.steps if node in self._anchors]
-            if len(anchors) == 1 and not (
-                _is_convolving(anchors[0]) or self._adds_to_its_product(region, anchored)
-            ):
-                self._regret(anchors, "")
-            elif not (any(map(self._is_demanded, anchors)) or self._pays(region)):
-                self._regret(anchors, f"a region is not expected to be faster on {self.opencl.device}")
-        self.regrets |= dict.fromkeys(
-            self._unrolled - {id(eqn) for node in anchored for eqn in node.within}, ""
-        )
+            if self._is_one_product(region):
+                self._regret(region.steps, "")
+            elif not self._placement.pays(region.steps, region.inputs + region.outputs):
+                self._regret(region.steps, f"a region is not expected to be faster on {self.opencl.device}")
+        in_regions = {id(eqn) for node in self._anchors for eqn in node.within}
+        self.regrets |= dict.fromkeys(self._unrolled - in_regions, "")
         for region in regions if not self.regrets else ():
             self._schedule(region)
 
-    def _adds_to_its_product(self, region: Region, anchored: set[Node]) -> bool:
-        steps = [node for node in region.steps if node in anchored]
-        return any(x.is_known for x in steps[0].inputs[:2]) or any(map(self._work, steps[1:]))
-
-    def _is_demanded(self, node: Node) -> bool:
-        request = self._offered.get(node, node.scope.request)
-        return request is not None and request.backend is not None
-
-    def _pays(self, region: Region) -> bool:
-        works = [work for node in region.steps if (work := self._work(node))]
-        crossings = (self._crossing(x, waits=False) for x in (*region.inputs, *region.outputs))
-        there = self.prices.trip + sum(crossings) + sum(map(self.prices.on_device, works))
-        return there < (1 - _LEAST_GAIN) * sum(map(self.prices.on_host, works))
+    def _is_one_product(self, region: Region) -> bool:
+        """Which has a shorter way to the device."""
+        node, *others = (node for node in region.steps if node in self._anchors or self._placement.work(node))
+        return not (others or node.is_convolving or any(x.is_known for x in self.inputs_of(node)[:2]))
 
     def _regret(self, nodes: Sequence[Node], why: str) -> None:
-        for node in nodes:
-            self.regrets[self._key(node)] = why
+        self.regrets |= {self._key(x): why for x in nodes if x in self._anchors or x in self._offered}
 
     def _schedule(self, region: Region) -> None:
         from jaxgemm._fusion.region_job import RegionJob
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            known = [*dict.fromkeys(x for node in region.steps for x in self._inputs(node) if x.is_known)]
-            held = constants.Held(known, [x.aval for x in known])
-            values = dict(
-                zip([*region.inputs, *known], [*arrays, *constants.constants_p.bind(held=held)], strict=True)
-            )
+            known = [*dict.fromkeys(x for node in region.steps for x in self.inputs_of(node) if x.is_known)]
+            held = constants.constants_p.bind(held=constants.Held(known, [x.aval for x in known]))
+            values = dict(zip([*region.inputs, *known], [*arrays, *held], strict=True))
             for node in region.steps:
-                values |= self._run_step(node, [values[x] for x in self._inputs(node)], None)
+                values |= self._run_step(node, [values[x] for x in self.inputs_of(node)], None)
             return [values[x] for x in region.outputs]
 
-        anchors = [node for node in region.steps if node in self._anchors]
-        may_run = self.site is not None and self.site.purpose == "run"
         try:
             region.job = RegionJob(jax.make_jaxpr(run)(*(x.aval for x in region.inputs)), self.opencl)
         except UnsupportedError as error:
-            return self._regret(anchors, f"no region holds it, since {error}")
-        if may_run:
+            return self._regret(region.steps, f"{_REFUSED}{error}")
+        if may_run := self.site is not None and self.site.purpose == "run":
             region.job.fill(self._folder)
         if obstacle := self.opencl.job_obstacle(region.job.job if may_run else None):
             if may_run:
                 warnings.warn(f"jaxgemm forms no region, since {obstacle}.", stacklevel=2)
-            self._regret(anchors, f"no region holds it, since {obstacle}")
+            self._regret(region.steps, f"{_REFUSED}{obstacle}")
 
     # What comes of it.
 
     @property
     def changes_anything(self) -> bool:
-        return super().changes_anything or any(isinstance(x, Region) for x in self._order)
+        return super().changes_anything or bool(self._anchors)
+
+    def inputs_of(self, node: Node | Region) -> list[Value]:
+        return node.inputs if isinstance(node, Region) else super().inputs_of(node)
 
     def _units(self) -> Sequence[Any]:
         return self._order
 
-    def _inputs(self, node: Any) -> list[Value]:
-        return node.inputs if isinstance(node, Region) else super()._inputs(node)
-
-    def _run_step(self, node: Any, arrays: list[Any], enter: nested.Enter | None) -> dict[Value, Any]:
+    def _run_step(
+        self, node: Node | Region, arrays: list[Any], enter: nested.Enter | None
+    ) -> dict[Value, Any]:
         if not isinstance(node, Region):
             return super()._run_step(node, arrays, enter)
         results = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in node.outputs]
-        arguments = [
-            jax.numpy.asarray(array, x.aval.dtype) for array, x in zip(arrays, node.inputs, strict=True)
-        ]
         with jax.named_scope("jaxgemm_region"):
-            return dict(zip(node.outputs, self.opencl.call(node.job.job, results, arguments), strict=True))
+            return dict(zip(node.outputs, self.opencl.call(node.job.job, results, arrays), strict=True))
 
-    def _found(self, unit: Any) -> Iterator[Any]:
-        if not isinstance(unit, Region):
-            plan = self.plans.get(unit)
-            if plan and (why := self.left_out.get(self._key(unit))) and why.startswith("no region"):
-                self.plans[unit] = replace(plan, reason=f"{plan.reason}; {why}")
-            yield from super()._found(unit)
-            return
-        plans = [self._plan_in(unit, node) for node in unit.steps if node in self._anchors]
-        crossing = [x.aval for x in (*unit.inputs, *unit.outputs) if not _is_prepacked(x)]
-        yield planner.RegionPlan(tuple(plans), len(unit.job.job.launches), tuple(crossing), unit.ended_by)
+    def _found(self, node: Node | Region) -> Iterator[Any]:
+        if not isinstance(node, Region):
+            return super()._found(node)
+        plans = tuple(self._plan_in(node, step) for step in node.steps if step in self._anchors)
+        crossing = tuple(x.aval for x in node.inputs + node.outputs if not is_prepacked(x))
+        return iter([planner.RegionPlan(plans, len(node.job.job.launches), crossing, node.ended_by)])
 
     def _plan_in(self, region: Region, node: Node) -> Plan:
-        if node in self.plans:
+        if fusion := self.fusions.get(node):
             plan = self.plans[node]
-            plan = replace(
-                plan, **region.job.changes[id(self.fusions[node].op.decided)], _request=self._offered[node]
+            caveats = (
+                fusion.op.unfused if self.inputs_of(node)[1].is_known else plan.reason.partition("; ")[2]
             )
-            plan = replace(
-                plan,
-                reason=plan.reason.partition("; ")[2]
-                if not node.inputs[1].is_known
-                else self.fusions[node].op.unfused,
-            )
+            changes = region.job.changes[id(fusion.op.decided)]
+            plan = replace(plan, reason=caveats, _request=self._anchors[node], **changes)
         else:
             plan = Plan("opencl", "depthwise", None, False, "")
-        if not _is_convolving(node):
+        if not node.is_convolving:
             return plan
         product, flops = decomposition.describe_convolution(node.within[-1])
         return replace(plan, product=product, _problem=None, _flops=flops)
-
-
-_BESIDE_ITS_DATA = "moving its operands would cost more than the device saves"
-
-
-def _is_convolving(node: Node) -> bool:
-    return bool(node.within) and node.within[-1].primitive.name == CONVOLUTION
-
-
-def _may_move(node: Node) -> bool:
-    request = node.scope.request
-    return (request is None or request.backend in (None, "opencl")) and not any(
-        x.unpacking for x in node.outputs
-    )
-
-
-def _before_broadcasts(value: Value, movable: Any) -> Value:
-    while (node := value.maker) in movable and not value.kernel and node and node.name == "broadcast_in_dim":
-        value = node.inputs[0]
-    return value
-
-
-def _is_prepacked(value: Value) -> bool:
-    """Or taken to be: the device keeps a copy of such an array."""
-    return value.origin is not None or any(x.unpacking for user in value.users for x in user.outputs[:1])
-
-
-def _nbytes(value: Value) -> int:
-    dtype = getattr(value.aval, "dtype", None)
-    return 0 if dtype is None else value.aval.size * dtype.itemsize

@@ -64,9 +64,9 @@ class Rewrite:
             return values[value] if value in values else constants.array_of(value.constant)
 
         units = self._units()
-        uses = Counter(value for unit in units for value in self._inputs(unit))
+        uses = Counter(value for unit in units for value in self.inputs_of(unit))
         for unit in units:
-            inputs = self._inputs(unit)
+            inputs = self.inputs_of(unit)
             values |= self._run_step(unit, list(map(read, inputs)), enter)
             uses.subtract(inputs)
             for value in inputs:
@@ -120,7 +120,7 @@ class Rewrite:
 
     def steps(self) -> list[Node]:
         """The nodes that still have to run: in program order, but what a kernel reads comes before it."""
-        ends = [value.kernel or value.maker for value in self.graph.results]
+        ends = [value.source for value in self.graph.results]
         live = self._ancestors([*ends, *(node for node in self.graph.nodes if node.eqn.effects)], {})
         ordered: dict[Node, None] = {}
         for node in live:
@@ -133,10 +133,10 @@ class Rewrite:
         while nodes:
             if (node := nodes.pop()) and node not in found and node not in known:
                 found.add(node)
-                nodes += [node.follows, *(value.kernel or value.maker for value in self._inputs(node))]
+                nodes += [node.follows, *(value.source for value in self.inputs_of(node))]
         return sorted(found, key=lambda node: node.position)
 
-    def _inputs(self, node: Node) -> list[Value]:
+    def inputs_of(self, node: Node) -> list[Value]:
         return self._operands.get(node, node.inputs)
 
     def _decide(self, node: Node, op: Gemm, site: Site | None) -> None:
@@ -161,6 +161,8 @@ class Rewrite:
             return operation.plan_for(fusion.op, avals + inputs, site or Site(), _wanted(fusion))
 
         fusion = Finder(node, op, sizes, op.acc_dtype(avals[0])).find()
+        if node.is_convolving:  # channels stay last in memory, whatever order the function has them in
+            fusion.op = replace(fusion.op, out=op.out)
         if site or op.request.config is not None:
             try:
                 plan = plan_of(fusion)

@@ -12,10 +12,22 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.xla import XlaBackend
+from jaxgemm._core import jax_compat
 from jaxgemm._core.backend import UnsupportedError, launch_once
 from jaxgemm._core.blocks import INT8, Quantization, Shape
 from jaxgemm._core.layout import Packing
-from jaxgemm._core.problem import F32, INT32, Input, Major, Operand, Product, Scales, T, accumulator_type
+from jaxgemm._core.problem import (
+    BF16,
+    F32,
+    INT32,
+    Input,
+    Major,
+    Operand,
+    Product,
+    Scales,
+    T,
+    accumulator_type,
+)
 from jaxgemm._core.program import Builder, Program
 from jaxgemm._core.target import Target
 from jaxgemm._core.weights import Origin
@@ -293,6 +305,8 @@ class Gemm(Operation):
         bare = self.epilogue.program == Program()
         if a.dtype == INT8:
             return self._contract(a, b, INT32)
+        if a.dtype == BF16 and xla.target.platform == "cpu" and not jax_compat.CPU_HAS_ALL_BF16_DOTS:
+            a, b = a.astype(F32), b.astype(F32)
         dtype = xla.dot_dtype(a.dtype, self.epilogue.result_dtypes, bare=bare, m=m, n=n, k=k)
         return self._contract(a, b, dtype, by_reduction=xla.prefers_reduction(a.dtype, m=m, n=n))
 

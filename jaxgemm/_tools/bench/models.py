@@ -83,7 +83,12 @@ def _array(*spec: Any) -> jax.Array:
 
 
 def _case(
-    name: str, operands: Sequence[RandomArray], ours: Any, exact: Callable[..., Any], **peers: Any
+    name: str,
+    operands: Sequence[RandomArray],
+    ours: Any,
+    exact: Callable[..., Any],
+    xla: Any = None,
+    libraries: Any = None,
 ) -> Case:
     expected: list[np.ndarray] = []
 
@@ -104,5 +109,6 @@ def _case(
         check=check,
         tolerance=_LAYERS_OF_ROUNDING * tolerance("float32", 1024),
         timer=wall_time,
-        **{"xla": None} | peers,
+        xla=xla,
+        libraries=libraries or {},
     )

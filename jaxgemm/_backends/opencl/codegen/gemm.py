@@ -60,7 +60,7 @@ class Stored(NamedTuple):
 
 
 class Patches(NamedTuple):
-    """Where the elements of a lie, if it is no plain matrix. An axis is a size and a stride, innermost first."""
+    """Where a's elements lie, if it is no matrix. An axis is a size and a stride, innermost first."""
 
     offset: int
     run: int

@@ -1,8 +1,8 @@
 """Prints an array's formula as one kernel: elementwise steps, moves and reductions together.
 
-A kernel's work is cut into rows, which are independent. A CPU's item takes a range of rows. On a GPU an item takes
-one, or a team of items shares one and meets in local memory. Every value is computed in the outermost loop
-that it can be, so the mean of a norm is computed once for its row.
+A kernel's work is cut into rows, which are independent. A CPU's item takes a range of rows. On a GPU an item
+takes one, or a team of items shares one and meets in local memory. Every value is computed in the outermost
+loop that it can be, so the mean of a norm is computed once for its row.
 """
 
 import math
@@ -62,7 +62,7 @@ class Printer:
         self.blocks: list[Block] = []
         self.count = 0
 
-        # A reduction takes vectors of its own terms if the result is spread along a row, or if those are adjacent.
+        # A reduction takes vectors of its terms if those are adjacent, or if it is spread along a row.
         last = len(x.shape) - 1
         self.row_axes = max((max(r.variables, default=-1) for r in self.reductions), default=last) + 1
         self.across = self.row_axes <= last or any(map(self._adjacent_variable, self.reductions))
@@ -98,14 +98,14 @@ class Printer:
         if device.is_cpu:
             items = max(1, min(rows, 16 * device.compute_units, rows * work // _WORK_WORTH_AN_ITEM))
             share, grid, group = ceil_div(rows, items), ceil_div(rows, ceil_div(rows, items)), 1
-            loop = f"for (int row = get_global_id(0) * {share}, end = MIN(row + {share}, {rows}); row < end; row++)"
-            start, work = [loop], work * share
+            first = f"row = get_global_id(0) * {share}, end = MIN(row + {share}, {rows})"
+            start, work = [f"for (int {first}; row < end; row++)"], work * share
         else:
             grid, group = rows * self.team, _GROUP_SIZE
             start = [
                 f"__local float shared[{group}];" * (self.team > 1),
                 f"const int item = get_global_id(0), member = item % {self.team};",
-                f"const int row = MIN(item / {self.team}, {rows - 1});  // every item must reach the barriers",
+                f"const int row = MIN(item / {self.team}, {rows - 1});  // all must reach the barriers",
                 f"const bool is_inside = item < {grid};",
             ]
         body = _braced(
@@ -132,7 +132,7 @@ class Printer:
         return next((v for v, size in reduction.detail[1] if index.stride(v) == 1 and size >= 4), None)
 
     def _lanes(self, variable: int, x: Expression) -> int:
-        """All lanes must pass a guard or fail it. With no guard, a CPU's last vector overlaps the one before."""
+        """All lanes pass a guard or fail it. With none, a CPU's last vector overlaps the one before."""
         size = self.sizes[variable]
         guards = [guard for part in x.walk() for guard in part.guards if guard.position.stride(variable)]
         if self.device.is_cpu and not guards:
@@ -211,7 +211,8 @@ class Printer:
             f"shared[get_local_id(0)] = {total};",
             "barrier(CLK_LOCAL_MEM_FENCE);",
             f"float {met} = {literal(IDENTITIES[step], F32)};",
-            f"NO_UNROLL for (int i = 0; i < {self.team}; i++) {met} = {EXPRESSIONS[step].format(met, other)};",
+            f"NO_UNROLL for (int i = 0; i < {self.team}; i++)",
+            f"    {met} = {EXPRESSIONS[step].format(met, other)};",
             "barrier(CLK_LOCAL_MEM_FENCE);",
         ]
         return met
