@@ -5,6 +5,7 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from oracle import normal, wide
 
@@ -52,6 +53,12 @@ STEPS = [
     lambda x, y: (x.reshape(2, 3, 6) + y[:2, None]).reshape(6, 6),
     lambda x, y: x - x.mean(1, keepdims=True),
     lambda x, y: jax.nn.softmax(x) + lax.stop_gradient(y),
+    lambda x, y: jnp.concatenate([x[:, 4:], jnp.pad(y[::-1, :3], ((0, 0), (1, 0)))], 1),
+    lambda x, y: lax.reduce_window(x, 0.0, lax.add, (2, 3), (1, 1), "SAME") / 3,
+    lambda x, y: lax.conv(x.reshape(1, 2, 3, 6), y[:4].reshape(2, 2, 2, 3), (1, 1), "SAME").reshape(6, 6) / 3,
+    lambda x, y: (
+        lax.conv_general_dilated(x[None], y[:, None, :3], (1,), "SAME", feature_group_count=6)[0] / 2
+    ),
     lambda x, y: x + y.astype("bfloat16").astype(x.dtype) * 2.0**-14,  # or one tie would be a large error
     lambda x, y: (x * 2.0**-10).astype("float16").astype(x.dtype) * 2.0**-4 + y,
 ]
@@ -94,21 +101,26 @@ TRANSFORMATIONS = {
 }
 
 
-def test_random_programs_under_random_transformations(request):
+@pytest.mark.parametrize(("name", "count"), [("pallas", 16), ("opencl", 3)])
+def test_random_programs_under_random_transformations(request, name, count):
+    """On OpenCL, y is known while tracing for every other seed."""
+    if name == "opencl":
+        request.getfixturevalue("opencl")
     x, y = (array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE)))
-    for seed in range(600 if request.config.getoption("long") else 16):
+    for seed in range(count * (40 if request.config.getoption("long") else 1)):
         draw = random.Random(seed)
         names = draw.choices(list(TRANSFORMATIONS), k=draw.randint(0, 3))
         steps = STEPS if "jvp" in names else [*STEPS, lambda x, y: odd_gradient(x)]
         plain = ours = draw_program(draw, draw.randint(2, 7), steps)
         place = draw.randint(0, len(names))
-        for index, name in enumerate([*names, None]):
-            ours = jaxgemm.accelerate(ours, backend="pallas") if index == place else ours
-            if name:
-                plain, ours = TRANSFORMATIONS[name](plain), TRANSFORMATIONS[name](ours)
-        assert "pallas" in {plan.backend for plan in jaxgemm.explain(ours, x, y)} or not jaxgemm.explain(
-            plain, x, y
-        )
-        expected, actual = (wide(jax.jit(fn)(x, y)) for fn in (plain, ours))
+        for index, outer in enumerate([*names, None]):
+            ours = jaxgemm.accelerate(ours, backend=name) if index == place else ours
+            if outer:
+                plain, ours = TRANSFORMATIONS[outer](plain), TRANSFORMATIONS[outer](ours)
+        plans = [plan for plan in jaxgemm.explain(ours, x, y) if not plan.product.startswith("conv")]
+        assert name in {plan.backend for plan in plans} or not plans
+        given = {"y": y} if name == "opencl" and seed % 2 else {}
+        actual = wide(jax.jit(lambda x, traced_y, f=ours, given=given: f(x, given.get("y", traced_y)))(x, y))
+        expected = wide(jax.jit(plain)(x, y))
         bound = 1e-4 * max(1, np.abs(expected).max())
         np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=f"seed {seed}: {names}")

@@ -128,7 +128,7 @@ def test_another_pocl_that_does_not_know_the_cpu_is_refused():
 def test_a_build_failure_shows_the_log(runtime, use, monkeypatch):
     use(disguised(runtime, "Mali-G610"))
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "_join", lambda name, _: kernels.Source(name, "void f() { no_such_name; }"))
+        patch.setattr(kernels, "_join", lambda name, *_: kernels.Source(name, "void f() { no_such_name; }"))
         with pytest.raises(RuntimeError, match=r"(?s)failed to build on.*no_such_name"):
             assert_computes("opencl")
         assert_computes(None, LARGE)

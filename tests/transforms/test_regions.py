@@ -1,0 +1,243 @@
+"""Whole networks on OpenCL: what crosses to the device, what stays there, and what happens on a fault."""
+
+import dataclasses
+import functools
+import gc
+import os
+import signal
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyopencl as cl
+import pytest
+from jax import lax
+from oracle import assert_close, convolve, normal, wide
+
+import jaxgemm
+from jaxgemm._backends.opencl.runtime.memory import Staging
+from jaxgemm._backends.opencl.runtime.runtime import open_runtime
+from jaxgemm._backends.opencl.runtime.session import Session
+from jaxgemm._tools.bench import models, networks
+
+X, W, V = (x / 4 for x in normal((8, 32), (32, 32), (32, 32)))
+IMAGE, FILTERS = normal((1, 4, 6, 6), (8, 4, 3, 3))
+on_opencl = functools.partial(jaxgemm.accelerate, backend="opencl")
+
+
+def mlp(x, w=W, v=V):
+    y = x @ w
+    return (y - y.mean(-1, keepdims=True)) @ v
+
+
+EXPECTED = mlp(wide(X), wide(W), wide(V))
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The jobs that have run, and the sizes of the arrays that were copied."""
+    jobs, copies = [], []
+
+    def note(cls, name, record):
+        original = getattr(cls, name)
+        monkeypatch.setattr(cls, name, lambda self, *args: (record(*args), original(self, *args))[1])
+
+    note(Session, "run", lambda job, _: jobs.append(weakref.ref(job)))
+    note(Staging, "upload", lambda _, rows, pitch: copies.append(rows.nbytes))
+    note(Staging, "download", lambda _, out: copies.append(out.nbytes))
+    return jobs, copies
+
+
+def check_case(case, traffic):
+    """Right, and `explain` tells the truth about a second call. Returns its totals."""
+    inputs, fast = [x.make(seed) for seed, x in enumerate(case.operands)], jax.jit(case.ours)
+    assert case.check(inputs, jax.device_get(fast(*inputs))).worst < 1e-5
+    for record in traffic:
+        record.clear()
+    jax.block_until_ready(fast(*inputs))
+    totals = jaxgemm.explain(case.ours, *inputs).totals
+    assert (totals.callbacks, totals.bytes_copied) == (len(traffic[0]), sum(traffic[1]))
+    return totals
+
+
+@pytest.mark.parametrize("asked", [None, "opencl"])
+@pytest.mark.parametrize("name", ["ResNet-18", "MobileNet v2", "MiniLM, 1 x 12 tokens"])
+def test_a_mali_takes_a_whole_network_in_one_trip(rehearsal, name, asked):
+    (case,) = (case for case in models.cases(asked) if case.name == name)
+    totals = case.plans().totals
+    assert (totals.callbacks, totals.kernel_flops) == (1, totals.flops)
+    assert totals.bytes_copied == 4 * (224 * 224 * 3 + 1000) or name.startswith("MiniLM")
+
+
+@pytest.mark.parametrize(("stacked", "quantized"), [(False, False), (True, False), (True, True)])
+def test_a_decoder_leaves_its_cache_on_the_host_and_its_weights_on_the_device(
+    rehearsal, traffic, stacked, quantized
+):
+    sizes = networks.Decoder(
+        layers=3, width=64, hidden=96, heads=4, key_heads=2, vocabulary=128, context=2048
+    )
+    totals = check_case(models.decoder("", sizes, stacked, quantized, "opencl"), traffic)
+    assert totals.callbacks == sizes.layers + 1
+    assert totals.bytes_copied < 8000
+
+
+def test_a_flax_network_with_batch_norms_pools_and_every_kind_of_convolution(opencl):
+    nn = pytest.importorskip("flax.linen")
+
+    @nn.compact
+    def forward(_, x):
+        x = nn.max_pool(nn.relu(nn.BatchNorm(True)(nn.Conv(8, (5, 5), 2)(x))), (3, 3), (2, 2), "SAME")
+        x += nn.Conv(8, (3, 3), feature_group_count=2)(nn.relu6(nn.Conv(8, (3, 3), feature_group_count=8)(x)))
+        return nn.Dense(5)(nn.ConvTranspose(4, (3, 3), (2, 2))(x).mean((1, 2)))
+
+    network, x = type("Network", (nn.Module,), {"__call__": forward})(), normal((2, 14, 14, 3))
+    shapes = jax.eval_shape(network.init, jax.random.key(0), x)
+    params = jax.tree.map(lambda like: np.abs(normal(like.shape)) / 4, shapes)
+    plans = jaxgemm.explain(fast := on_opencl(functools.partial(network.apply, params)), x)
+    assert [plan.kernel for plan in plans[:4]] == ["patches", "depthwise", "patches", "patches"]
+    assert [(x.products, x.ended_by) for x in plans.regions] == [(range(5), "the function's results")]
+    with jax.enable_x64(True):
+        expected = jax.jit(network.apply)(*jax.tree.map(wide, (params, x)))
+    assert_close(jax.jit(fast)(x), expected)
+
+
+def test_explain_names_the_step_that_ends_a_region_and_counts_trips(opencl):
+    def step(x, _):
+        return mlp(jnp.sort(mlp(x))), None
+
+    plans = jaxgemm.explain(on_opencl(lambda x: lax.scan(step, x, length=5)[0]), X)
+    assert [plan.reason for plan in plans] == ["in region 1"] * 2 + ["in region 2"] * 2
+    assert plans.regions[0].ended_by.startswith("sort, ")
+    assert plans.regions[0].ended_by in repr(plans)
+    assert plans.totals[:3] == (20 * 2 * 8 * 32 * 32,) * 2 + (10,)
+
+
+def test_by_default_a_cpu_forms_a_region_only_where_it_should_win(opencl):
+    if not open_runtime().description.is_cpu:
+        pytest.skip("needs a CPU as the OpenCL device")
+    assert not jaxgemm.explain(jaxgemm.accelerate(mlp), X).regions
+    (case,) = (case for case in models.cases(None) if case.name == "MobileNet v2")
+    assert len(case.plans().regions) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda w: lambda x: on_opencl(lambda x: mlp(x, w.T.T * 1))(x),
+        lambda w: lambda x: on_opencl(mlp)(x, w),
+        lambda w: on_opencl(
+            lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (1, mlp(s[1], w)), (0, x))[1]
+        ),
+        lambda w: on_opencl(jax.jit(lambda x: lax.cond(x[0, 0] < 99, lambda x: mlp(x, w), jnp.sin, x))),
+    ],
+    ids=["closed over", "a concrete argument", "in a loop", "in a branch"],
+)
+def test_known_weights_are_uploaded_once_never_go_stale_and_die_with_the_function(rehearsal, traffic, call):
+    (jobs, copies), w = traffic, W.copy()
+    fast = jax.jit(call(w))
+    fast(X).block_until_ready()
+    copies.clear()
+    w[:] = 0
+    assert_close(fast(X), EXPECTED)
+    assert copies == [X.nbytes] * 2
+    del fast
+    gc.collect()
+    assert not any(job() for job in jobs)
+
+
+def test_packed_arguments_stay_on_the_device(rehearsal, traffic):
+    arguments = X, *(jaxgemm.prepack(w, backend="opencl") for w in (W, V))
+    fast = jax.jit(on_opencl(mlp))
+    fast(*arguments).block_until_ready()
+    traffic[1].clear()
+    assert_close(fast(*arguments), EXPECTED)
+    assert traffic[1] == [X.nbytes] * 2
+    assert jaxgemm.explain(fast, *arguments).totals[2:] == (1, 2 * X.nbytes)
+
+
+def test_transformations_and_threads(opencl):
+    fast, xs = on_opencl(mlp), np.stack([X, -2 * X])
+    assert_close(jax.jit(jax.vmap(fast))(xs), np.stack([EXPECTED, -2 * EXPECTED]))
+    gradient = jax.jit(jax.grad(lambda x: (fast(x) * X).sum()))(X)
+    assert_close(gradient, mlp(wide(X), wide(V).T, wide(W).T))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(jax.jit(fast), [X * i for i in range(40)]))
+    assert_close(np.stack(results), np.stack([EXPECTED * i for i in range(40)]))
+
+
+def test_a_driver_error_and_ctrl_c_leave_a_region_usable(rehearsal, monkeypatch):
+    fast, enqueue = jax.jit(on_opencl(mlp)), cl.enqueue_nd_range_kernel
+    fast(X).block_until_ready()
+
+    signals = [signal.SIGINT]
+
+    def interrupted(*args):
+        while signals:
+            os.kill(os.getpid(), signals.pop())
+        return enqueue(*args)
+
+    def refused(queue, kernel, *_):
+        return enqueue(queue, kernel, (3,), (2,))
+
+    for fault, error in (interrupted, KeyboardInterrupt), (refused, (jax.errors.JaxRuntimeError, ValueError)):
+        with monkeypatch.context() as patch:
+            patch.setattr(open_runtime(), "failure", "")
+            patch.setattr(cl, "enqueue_nd_range_kernel", fault)
+            with pytest.raises(error):
+                assert_close(fast(X), EXPECTED)
+        assert_close(fast(X), EXPECTED)
+
+
+def test_a_thousand_calls_allocate_nothing(rehearsal, monkeypatch):
+    fast = jax.jit(on_opencl(mlp))
+    fast(X).block_until_ready()
+    monkeypatch.delattr(Staging, "allocate")
+    results = [fast(X) for _ in range(1000)]
+    assert_close(results[-1], EXPECTED)
+
+
+def test_a_region_that_does_not_fit_is_refused_by_name(rehearsal, monkeypatch):
+    runtime = open_runtime()
+    monkeypatch.setattr(runtime, "description", dataclasses.replace(runtime.description, global_memory=9000))
+    plans = jaxgemm.explain(on_opencl(mlp), X)
+    assert not plans.regions
+    assert "CL_DEVICE_GLOBAL_MEM_SIZE" in plans[0].reason
+    assert_close(jax.jit(on_opencl(mlp))(X), EXPECTED)
+
+
+def test_half_sums_are_taken_for_f16_products_alone(opencl):
+    for dtype in "float16", "float32":
+        fast = jaxgemm.accelerate(jnp.matmul, backend="opencl", acc_dtype="float16")
+        (plan,) = jaxgemm.explain(fast, X.astype(dtype), W.astype(dtype))
+        assert plan._problem.half_sums == (dtype == "float16")
+    with pytest.raises(ValueError, match="acc_dtype must be None, float32 or float16"):
+        jaxgemm.accelerate(mlp, acc_dtype="bfloat16")
+
+
+def test_a_convolution_outside_jit_and_with_quantized_filters(opencl, traffic):
+    filters = jaxgemm.quantize(FILTERS.reshape(8, -1), "int8", block=(1, None))
+    conv = functools.partial(
+        jaxgemm.conv_general_dilated, window_strides=(1, 2), padding="VALID", backend="opencl"
+    )
+    assert_close(conv(IMAGE, FILTERS), convolve(IMAGE, FILTERS, (1, 2), [(0, 0)] * 2))
+    assert len(traffic[0]) == 1
+    layer = on_opencl(lambda x, w: conv(x, w.reshape(FILTERS.shape)))
+    expected = convolve(IMAGE, filters.dequantize().reshape(FILTERS.shape), (1, 2), [(0, 0)] * 2)
+    assert_close(
+        [jax.jit(layer)(IMAGE, filters), jax.jit(lambda x: layer(x, filters))(IMAGE)], [expected] * 2
+    )
+
+
+def test_convolutions_that_no_kernel_takes_stay_as_they_are_or_are_refused(opencl):
+    def plain(x, w):
+        return jax.nn.relu(lax.conv(x, w, (1, 1), "SAME"))
+
+    for backend, dtype, reason in ("pallas", "float32", "no Pallas kernels"), ("opencl", "int8", "int8"):
+        arrays = IMAGE.astype(dtype), FILTERS.astype(dtype)
+        (plan,) = jaxgemm.explain(fast := jaxgemm.accelerate(plain, backend=backend), *arrays)
+        assert (plan.backend, reason in plan.reason) == ("xla", True)
+        np.testing.assert_array_equal(jax.jit(fast)(*arrays), plain(*arrays))
+        with pytest.raises(jaxgemm.UnsupportedError, match=reason):
+            jaxgemm.conv_general_dilated(*arrays, (1, 1), "SAME", backend=backend)
