@@ -10,27 +10,24 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jaxgemm._core import jax_compat
-from jaxgemm._fusion.graph import CONSTANTS, Value
+from jaxgemm._fusion.graph import CONSTANTS, HELD, Value
 
 
-class Held:
-    """Arrays, or known `Value`s, as a parameter that is equal only to itself."""
-
-    def __init__(self, arrays: Sequence[Any], avals: Sequence[Any]) -> None:
-        self.arrays, self.avals = tuple(arrays), tuple(avals)
-
-    def __repr__(self) -> str:
-        return f"{len(self.arrays)} arrays"
+def hold(arrays: Sequence[Any], avals: Sequence[Any]) -> Any:
+    """The parameter of `constants_p` for these arrays, or known `Value`s."""
+    held = jax_compat.open_jaxpr(jax.make_jaxpr(lambda: [])())[0].replace(eqns=[])
+    HELD[held] = tuple(zip(arrays, avals, strict=True))
+    return held
 
 
-def _arrays(held: Held) -> list[jax.Array]:
-    return [jnp.asarray(array_of(x)) for x in held.arrays]
+def _arrays(held: Any) -> list[jax.Array]:
+    return [jnp.asarray(array_of(x)) for x, _ in HELD[held]]
 
 
 constants_p = core.Primitive(CONSTANTS)
 constants_p.multiple_results = True
 constants_p.def_impl(_arrays)
-constants_p.def_abstract_eval(lambda held: held.avals)
+constants_p.def_abstract_eval(lambda held: [aval for _, aval in HELD[held]])
 mlir.register_lowering(constants_p, mlir.lower_fun(_arrays), cacheable=False)
 
 
@@ -56,7 +53,7 @@ def embed_known(body: Any, values: Sequence[Value | None]) -> Any:
 
 
 def _holding(jaxpr: Any, known: dict[Any, Any], constvars: Sequence[Any], invars: Sequence[Any]) -> Any:
-    held = Held(list(known.values()), [var.aval for var in known])
+    held = hold(list(known.values()), [var.aval for var in known])
     first = core.new_jaxpr_eqn([], list(known), constants_p, {"held": held}, core.no_effects)
     debug_info = jaxpr.debug_info._replace(arg_names=None)
     return core.Jaxpr(constvars, invars, jaxpr.outvars, [first, *jaxpr.eqns], jaxpr.effects, debug_info)

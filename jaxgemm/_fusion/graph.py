@@ -1,5 +1,6 @@
 """A jaxpr with its calls opened up, as nodes that know their inputs' makers and their outputs' users."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from jaxgemm._primitives.rearrange import Rearrange, rearrange_p
 
 SCOPE, RESULT = "jaxgemm_scope", "jaxgemm_result"  # the primitives of scope.py
 CONSTANTS = "jaxgemm_constants"  # of constants.py
+# Its arrays and their avals. The key is an empty jaxpr: JAX's caches would keep any other parameter alive.
+HELD: weakref.WeakKeyDictionary[Any, Sequence[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 WINDOWS, TRIP = "jaxgemm_windows", "jaxgemm_trip"  # of decomposition.py
 PRODUCTS, CONVOLUTION = frozenset({"dot_general", "jaxgemm_gemm"}), "conv_general_dilated"
 MOVES = RESHAPES | {"transpose", "slice", "rev", "pad", "concatenate", "split", "stack", "unstack", "tile"}
@@ -229,7 +232,7 @@ class Graph:
                 self._marked += [(args[0], eqn.params["backward"])] * (scope is self._scope)
                 outputs = args
             elif name == CONSTANTS:
-                outputs = [*map(self._constant, eqn.params["held"].arrays, eqn.params["held"].avals)]
+                outputs = [self._constant(*pair) for pair in HELD[eqn.params["held"]]]
             elif (body := self._body(eqn, args)) is not None:
                 inner = eqn.params["scope"].within(scope) if name == SCOPE else scope
                 title = eqn.params.get("name") or body.debug_info.func_name

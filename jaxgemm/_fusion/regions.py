@@ -258,7 +258,7 @@ class Regional(Rewrite):
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
             known = [*dict.fromkeys(x for node in region.steps for x in self.inputs_of(node) if x.is_known)]
-            held = constants.constants_p.bind(held=constants.Held(known, [x.aval for x in known]))
+            held = constants.constants_p.bind(held=constants.hold(known, [x.aval for x in known]))
             values = dict(zip([*region.inputs, *known], [*arrays, *held], strict=True))
             for node in region.steps:
                 values |= self._run_step(node, [values[x] for x in self.inputs_of(node)], None)

@@ -13,7 +13,7 @@ from jaxgemm import OpenCLConfig, UnsupportedError
 from jaxgemm._backends.opencl.choice.defaults import default_config, weight_layout, worth_the_trip
 from jaxgemm._backends.opencl.choice.rules import check_config, check_problem, fits
 from jaxgemm._backends.opencl.choice.search import candidates, selftest_configs, within_arm_limits
-from jaxgemm._backends.opencl.codegen.epilogue import _EXPRESSIONS, _statements
+from jaxgemm._backends.opencl.codegen.epilogue import EXPRESSIONS, _statements
 from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.codegen.job import fit_group, split_launch
 from jaxgemm._backends.opencl.description import Description, describe_named
@@ -254,7 +254,7 @@ def test_source_for_a_named_gpu_stands_alone():
 
 
 def test_every_operation_can_be_printed():
-    assert set(_EXPRESSIONS) == set(OPERATIONS)
+    assert set(EXPRESSIONS) == set(OPERATIONS)
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 1e-45, -0.0, 0.1])
