@@ -92,6 +92,9 @@ def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
 
 def wins_on_cpu(problem: Product) -> bool:
     """XLA expands the weights into memory at every call. It multiplies bare int8 values as they are."""
-    most_rows = _FEW_ROWS // 2 if problem.has_integer_sums else _MOST_ROWS
+    # With a short k, transposing the results costs the blocked kernel more than the expansion costs XLA.
+    most_rows = (
+        _FEW_ROWS // 2 if problem.has_integer_sums else min(max(problem.k // 4, _FEW_ROWS), _MOST_ROWS)
+    )
     rows = problem.batch_size * problem.m // math.prod(problem.b.batch)
     return math.prod(problem.b_shape) >= _WEIGHTS_WORTH_A_CALL and rows <= most_rows and rows <= problem.n
