@@ -4,6 +4,8 @@ Every product is first planned for the device. `Placement` then draws the region
 out, or does not pay, is planned again as it would be without them.
 """
 
+import hashlib
+import json
 import math
 import warnings
 from collections import defaultdict
@@ -20,10 +22,20 @@ from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import F64
 from jaxgemm._core.target import Site, find_target
 from jaxgemm._fusion import constants, decomposition, nested, partition
-from jaxgemm._fusion.graph import CONVOLUTION, PRODUCTS, WINDOWS, Graph, Node, Scope, Substitute, Value
+from jaxgemm._fusion.graph import (
+    CONVOLUTION,
+    PRODUCTS,
+    WINDOWS,
+    Graph,
+    Node,
+    Scope,
+    Substitute,
+    Value,
+    holds_products,
+)
 from jaxgemm._fusion.placement import Placement, is_prepacked, is_step
 from jaxgemm._fusion.rewrite import Rewrite
-from jaxgemm._planning import planner
+from jaxgemm._planning import planner, region_choice
 from jaxgemm._planning.planner import Plan, Request
 from jaxgemm._primitives.product import Gemm
 
@@ -46,35 +58,54 @@ class Region:
 
 def rewrite(jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackings = ()) -> Rewrite:
     """With regions where they can be formed and pay."""
-    if site is None or (opencl := _device_for(jaxpr, scope, site)) is None:
+    if site is None or (found := _device_for(jaxpr, scope, site)) is None:
         return Rewrite(jaxpr, scope, site, packed)
     left_out: dict[int, str] = {}
     for _ in range(_MOST_ROUNDS):
-        if not (regional := Regional(jaxpr, scope, site, packed, opencl, left_out)).regrets:
+        if not (regional := Regional(jaxpr, scope, site, packed, *found, left_out)).regrets:
             return regional
         left_out = left_out | regional.regrets
     return Rewrite(jaxpr, scope, site, packed)
 
 
-def _device_for(jaxpr: Any, scope: Scope, site: Site) -> Any:
-    """Opens no driver for a function that could not gain from one."""
+def _device_for(jaxpr: Any, scope: Scope, site: Site) -> tuple[Any, bool] | None:
+    """The backend, and whether `tune` found it fastest. It is not opened for what cannot gain."""
     request, target = scope.request, find_target(site.platform)
     if request is None or request.backend not in (None, "opencl") or site.purpose == "export":
         return None
-    if site.devices > 1 or (target.platform != "cpu" and not (request.backend and request.strict)):
+    if site.devices > 1 or (target.platform != "cpu" and not request.must_use_kernel):
         return None
     graph = Graph(jaxpr, scope, folds=True)
     shardings = (getattr(x.aval, "sharding", None) for node in graph.nodes for x in node.outputs)
     if not all(x is None or x.mesh.empty for x in shardings) or any(map(_is_symbolic, graph.nodes)):
         return None
-    if not (request.backend or may_have_mali() or sum(map(_flops_to_gain_on, graph.nodes)) >= LEAST_FLOPS):
+
+    def open_opencl() -> Any:
+        return planner.open_backend("opencl", target)
+
+    choice = (
+        "estimated" if request.backend else region_choice.lookup(_digest(graph), lambda: open_opencl().device)
+    )
+    is_wanted = request.backend is not None or choice == "all"
+    if choice == "none" or not (
+        is_wanted or may_have_mali() or sum(map(_flops_to_gain_on, graph.nodes)) >= LEAST_FLOPS
+    ):
         return None
     try:
-        opencl: Any = planner.open_backend("opencl", target)
+        device = open_opencl().runtime.description
     except UnsupportedError:
         return None
-    device = opencl.runtime.description
-    return opencl if request.backend or device.is_cpu or device.mali_model else None
+    return (open_opencl(), choice == "all") if is_wanted or device.is_cpu or device.mali_model else None
+
+
+def _digest(graph: Graph) -> str:
+    """Names a function in tuning records: by the operands of its products, convolutions and loops."""
+    nodes = (node for node in graph.nodes if holds_products(node.eqn))
+    operands = [
+        [(getattr(x.aval, "shape", ()), str(getattr(x.aval, "dtype", "")), x.is_known) for x in node.inputs]
+        for node in nodes
+    ]
+    return hashlib.sha256(json.dumps(operands).encode()).hexdigest()[:32]
 
 
 def _is_symbolic(node: Node) -> bool:
@@ -109,6 +140,7 @@ class Regional(Rewrite):
         site: Site,
         packed: nested.Unpackings,
         opencl: Any,
+        is_fastest: bool,
         left_out: dict[int, str],
     ) -> None:
         self.opencl, self.left_out, self.regrets = opencl, left_out, dict[int, str]()
@@ -127,7 +159,8 @@ class Regional(Rewrite):
             or (node.is_convolving and node.name == "reduce_sum")
         }
         prices = Prices.of(opencl.runtime.description)
-        self._placement = Placement(self, self._sources, self._anchors, prices, opencl.copies_operands)
+        asked = {node: replace(x, backend="opencl") if is_fastest else x for node, x in self._anchors.items()}
+        self._placement = Placement(self, self._sources, asked, prices, opencl.copies_operands)
         on_device = self._placement.on_device() if self._anchors else set()
         self._order = self._arrange(on_device)
         self._review(on_device)

@@ -68,6 +68,11 @@ def lookup(
     return None
 
 
+def of(product: dict[str, Any]) -> list[Record]:
+    with _mutex:
+        return _loaded().get(_key(product), [])
+
+
 def make_record(
     problem: Product,
     backend: Backend,

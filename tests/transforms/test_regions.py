@@ -20,6 +20,7 @@ import jaxgemm
 from jaxgemm._backends.opencl.runtime.memory import Staging
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._backends.opencl.runtime.session import Session
+from jaxgemm._planning import records
 from jaxgemm._tools.bench import models, networks
 
 X, W, V = (x / 4 for x in normal((8, 32), (32, 32), (32, 32)))
@@ -241,3 +242,24 @@ def test_convolutions_that_no_kernel_takes_stay_as_they_are_or_are_refused(openc
         np.testing.assert_array_equal(jax.jit(fast)(*arrays), plain(*arrays))
         with pytest.raises(jaxgemm.UnsupportedError, match=reason):
             jaxgemm.conv_general_dilated(*arrays, (1, 1), "SAME", backend=backend)
+
+
+@pytest.mark.parametrize(("winner", "count"), [("all", 1), ("estimated", 0)])
+def test_tune_races_whole_regions_and_its_record_steers_the_default(
+    opencl, monkeypatch, tmp_path, winner, count
+):
+    def race(calls, *_, **__):
+        assert_close(*(call() for call in calls.values()))
+        return {choice: 1 + (choice != winner) for choice in calls}
+
+    monkeypatch.setenv("JAXGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jaxgemm._tools.tuning.tune.run_searches", lambda *_: None)
+    monkeypatch.setattr("jaxgemm._tools.timing.race", race)
+    records.forget()
+    try:
+        assert len(jaxgemm.tune(jaxgemm.accelerate(mlp), X).regions) == count
+        records.forget()
+        assert len(jaxgemm.explain(jaxgemm.accelerate(mlp), X).regions) == count
+        assert not jaxgemm.explain(jaxgemm.accelerate(mlp), X[:5]).regions
+    finally:
+        records.forget()

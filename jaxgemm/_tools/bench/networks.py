@@ -59,6 +59,15 @@ def mobilenet_v2(w: Weights, x: jax.Array) -> jax.Array:
     return _dense(w, "head", jax.nn.relu6(_conv(w, "last", x, 1280, 1)).mean((1, 2)), 1000)
 
 
+def miniature(w: Weights, x: jax.Array) -> jax.Array:
+    """One of every kind of kernel that a region has."""
+    x = jax.nn.relu(_conv(w, "stem", x, 12, 5, 2))
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+    x += _conv(w, "wide", jax.nn.relu6(_conv(w, "depthwise", x, 12, 3, groups=12)), 12, 3)
+    x = _layer_norm(w, "norm", _dense(w, "up", x, 72))
+    return _dense(w, "head", jax.nn.softmax(x).mean((1, 2)), 1001)
+
+
 # Text.
 
 

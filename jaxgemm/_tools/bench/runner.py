@@ -80,6 +80,8 @@ def run(cases: Sequence[Case], *, jobs: int, rounds: int = 3) -> Iterator[Result
         for future in _progress(compiling, "compiling"):
             future.result()
         # Nothing runs on the device until now, or it would disturb XLA's autotuning.
+        if timing.on_cuda():  # PyTorch's waiting for the card breaks a graph that XLA is recording
+            pool = ThreadPoolExecutor(1)
         for future in _progress([pool.submit(trial.check) for trial in trials], "checking"):
             future.result()
     finally:
@@ -115,6 +117,7 @@ class _Trial:
             for attribute in "backend", "kernel", "config":
                 values = dict.fromkeys(str(getattr(plan, attribute)) for plan in plans)
                 setattr(self.result, attribute, ", ".join(values))
+            self.result.flops = self.case.flops or getattr(plans, "totals", self.case).flops
             self.result.device = open_backend(plans[0].backend).device
         for name, function in self.functions.items():
             if not self.result.ours.failure:

@@ -12,7 +12,7 @@ from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.search import selftest_configs
 from jaxgemm._core.backend import Backend, UnsupportedError
 from jaxgemm._tools.accuracy import RandomArray
-from jaxgemm._tools.bench import cases, quantized
+from jaxgemm._tools.bench import cases, models, networks, quantized
 from jaxgemm._tools.bench.cases import Case
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.bench.suites import TRANSPOSES
@@ -27,6 +27,11 @@ def cases_for(backend: Backend) -> Iterator[Case]:
     families = _opencl_families(backend) if isinstance(backend, OpenCLBackend) else _pallas_families(backend)
     for case in itertools.chain(families, _defaults(backend), _quantized(backend), _moves(backend.name)):
         yield replace(case, xla=None)
+    if isinstance(backend, OpenCLBackend) and backend.platform == "cpu":
+        images = [RandomArray((2, 67, 59, 3), "float32")]
+        yield replace(
+            models.model("a small network", networks.miniature, images, "opencl"), group="opencl regions"
+        )
     for dtype in "float32", "float16":
         yield _product(f"{backend.name} speed", _LARGE, dtype, backend=backend.name)
 

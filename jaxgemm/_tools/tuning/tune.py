@@ -15,6 +15,7 @@ from jaxgemm._core.problem import Product
 from jaxgemm._core.target import find_target
 from jaxgemm._planning import planner, records
 from jaxgemm._planning.planner import Plan
+from jaxgemm._tools.tuning.regions import RegionRace
 from jaxgemm._tools.tuning.search import Candidate, Search
 from jaxgemm._transforms.explain import Plans, explain
 
@@ -25,16 +26,19 @@ def tune(fn: Callable[..., Any], /, *args: Any, budget_s: float = 60.0) -> Plans
     """Finds and stores the fastest config for each matrix product in `fn(*args)`, and returns the new plans.
 
     The backend is searched too, unless the call names one; a call that gives a config is left alone. `fn`
-    is only traced, as by `explain`, and candidates run on random operands. After `budget_s` seconds the
-    search stops. On Ctrl-C it stores what it has found, then lets the interrupt through.
+    is only traced, as by `explain`, and candidates run on random operands. So does the whole trace, if it has
+    no effects and regions are in question. After `budget_s` seconds the search stops. On Ctrl-C it stores
+    what it has found, then lets the interrupt through.
     """
     if isinstance(budget_s, bool) or not isinstance(budget_s, numbers.Real):
         raise TypeError(f"budget_s must be a number of seconds, not {budget_s!r}.")
     if not 0 <= budget_s < math.inf:
         raise ValueError(f"budget_s must be a finite number of seconds from 0 up, not {budget_s!r}.")
     start = time.monotonic()
-    searches = searches_for(explain(fn, *args))
-    run_searches(searches, budget_s - (time.monotonic() - start))
+    searches, race = searches_for(explain(fn, *args)), RegionRace(fn, args)
+    run_searches(searches, (budget_s - (time.monotonic() - start)) / (2 if race.choices else 1))
+    if race.choices:
+        race.run(start + budget_s)
     return explain(fn, *args)
 
 

@@ -1,0 +1,104 @@
+"""Writes the default kernels of a Mali into a folder, for an offline compiler. No device is needed.
+
+    python scripts/mali_kernels.py "Mali-G610 (Panfrost)" kernels/
+
+Each is a hard case for registers: no block divides its sizes, and it has a bias and a GELU.
+"""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxgemm
+from jaxgemm._backends.opencl.backend import schedule
+from jaxgemm._backends.opencl.choice import defaults, quantized
+from jaxgemm._backends.opencl.codegen.gemm import Patches, schedule_product
+from jaxgemm._backends.opencl.codegen.job import Job
+from jaxgemm._backends.opencl.description import Description, describe_named
+from jaxgemm._core.blocks import E4M3, INT4, INT8
+from jaxgemm._core.problem import F16, Major, Operand, Product, Scales
+from jaxgemm._fusion.region_job import RegionJob
+
+
+def layer(m: int, k: int, dtype: str) -> Product:
+    arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(m, k), (k, 517), (517,)])
+    (plan,) = jaxgemm.explain(jaxgemm.gemm, *arrays, activation="gelu", backend="xla")
+    assert isinstance(plan._problem, Product)
+    return plan._problem
+
+
+def products(device: Description) -> Iterator[tuple[str, Job]]:
+    for name in "float32", "float16", "bfloat16", "half-sums":
+        dtype = name.replace("half-sums", "float16")
+        many, one = (replace(layer(m, 515, dtype), half_sums=name == "half-sums") for m in (515, 1))
+        layout = defaults.weight_layout(515, 517, many.dtype, device)
+        problems = {
+            "NN": many,
+            "NT": many.stored_as(b=Major.K),
+            "TN": many.stored_as(Major.MN),
+            "one-row": one,
+            "packed": many.stored_as(b=layout),
+            "packed-131-rows": replace(many, m=131).stored_as(b=layout),
+        }
+        for kind, problem in problems.items():
+            yield f"dense-{name}-{kind}", schedule(problem, defaults.default_config(problem, device), device)
+        for run in 9, 48:
+            problem = replace(many, m=23 * 23, k=3 * run)
+            patches = Patches(0, run, ((23, run // 3), (23, 25 * run // 3)), ((3, 25 * run // 3),))
+            config = defaults.patches_config(problem, patches, device)
+            assert config is not None
+            yield f"patches-{name}-{run // 3}-channels", schedule_product(problem, config, device, patches)
+
+
+def quantized_products(device: Description) -> Iterator[tuple[str, Job]]:
+    weights = {
+        "int4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, has_offset=True)),
+        "int8": Operand(INT8, Major.K, scales=Scales(F16, 1, 1 << 20)),
+        "fp8": Operand(E4M3, Major.K, scales=Scales(F16, 128, 128)),
+    }
+    for (name, b), m, k in itertools.product(weights.items(), (1, 2, 515), (544, 515)):
+        problem = replace(layer(m, k, "float16"), b=b)
+        yield (
+            f"quantized-{name}-{m}x{k}",
+            schedule(problem, next(quantized.candidates(problem, device)), device),
+        )
+    problem = replace(layer(515, 544, "float16"), a=weights["int8"], b=weights["int8"])
+    yield "quantized-int8-by-int8", schedule(problem, next(quantized.candidates(problem, device)), device)
+
+
+def loops(device: Description) -> Iterator[tuple[str, Job]]:
+    def norm(x: jax.Array) -> jax.Array:
+        return jax.nn.gelu((x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True)) * x[0, 0, 0])
+
+    def depthwise(x: jax.Array) -> jax.Array:  # it has a pool's loops, and a second operand
+        return jax.nn.relu6(
+            lax.reduce_window(x, 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), "SAME") * x[:1, :1, :1]
+        )
+
+    steps = {"norm": norm, "softmax": jax.nn.softmax, "pool": depthwise, "pad": lambda x: jnp.pad(x, 1)}
+    backend: Any = SimpleNamespace(runtime=SimpleNamespace(description=device))
+    for (name, step), dtype in itertools.product(steps.items(), ("float32", "float16")):
+        traced = jax.make_jaxpr(step)(jax.ShapeDtypeStruct((1, 23, 23, 384), dtype))
+        yield f"loops-{name}-{dtype}", RegionJob(traced, backend).job
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("gpu", type=describe_named, help="as for `jaxgemm kernel --gpu`")
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name, job in itertools.chain(products(args.gpu), quantized_products(args.gpu), loops(args.gpu)):
+        (args.folder / f"{name}.cl").write_text(job.launches[-1].source.text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
