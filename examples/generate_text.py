@@ -14,7 +14,8 @@ import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 import jaxgemm
 
@@ -54,7 +55,7 @@ def step(
     return dense(norm(x, "output_norm"), "output" if "output.weight" in w else "token_embd")[0], written
 
 
-def read(path: str) -> tuple[dict[str, Any], dict[str, Any], Tokenizer]:
+def read(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
     reader = gguf.GGUFReader(path)
     settings = {name: field.contents() for name, field in reader.fields.items()}
     floats = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16
@@ -62,20 +63,9 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any], Tokenizer]:
         x.name: jnp.asarray(x.data, "float32") if x.tensor_type in floats else jaxgemm.Quantized.from_gguf(x)
         for x in reader.tensors
     }
-    kind = settings["general.architecture"], settings["tokenizer.ggml.model"]
-    if kind != ("llama", "gpt2") or "rope_freqs.weight" in weights:
-        raise SystemExit(
-            f"This example runs a llama with a gpt2 tokenizer and unscaled positions, not this {kind}."
-        )
-    vocabulary = {token: number for number, token in enumerate(settings["tokenizer.ggml.tokens"])}
-    tokenizer = Tokenizer(
-        models.BPE(vocabulary, [tuple(x.split(" ")) for x in settings["tokenizer.ggml.merges"]])
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    return settings, weights, tokenizer
+    if settings["general.architecture"] != "llama" or "rope_freqs.weight" in weights:
+        raise SystemExit(f"{path} is no llama, or scales its positions, which this example does not.")
+    return settings, weights
 
 
 def main() -> None:
@@ -83,9 +73,11 @@ def main() -> None:
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("text")
     parser.add_argument("--tokens", type=int, default=64, help="how many to add (default: 64)")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model's repository")
     parser.add_argument("--backend", choices=("opencl", "xla"), help="default: the fastest known")
     args = parser.parse_args()
-    settings, weights, tokenizer = read(args.model)
+    settings, weights = read(args.model)
+    tokenizer = Tokenizer.from_file(hf_hub_download(args.tokenizer, "tokenizer.json")).compile()
     if not (tokens := tokenizer.encode(args.text).ids) or args.tokens < 1:
         parser.error("give some text, and at least one token to add")
 
