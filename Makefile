@@ -11,7 +11,7 @@ apt_install = { $(SUDO) apt-get update && $(SUDO) apt-get install -y --no-instal
 
 help:
 	@echo "make demo       run a few network products on each backend present, beside XLA"
-	@echo "make test       run the tests"
+	@echo "make test       run the tests, but for the slow ones"
 	@echo "make lint       run ruff and mypy"
 	@echo "make notebooks  run the notebooks and store their outputs (downloads distilgpt2, 350 MB)"
 	@echo "make clean      remove the virtual environment and build products"
@@ -20,7 +20,7 @@ demo: $(VENV)/.with-pocl
 	$(BIN)/jaxgemm bench demo
 
 test: $(VENV)/.with-pocl $(VENV)/.with-tests
-	$(BIN)/pytest --require opencl $(PYTEST_ARGS)
+	$(BIN)/pytest --require opencl -m "not slow" $(PYTEST_ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check

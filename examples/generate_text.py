@@ -73,7 +73,9 @@ def main() -> None:
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("text")
     parser.add_argument("--tokens", type=int, default=64, help="how many to add (default: 64)")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model's repository")
+    parser.add_argument(
+        "--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model's repository"
+    )
     parser.add_argument("--backend", choices=("opencl", "xla"), help="default: the fastest known")
     args = parser.parse_args()
     settings, weights = read(args.model)

@@ -1,5 +1,6 @@
 """Settings for every test, and the `backend` fixture that runs one suite over all backends."""
 
+import collections
 import gc
 import os
 import tempfile
@@ -17,6 +18,8 @@ os.environ.pop("JAXGEMM_OPENCL_AS", None)
 _cache = tempfile.TemporaryDirectory(prefix="jaxgemm-tests-")
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["JAXGEMM_CACHE_DIR"] = _cache.name
+_CORE = "api", "planning", "primitives", "transforms", "tpu"
+_FOLLOW_JAX = "hopper", "primitives", "released", "tpu", "transforms"
 
 
 def pytest_addoption(parser):
@@ -27,7 +30,19 @@ def pytest_addoption(parser):
         metavar="BACKEND",
         help="fail, instead of skipping, if this backend has no device",
     )
-    parser.addoption("--long", action="store_true", help="give the random tests many more examples")
+    parser.addoption("--long", action="store_true", help="run every case, and many more random examples")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    seen = collections.Counter()
+    for item in reversed(items.copy()):
+        if item.path.parent.name in _FOLLOW_JAX:
+            item.add_marker("follows_jax")
+        if (sampled := item.get_closest_marker("sampled")) and not config.getoption("long"):
+            if seen[item.function] % sampled.args[0]:
+                items.remove(item)
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup():
@@ -78,8 +93,9 @@ def rehearsal(opencl, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _exact_f32(request):
-    """Which on a GPU is not the default."""
-    is_shared = request.path.parent.name in ("api", "planning", "primitives", "transforms", "tpu")
-    with jax.default_matmul_precision("highest" if is_shared else None):
+def _settings(request):
+    """Core tests get exact f32, which is not a GPU's default. The others spare a CPU's XLA some compiling."""
+    is_core = request.path.parent.name in _CORE
+    jax.config.update("jax_disable_most_optimizations", not is_core and jax.default_backend() == "cpu")
+    with jax.default_matmul_precision("highest" if is_core else None):
         yield

@@ -63,12 +63,14 @@ def apply_in_one_kernel(functions, backend):
     return jaxgemm.gemm(*zeros, inputs, activation=by_range, backend=backend)
 
 
+@pytest.mark.slow
 def test_arms_set_has_arms_formulas(backend):
     functions, formulas = zip(*ARM, strict=True)
     expected = [formula(POINTS) for formula in formulas]
     np.testing.assert_allclose(apply_in_one_kernel(functions, backend), expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_jax_functions_keep_their_meaning(backend):
     functions = [getattr(jax.nn, name) for name in ELEMENTWISE] + OTHERS
     expected = jax.jit(lambda x: jnp.stack([function(x) for function in functions]))(np.float32(POINTS))

@@ -74,6 +74,7 @@ def test_other_operations_name_the_mistake(call, error, message):
         jax.eval_shape(call)
 
 
+@pytest.mark.slow
 def test_numpy_arrays_of_any_strides(backend):
     a, b = np.asfortranarray(A), normal((42, 33), dtype="float64")[::-2]
     assert_close(jaxgemm.gemm(a, b, backend=backend), wide(a) @ b)

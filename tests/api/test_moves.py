@@ -82,6 +82,8 @@ def test_reference_layouts_are_arms():
     check_layouts(reference, CASES)
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_layouts_are_arms(backend):
     check_layouts(jaxgemm, CASES, backend=backend)
 
@@ -120,6 +122,7 @@ def test_gemm_reshaped(backend, config):
     assert (plan.config == config) == (backend == "opencl")
 
 
+@pytest.mark.slow
 def test_gemm_reshaped_differentiates_and_batches(backend):
     a, b, c = normal((2, 13, 21), (21, 33), (33,))
     lhs, rhs = reshape_for(CONFIGS[0], a, b)

@@ -59,6 +59,8 @@ def test_four_bit_values_take_half_a_byte():
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("dtype", ["int4", "float8_e4m3fn"])
+@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(backend, dtype, symmetric):
     w = W.copy()
     w[:, 0], w[3, 1], w[70, 2], w[199, 3] = 0, np.inf, np.nan, -np.inf
@@ -131,6 +133,7 @@ def test_reshaped_leaves_are_refused(move, dtype, shape, block):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_either_operand_or_both_with_an_epilogue(backend, a, b):
     def operand(x, form):
         return quantize(x, form[0], block=form[1], symmetric=form[2]) if form else x

@@ -6,6 +6,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import seed as seeded
 from hypothesis import strategies as st
@@ -64,6 +65,7 @@ def draw_config(draw, backend, call, args):
     return draw(st.sampled_from(choices), label="config")
 
 
+@pytest.mark.slow
 def test_gemm_is_within_its_error_bound(backend, request):
     def check(draw, rng):
         m, n, k = draw(st.tuples(SIZES, SIZES, SIZES), label="m, n, k")
@@ -115,9 +117,10 @@ def test_gemm_is_within_its_error_bound(backend, request):
         assert (result.shape, result.dtype) == (total.shape, out_dtype)
         np.testing.assert_array_less(np.abs(wide(result) - function(total)), bound)
 
-    run_examples(request, check, quick=10, long=150)
+    run_examples(request, check, quick=25, long=150)
 
 
+@pytest.mark.slow
 def test_any_arrangement_of_axes_and_its_gradient(request):
     def check(draw, rng):
         roles = draw(
@@ -165,4 +168,4 @@ def test_any_arrangement_of_axes_and_its_gradient(request):
             np.testing.assert_allclose(actual, value, atol=1e-4)
 
     with jax.default_device(jax.devices("cpu")[0]):
-        run_examples(request, check, quick=12, long=150)
+        run_examples(request, check, quick=40, long=150)

@@ -42,6 +42,7 @@ def batched(kind, transposes="nn"):
 
 
 @pytest.mark.parametrize("name", ["batch norm", "mask", "backward", "roundings"])
+@pytest.mark.slow
 def test_epilogues(device, name):
     index = list(EPILOGUES).index(name)
     inputs = [
@@ -52,6 +53,7 @@ def test_epilogues(device, name):
     check(device, with_epilogue(problem, name, inputs, [problem.dtype, F32, F16]))
 
 
+@pytest.mark.slow
 def test_a_program_at_every_limit(device):
     vectors = [shape for shape in KINDS if 1 in shape[1:]]
     shapes = [(2, M, N)] * MAX_MATRIX_INPUTS + [vectors[i % 4] for i in range(MAX_INPUTS - MAX_MATRIX_INPUTS)]
@@ -62,6 +64,7 @@ def test_a_program_at_every_limit(device):
     check(device, replace(batched("bf16"), program=builder.finish(*totals[-MAX_RESULTS:]), **fields))
 
 
+@pytest.mark.slow
 def test_every_operation(device):
     """Row i of the result is operation i, on two inputs that hold it in its domain."""
     builder, names = Builder(), sorted(OPERATIONS)
@@ -112,6 +115,7 @@ def test_roundings_keep_the_range_of_their_type(device):
         np.testing.assert_array_equal(results, [np.float32(values.astype(dtype)) for dtype in (F16, BF16)])
 
 
+@pytest.mark.slow
 def test_random_products(device, request):
     for index in range(200 if request.config.getoption("long") else 5):
         problem, config = random_run.draw_case(device, 1, index, largest=140)
@@ -135,6 +139,7 @@ def test_quantized_products(device, name):
 
 
 @pytest.mark.parametrize("device", QUANTIZING, indirect=True)
+@pytest.mark.slow
 def test_random_quantized_products(device, request):
     is_slow = getattr(device, "interpret", False)
     for index in range(200 if request.config.getoption("long") else 1 if is_slow else 6):
@@ -142,6 +147,7 @@ def test_random_quantized_products(device, request):
 
 
 @pytest.mark.parametrize("device", [*QUANTIZING, "tpu"], indirect=True)
+@pytest.mark.slow
 def test_random_moves(device, request):
     draw = random.Random(0)
     for _ in range(100 if request.config.getoption("long") else 3):
@@ -154,6 +160,7 @@ def hangs_at_case_1(pipe, args):
         time.sleep(600 * (index == 1))
 
 
+@pytest.mark.slow
 def test_the_random_run_names_a_case_that_hangs_and_goes_on(capsys):
     args = random_run.parse(["--cases", "3", "--jobs", "1", "--patience", "1"])
     assert random_run.supervise(args, hangs_at_case_1) == ["case 1 of seed 0 hangs: number 1"]

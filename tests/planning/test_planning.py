@@ -126,6 +126,7 @@ def test_an_export_for_several_platforms_gets_a_kernel_for_each():
     assert "dot_general" in text
 
 
+@pytest.mark.slow
 def test_the_environment_names_a_preference_and_is_read_once():
     code = """
         import os, sys, jax, numpy as np, jaxgemm

@@ -38,6 +38,8 @@ def test_gradients(backend, argnums):
     assert_like_reference(lambda fn: jax.value_and_grad(loss_of(fn), argnums), backend, tolerance=3e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_finite_differences_to_second_order(backend):
     # Square, and not under `jit`, so that the many products share a few compiled kernels.
     small = [x / 2 for x in (*normal((5, 5), (5, 5), (5,)), *ARGS[3:])]

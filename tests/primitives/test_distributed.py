@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_data_parallel_step(opencl):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

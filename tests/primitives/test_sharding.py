@@ -58,6 +58,8 @@ def run(fn, *args):
     ],
     ids=["batch and rows", "rows and columns", "k", "weights over the batch's axis"],
 )
+@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_explicit_mesh(backend, specs, result, shard, collectives):
     mesh, reference_values = make_mesh(AxisType.Explicit), expected()
     args = place(mesh, (A, B, C), specs)

@@ -39,6 +39,7 @@ def mapped_arguments(*levels):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_any_argument_and_axis(backend, levels):
     args = mapped_arguments(*levels)
     ours, expected = (
@@ -53,6 +54,7 @@ def test_any_argument_and_axis(backend, levels):
 
 
 @pytest.mark.parametrize("axes", [(0, None, None, None, None), (0, None, 0, 0, None)], ids=str)
+@pytest.mark.slow
 def test_mixed_with_grad(backend, axes):
     def both_orders(gemm, *args):
         def loss(*args):

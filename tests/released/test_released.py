@@ -73,6 +73,8 @@ def test_the_leaves_of_quantized_weights_are_laid_out_as_they_were():
 
 
 @pytest.mark.parametrize("name", ["packed_1", "opencl_config_1", "quantized_1"])
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_pickles_open_before_jaxgemm_is_imported(name):
     code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}

@@ -102,6 +102,7 @@ def test_kernel_prints_source_that_builds_alone(opencl, command):
     assert len(program.all_kernels()) == 1
 
 
+@pytest.mark.slow
 def test_kernel_and_devices_need_no_opencl_device(python, tmp_path):
     nothing = {"OCL_ICD_VENDORS": str(tmp_path), "PYOPENCL_CTX": "no such platform"}
     kernel = python(

@@ -169,6 +169,7 @@ def test_a_recorded_config_computes_the_product(records, version_1):
     np.testing.assert_allclose(jaxgemm.gemm(a, b), a.astype(np.float64) @ b, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_processes_that_write_at_once_lose_nothing(tmp_path, python):
     script = """
 import sys

@@ -68,11 +68,14 @@ def test_products_inside_other_functions_reach_the_kernels(kernels, name):
     assert {plan.backend for plan in jaxgemm.explain(gradient_of(fast), X, W, BIAS)} == {kernels}
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_nested_values_and_gradients_keep_custom_rules(backend):
     fast = jaxgemm.accelerate(everything_nested, backend=backend)
     assert_close(*(jax.jit(gradient_of(fn))(X, W, BIAS) for fn in (fast, everything_nested)), 3e-5)
 
 
+@pytest.mark.slow
 def test_while_loop_and_linear_solve(kernels):
     def fn(x, w, bias):
         _, x = lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, dense(s[1], w, bias)), (0, x))
@@ -210,6 +213,7 @@ def test_packed_arguments_are_read_packed_at_any_depth(opencl):
     assert_close(jax.jit(fast)(*args), jax.jit(fn)(X, W, W.T, stack, BIAS))
 
 
+@pytest.mark.slow
 def test_other_uses_of_packed_arguments_unpack_them(opencl):
     def fn(x, w, bias):
         assert (type(w), w.shape) == (type(x), W.shape)

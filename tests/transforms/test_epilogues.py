@@ -84,6 +84,8 @@ def test_one_kernel_does_it_all(kernels, name):
 
 
 @every_form
+@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_first_and_second_derivatives_in_every_input(name):
     plain, args, fused = forms(name, "pallas")
 

@@ -77,6 +77,8 @@ def plain_results(block):
 
 
 @pytest.mark.parametrize("block", [flax_block, equinox_block])
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_transformer_block(kernels, block):
     apply, params = block()
     fast = jaxgemm.accelerate(apply, backend=kernels)
@@ -97,6 +99,8 @@ def test_transformer_block(kernels, block):
 
 
 @pytest.mark.parametrize("block", [flax_block, equinox_block])
+@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_prepacked_parameters_are_not_packed_again(opencl, block):
     apply, params = block()
 

@@ -156,6 +156,8 @@ def test_heads_that_a_model_cuts_out_of_one_matrix():
 
 
 @pytest.mark.parametrize("order", ["outside", "inside"])
+@pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_lora_trains_on_frozen_weights(order):
     def loss(adapters, stack, x):
         def block(x, params):

@@ -65,6 +65,7 @@ def check_case(case, traffic):
 
 @pytest.mark.parametrize("asked", [None, "opencl"])
 @pytest.mark.parametrize("name", ["ResNet-18", "MobileNet v2", "MiniLM, 1 x 12 tokens"])
+@pytest.mark.slow
 def test_a_mali_takes_a_whole_network_in_one_trip(rehearsal, name, asked):
     (case,) = (case for case in models.cases(asked) if case.name == name)
     totals = case.plans().totals
@@ -73,6 +74,7 @@ def test_a_mali_takes_a_whole_network_in_one_trip(rehearsal, name, asked):
 
 
 @pytest.mark.parametrize(("stacked", "quantized"), [(False, False), (True, False), (True, True)])
+@pytest.mark.slow
 def test_a_decoder_leaves_its_cache_on_the_host_and_its_weights_on_the_device(
     rehearsal, traffic, stacked, quantized
 ):
@@ -115,6 +117,7 @@ def test_explain_names_the_step_that_ends_a_region_and_counts_trips(opencl):
     assert plans.totals[:3] == (20 * 2 * 8 * 32 * 32,) * 2 + (10,)
 
 
+@pytest.mark.slow
 def test_by_default_a_cpu_forms_a_region_only_where_it_should_win(opencl):
     if not open_runtime().description.is_cpu:
         pytest.skip("needs a CPU as the OpenCL device")

@@ -143,6 +143,7 @@ WAYS = {
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_random_products_that_threads_load_or_store(way, seed):
     kinds, transposes, takes_way = WAYS[way]
     draw = random.Random(seed)
@@ -159,6 +160,7 @@ def test_random_products_that_threads_load_or_store(way, seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_random_products_in_large_clusters(seed):
     draw = random.Random(seed)
     m, n, k = (16 * draw.randrange(32, 160) + 8 for _ in range(3))
@@ -171,6 +173,7 @@ def test_random_products_in_large_clusters(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_products_of_one_row(seed):
     draw = random.Random(seed)
     n, k = draw.choice([3, 119, 121, 1002, 4100, 40001]), 8 * draw.choice([1, 7, 9, 96, 131])
@@ -200,6 +203,7 @@ def test_tiles_that_end_inside_a_strip(kind, fields):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_random_products_with_b_in_strips(seed):
     draw = random.Random(seed)
     m, n = (16 * draw.randrange(8, 100) + 8 for _ in range(2))

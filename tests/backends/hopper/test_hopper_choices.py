@@ -132,6 +132,8 @@ def test_exact_f32_lifts_tiny_values_as_far_as_nothing_is_lost(a, b, shift):
 
 @pytest.mark.parametrize("segment_steps", [1, 2])
 @pytest.mark.parametrize("k_steps", [1, 2, 3, 8, 9, 21])
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_exact_f32_multiplies_each_pair_of_terms_once_at_its_own_scale(k_steps, segment_steps):
     order = Order(k_steps, segment_steps)
     lengths, scales = order.run(jnp.arange(order.runs))

@@ -148,6 +148,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(2)
 def test_product(case):
     fields, chosen = CASES[case]
     check(hopper(), product(**fields), chosen)

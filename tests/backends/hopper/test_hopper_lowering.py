@@ -103,6 +103,7 @@ def every_operation(x):
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_every_operation_of_a_program_lowers():
     assert {step.op for step in program_of(every_operation).steps} >= set(OPERATIONS)
     text = lowered(gemm(activation=every_operation), (64, 64), (64, 32))

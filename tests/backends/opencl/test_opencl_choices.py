@@ -80,6 +80,7 @@ def test_names(name, model, architecture):
 
 
 @every_device
+@pytest.mark.slow
 def test_defaults_fit_and_need_at_most_a_packed_copy_of_each_operand(device):
     sizes = itertools.product((1, 3, 40, 1000), (1, 5, 777), (1, 2050), (F32, F16, BF16, F64), (0, 1, 2, 3))
     for m, n, k, dtype, flags in sizes:
@@ -96,6 +97,8 @@ def test_defaults_fit_and_need_at_most_a_packed_copy_of_each_operand(device):
 
 @every_device
 @pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_a_new_m_seldom_needs_a_new_program(device, pack):
     programs = set()
     for m in range(1, 600):
@@ -253,6 +256,7 @@ def test_source_for_a_named_gpu_stands_alone():
         kernel_source(product(), None, "Adreno")
 
 
+@pytest.mark.slow
 def test_every_operation_can_be_printed():
     assert set(EXPRESSIONS) == set(OPERATIONS)
 

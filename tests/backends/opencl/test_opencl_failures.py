@@ -38,6 +38,7 @@ def assert_refused_and_xla_computes(message):
     assert_computes(None)
 
 
+@pytest.mark.slow
 def test_no_driver(tmp_path):
     code = """
         os.environ.pop("OCL_ICD_FILENAMES", None)
@@ -75,6 +76,7 @@ def test_pocl_without_a_linker_is_refused_before_it_aborts(runtime, monkeypatch)
     assert any("`ld`" in finding for finding in diagnose.diagnose())
 
 
+@pytest.mark.slow
 def test_the_pocl_wheel_builds_for_a_cpu_that_its_llvm_does_not_know(runtime, tmp_path):
     if runtime.device.platform.version != pocl._WHEEL:
         pytest.skip("the device is not that of PoCL's wheel, which needs an x86-64 CPU")
@@ -184,6 +186,7 @@ def test_a_working_mali_is_chosen_for_large_work(runtime, use):
     assert_computes(None, LARGE)
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_one_core_is_enough(opencl):
     code = """
         import signal, warnings
@@ -206,6 +209,7 @@ def test_a_forked_child_gets_an_error_and_one_core_is_enough(opencl):
     assert output_of(start_python(code)).split() == ["True", "True"]
 
 
+@pytest.mark.slow
 def test_exit_with_calls_in_flight(opencl):
     code = """
         slow = jax.jit(lambda y: y @ y @ y)
@@ -216,6 +220,7 @@ def test_exit_with_calls_in_flight(opencl):
     assert output_of(start_python(code)) == ""
 
 
+@pytest.mark.slow
 def test_four_processes_share_a_cache_and_a_fifth_builds_nothing(opencl, tmp_path):
     folders = {"JAXGEMM_CACHE_DIR": tmp_path / "ours", "POCL_CACHE_DIR": tmp_path / "pocl"}
     for process in [start_python("multiply()", **folders) for _ in range(4)]:
@@ -225,6 +230,7 @@ def test_four_processes_share_a_cache_and_a_fifth_builds_nothing(opencl, tmp_pat
     output_of(start_python(code, **folders | {"POCL_CACHE_DIR": tmp_path / "empty"}))
 
 
+@pytest.mark.slow
 def test_a_home_that_cannot_be_written(opencl, tmp_path):
     (tmp_path / "file").touch()
     nowhere = tmp_path / "file" / "home"

@@ -40,6 +40,7 @@ def test_native_reads_every_transpose_in_place(mali, transpose_a, transpose_b):
 
 
 @pytest.mark.parametrize("packing", PACKING, ids=repr)
+@pytest.mark.slow
 def test_packing_families_with_a_shared_b(mali, packing):
     problem = product(batch=(3,), a_batch=(3,), b_batch=(1,), c=(1, 1, 22), c_dtype=F32, activation="relu")
     check_product(mali, problem, packing)
@@ -47,6 +48,8 @@ def test_packing_families_with_a_shared_b(mali, packing):
 
 
 @pytest.mark.parametrize(("dtype", "transposed"), [(F32, False), (F16, True), (BF16, False)])
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_local_memory_kernels(as_cpu, nvidia, dtype, transposed):
     problem = product(29, 22, 37, dtype, transpose_a=transposed, transpose_b=transposed, **BIAS)
     blocked = config("native", 4, 8, 16, v0=1 if dtype == BF16 else 3, h0=2)
@@ -195,6 +198,7 @@ def test_exact_sums_of_int8(mali, as_cpu):
         check_quantized(device, problem)
 
 
+@pytest.mark.slow
 def test_random_quantized_products(mali, as_cpu, request):
     cheap_builds = "Portable" not in mali.device.platform.name
     for index in range(300 if request.config.getoption("long") else 24 if cheap_builds else 4):

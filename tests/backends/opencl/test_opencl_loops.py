@@ -83,6 +83,7 @@ def draw_step(draw, shape):
     return draw.choice(steps + growing * (math.prod(shape) < 600))
 
 
+@pytest.mark.slow
 def test_random_steps(device, request):
     for seed in examples(device, request, 40, 3):
         draw = random.Random(f"{seed} {device.description.is_cpu}")
@@ -103,6 +104,7 @@ def test_random_steps(device, request):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.slow
 def test_a_norm_and_a_masked_softmax_are_a_launch_each(device, dtype):
     def steps(x, mask):
         y = x.astype(jnp.promote_types(x.dtype, "float32"))
@@ -163,6 +165,7 @@ def draw_convolution(draw):
     return x, w, options
 
 
+@pytest.mark.slow
 def test_random_convolutions_and_both_gradients(device, use, request):
     use(device)
     for seed in examples(device, request, 10, 1):
@@ -183,6 +186,7 @@ def test_random_convolutions_and_both_gradients(device, use, request):
 
 
 @pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("float16", 1), ("bfloat16", 8)])
+@pytest.mark.slow
 def test_known_filters_are_packed_and_no_patches_are_stored(device, use, dtype, groups):
     use(device)
     x, w, bias = normal((1, 8, 9, 11), (8, 8 // groups, 3, 3), (8, 1, 1), dtype=dtype)

@@ -115,6 +115,7 @@ def test_packed_weights_fall_back_after_a_failed_kernel(rehearsal, monkeypatch):
         assert_close(jaxgemm.matmul(ROW, packed), wide(ROW) @ wide(W))
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_product_is_a_keyboard_interrupt(opencl):
     code = """
         import signal, threading

@@ -12,6 +12,8 @@ RESHAPED = config("reshaped", 4, 8, 4, lhs_transpose=True)
 
 
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_arms_shapes(runtime, name):
     for shape in SETS[name]:
         m, n, k, batch = shape["m"], shape["n"], shape["k"], tuple(shape["batch"])

@@ -1,0 +1,54 @@
+"""The examples run as their docstrings say, and agree with plain JAX. They download about 50 MB."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+from oracle import normal
+
+pytestmark = pytest.mark.slow
+NEEDS = "needs the `examples` and `notebooks` extras"
+
+
+def run(name, *arguments):
+    command = [sys.executable, Path(__file__).parents[2] / "examples" / name, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=300, check=True).stdout
+
+
+def test_classify_image(opencl):
+    pytest.importorskip("huggingface_hub", reason=NEEDS)
+    photo = pytest.importorskip("matplotlib.cbook", reason=NEEDS).get_sample_data("grace_hopper.jpg", False)
+    totals, plain, ours = run("classify_image.py", photo, "--backend", "opencl").splitlines()
+    assert "callbacks=1," in totals
+    assert all(line.partition("ms: ")[2].startswith("bow tie") for line in (plain, ours))
+
+
+def test_generate_text(opencl, tmp_path):
+    pytest.importorskip("tokenizers", reason=NEEDS)
+    writer, q4_0 = gguf.GGUFWriter(path := tmp_path / "tiny.gguf", "llama"), gguf.GGMLQuantizationType.Q4_0
+    writer.add_block_count(1)
+    writer.add_embedding_length(32)
+    writer.add_head_count(2)
+    writer.add_head_count_kv(2)
+    writer.add_rope_freq_base(1e4)
+    writer.add_layer_norm_rms_eps(1e-5)
+    matrices = [
+        f"blk.0.{x}" for x in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    ]
+    for seed, name in enumerate(["token_embd", *matrices]):
+        weights = normal((32 if seed else 49152, 32), seed=seed)
+        writer.add_tensor(f"{name}.weight", gguf.quantize(weights, q4_0), raw_dtype=q4_0)
+    for name in "blk.0.attn_norm", "blk.0.ffn_norm", "output_norm":
+        writer.add_tensor(f"{name}.weight", normal((32,)))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    plain, ours = (
+        run("generate_text.py", path, "Once upon", "--tokens", "6", "--backend", name).rpartition("\n\n")[0]
+        for name in ("xla", "opencl")
+    )
+    assert ours == plain
+    assert len(ours) > len("Once upon") + 5
