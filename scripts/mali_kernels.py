@@ -60,7 +60,8 @@ def products(device: Description) -> Iterator[tuple[str, Job]]:
 
 def quantized_products(device: Description) -> Iterator[tuple[str, Job]]:
     weights = {
-        "int4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, has_offset=True)),
+        "int4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32)),
+        "int4-offsets": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, has_offset=True)),
         "int8": Operand(INT8, Major.K, scales=Scales(F16, 1, 1 << 20)),
         "fp8": Operand(E4M3, Major.K, scales=Scales(F16, 128, 128)),
     }

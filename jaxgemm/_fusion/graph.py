@@ -270,7 +270,7 @@ class Graph:
 
     def _constant(self, x: Any, aval: Any) -> Value:
         """x may be a known value of the graph that this one's jaxpr was cut from."""
-        dtype = getattr(aval, "dtype", np.dtype(object))
+        dtype = aval.dtype if type(aval) is jax.core.ShapedArray else np.dtype(object)  # not a reference
         is_real = any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
         if not is_real or isinstance(x, jax.core.Tracer):
             return Value(aval, constant=x)

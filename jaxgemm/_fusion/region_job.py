@@ -31,7 +31,7 @@ from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives.gemm import gemm_p
 
 _READERS = {launch_p.name, WINDOWS, *POOLS}  # of arrays in memory
-_DEEPEST, _MOST_BUFFERS = 64, 12  # of one kernel's formula
+_DEEPEST, _MOST_BUFFERS, _MOST_PARTS = 64, 12, 200  # of one kernel's formula
 
 
 class RegionJob:
@@ -46,8 +46,9 @@ class RegionJob:
         for node in graph.nodes:
             if not node.outputs[0].is_known:
                 for value, x in zip(node.outputs, self._step(node), strict=True):
-                    is_large = x.element.depth > _DEEPEST or len(x.element.buffers) > _MOST_BUFFERS
-                    self._arrays[value] = self.builder.stored(x) if is_large or value in shared else x
+                    self._arrays[value] = (
+                        self.builder.stored(x) if value in shared or _is_large(x.element) else x
+                    )
         self.job = self.builder.finish([self._unshaped(x) for x in graph.results])
 
     def fill(self, folder: constants.Folder) -> None:
@@ -203,6 +204,11 @@ def _opened(node: Node) -> Substitute | None:
         run = jax.make_jaxpr(functools.partial(op.run, op.decided, Target(IN_REGION)))
         return Substitute(run(*(x.aval for x in node.inputs)), node.inputs)
     return None
+
+
+def _is_large(x: Expression) -> bool:
+    """A value read at several places is computed for each, so a formula can double with every step."""
+    return x.depth > _DEEPEST or len(x.buffers) > _MOST_BUFFERS or sum(1 for _ in x.walk()) > _MOST_PARTS
 
 
 def _config_for(problem: Product, opencl: OpenCLBackend) -> Any:

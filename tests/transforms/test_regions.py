@@ -151,6 +151,14 @@ def test_known_weights_are_uploaded_once_never_go_stale_and_die_with_the_functio
     assert not any(job() for job in jobs)
 
 
+def test_a_closed_over_reference_is_no_constant(opencl):
+    scale = jax.new_ref(jnp.float32(1))
+    fast = jax.jit(on_opencl(jax.jit(lambda x: mlp(x) * scale[...])))
+    for value in 1, 3:
+        scale[...] = jnp.float32(value)
+        assert_close(fast(X), value * EXPECTED)
+
+
 def test_packed_arguments_stay_on_the_device(rehearsal, traffic):
     arguments = X, *(jaxgemm.prepack(w, backend="opencl") for w in (W, V))
     fast = jax.jit(on_opencl(mlp))

@@ -128,6 +128,17 @@ def test_values_that_are_not_finite_behave_as_in_jax(device):
         np.testing.assert_array_equal(result, expected, strict=True)
 
 
+def test_steps_that_read_a_value_at_several_places_do_not_multiply(as_cpu):
+    def steps(x):
+        for shift in range(1, 13):
+            x = (x + jnp.concatenate([x[shift:], x[:shift]]) + x.T) / 2
+        return x
+
+    traced = jax.make_jaxpr(steps)(normal((16, 16)))
+    launches = RegionJob(traced, OpenCLBackend(as_cpu, "cpu")).job.launches
+    assert sum(len(x.source.text.partition("void loops")[2]) for x in launches) < 300_000
+
+
 def test_erf_and_erfc_are_accurate_in_their_tails(runtime):
     x = np.float32([*np.linspace(-9, 9, 1001), 1e-20, np.inf, -np.inf, np.nan, 1e30])
     (erf, erfc), _ = run_as_region(runtime, lambda x: (lax.erf(x), lax.erfc(x)), x)

@@ -17,6 +17,7 @@ from jaxgemm._backends.opencl.codegen.quantized import (
 )
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import Product
 
@@ -75,8 +76,12 @@ def _cpu_configs(problem: Product, device: Description) -> Iterator[QuantizedCon
 
 
 def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
-    """These tiles spill no register in Mesa's compiler."""
-    tiles = [(1, 4), (1, 2)] if problem.m == 1 else [(2, 4), (2, 2)] if problem.m == 2 else [(4, 2), (2, 4)]
+    """The first tile spills no register in Mesa's compiler. fp8 and offsets take many."""
+    b, tiles = problem.b, [(problem.m, 4), (problem.m, 2)] if problem.m <= 2 else [(4, 2), (2, 4)]
+    is_light = (b.dtype == INT8 or (b.dtype == INT4 and problem.m == 1)) and not (
+        b.scales and b.scales.has_offset
+    )
+    tiles = tiles[::-1] if problem.m <= 2 and not is_light else tiles
     for m0, n0 in tiles:
         items = problem.batch_size * ceil_div(problem.m, m0) * ceil_div(problem.n, n0)
         # Four neighbours read a whole cache line, and each should have a few steps to take.

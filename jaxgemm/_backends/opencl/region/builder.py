@@ -83,8 +83,8 @@ class JobBuilder:
             names[name] = self._buffer("value", math.prod(shape) * dtype.itemsize)
         names |= {name: self._buffer("value", size) for name, size in job.scratch.items()}
         for name, view in job.images.items():
-            if view.buffer in job.inputs and view.pitch != view.cols:
-                names[view.buffer] = self._with_padded_rows(names[view.buffer])
+            if view.buffer in job.inputs:
+                names[view.buffer] = self._for_image(names[view.buffer], view)
             names[name] = f"image {len(self._images)}"
             self._images[names[name]] = view._replace(buffer=names[view.buffer])
         self._origins |= {names[name]: x for name, x in job.origins.items() if names[name] in self.inputs}
@@ -123,8 +123,12 @@ class JobBuilder:
             arena=arena,
         )
 
-    def _with_padded_rows(self, name: str) -> str:
+    def _for_image(self, name: str, view: ImageView) -> str:
         """Rows are padded as they are uploaded, and then only an image can read them."""
+        if name.startswith("value") or self.sizes[name] != view.rows * view.cols * view.dtype.itemsize:
+            raise UnsupportedError("only a whole input can be read as an image")
+        if view.pitch == view.cols:
+            return name
         if name in self.constants:
             if (key := ("padded", name)) not in self._made:
                 self._made[key] = self._buffer("constant", self.sizes[name])
