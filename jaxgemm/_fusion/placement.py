@@ -102,7 +102,10 @@ class Placement:
         assert isinstance(problem, Product)
         weights = max(factors, key=lambda x: (x.is_known or bool(x.unpacking), x.aval.size))
         is_sliced = weights.is_known and any(eqn.primitive.name == "scan" for eqn in node.within)
-        copied = [weights] * (is_sliced or bool(weights.unpacking)) + [factors[0]] * node.is_convolving
+        # XLA multiplies one row by `w.T` several times as slowly as by `w`.
+        is_transposed = problem.m == 1 and weights.maker is not None and weights.maker.name == "transpose"
+        is_copied = is_sliced or is_transposed or bool(weights.unpacking)
+        copied = [weights] * is_copied + [factors[0]] * node.is_convolving
         return Work(
             flops=problem.flops,
             nbytes=sum(x.size * x.dtype.itemsize for x in problem.arguments[:2]),
