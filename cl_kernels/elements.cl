@@ -104,8 +104,9 @@
 #define load_pred(lanes, aligned, p) (VECTOR(uchar, lanes))READ(uchar, lanes, aligned, p)
 #define store_pred(lanes, aligned, value, p) WRITE(uchar, lanes, aligned, CONVERT(uchar, lanes, value), p)
 
-// Exact sums are only stored.
+// Exact sums, and group sizes.
 #define stored_i32 int
+#define load_i32(lanes, aligned, p) READ(int, lanes, aligned, p)
 #define store_i32(lanes, aligned, value, p) WRITE(int, lanes, aligned, value, p)
 
 #define stored_f64 double

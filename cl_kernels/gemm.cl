@@ -8,7 +8,7 @@
 // There is no local memory and no barrier: on Mali, local memory is main memory.
 //
 //   KERNEL_NAME   one of the above
-//   K_LEFTOVER    1: K0 does not divide k
+//   K_LEFTOVER    1: K0 may not divide the length of a sum
 //   CARRY         1: k is too long for one launch, and the sums wait in `carry` between launches
 //   PREFETCH      1: a CPU has few rows, so it would wait for each panel of packed B
 
@@ -18,12 +18,14 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
                           __global Sums *restrict carry, const Sizes sizes)
 {
     const uint x = get_global_id(0), y = get_global_id(1), z = get_global_id(2);
-    const uint tiles_across = (sizes.n + N0 - 1) / N0, tiles_down = (sizes.m + M0 - 1) / M0;
+    const uint tiles_across = (sizes.n + N0 - 1) / N0, tiles_down = count_tiles(&sizes, M0);
     if (x >= tiles_across || y >= tiles_down || z >= sizes.batch) return;
+    const Share share = FIND_SHARE(&sizes, z, y, M0);
+    if (M_GROUPS && share.row >= sizes.m) return;
 
-    const uint row = first_line(y, M0, sizes.m, LHS_GROUP), col = first_line(x, N0, sizes.n, RHS_GROUP);
+    const uint row = first_line(share.row, M0, sizes.m, LHS_GROUP), col = first_line(x * N0, N0, sizes.n, RHS_GROUP);
     const Place a_start = find_start(LHS_LAYOUT, batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows, row);
-    const Place b_start = find_start(RHS_LAYOUT, batch_index(&sizes, OF_RHS, z) * sizes.rhs_rows, col);
+    const Place b_start = find_start(RHS_LAYOUT, (batch_index(&sizes, OF_RHS, z) + share.group) * sizes.rhs_rows, col);
     LhsCursor a = lhs + bytes_to(a_start, sizes.lhs_pitch);
     RhsCursor b = RHS_ORIGIN + RHS_DISTANCE(b_start, sizes.rhs_pitch);
     const size_t a_stride = bytes_to(find_stride(LHS_LAYOUT), sizes.lhs_pitch);
@@ -36,6 +38,11 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
 #if CARRY
     carry += (((size_t)z * tiles_down + y) * tiles_across + x) * (M0 * ROW_VECTORS);
     if (sizes.k_begin > 0) EACH_VECTOR(i, v) sums[i][v] = carry[i * ROW_VECTORS + v];
+#endif
+#if K_GROUPS  // which start anywhere in a block, so their operands are plain buffers
+    a += share.k_begin * (LHS_K_FASTEST ? sizeof(Element) : a_stride);
+    b += share.k_begin * (RHS_K_FASTEST ? sizeof(Element) : b_stride);
+#elif CARRY
     a += a_step * (sizes.k_begin / K0);
     b += b_step * (int)(sizes.k_begin / K0);
 #endif
@@ -44,7 +51,7 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
     RhsVector dots[M0][N0];
     UNROLL for (int i = 0; i < M0 * N0; i++) dots[i / N0][i % N0] = 0;
 #endif
-    NO_UNROLL for (uint blocks = (sizes.k_end - sizes.k_begin) / K0; blocks > 0; blocks--) {
+    NO_UNROLL for (uint blocks = (share.k_end - share.k_begin) / K0; blocks > 0; blocks--) {
 #if DOT_PRODUCTS
         add_dot_products(dots, BLOCK_ARGUMENTS);
 #else
@@ -60,6 +67,9 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
 #if DOT_PRODUCTS
     collect_dot_products(sums, dots);
 #endif
+#if K_LEFTOVER
+    add_leftover(sums, BLOCK_ARGUMENTS, (share.k_end - share.k_begin) % K0);
+#endif
 
 #if CARRY
     if (sizes.k_end < sizes.k) {
@@ -67,9 +77,5 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
         return;
     }
 #endif
-#if K_LEFTOVER
-    add_leftover(sums, BLOCK_ARGUMENTS, sizes.k % K0);
-#endif
-
-    finish_tile(EPILOGUE_ARGUMENTS &sizes, z, row, col, y * M0, x * N0, sums);
+    finish_tile(EPILOGUE_ARGUMENTS &sizes, z, row, col, share.row, share.end_row, x * N0, sums);
 }

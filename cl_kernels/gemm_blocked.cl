@@ -94,15 +94,17 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
 
     // The items share the columns evenly. There are enough of them that none gets more than H0 tiles.
     const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
-    const uint col = get_global_id(0) * width, row = get_global_id(1) * BLOCK_ROWS, z = get_global_id(2);
-    if (col >= sizes.n) return;
-    const int rows = MIN(sizes.m - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, width);
+    const uint col = get_global_id(0) * width, z = get_global_id(2);
+    const Share share = FIND_SHARE(&sizes, z, get_global_id(1), BLOCK_ROWS);
+    const uint row = share.row, matrix = batch_index(&sizes, OF_RHS, z) + share.group;
+    if (col >= sizes.n || row >= sizes.m) return;
+    const int rows = MIN(share.end_row - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, width);
     const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
     lhs += (size_t)batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
-    rhs += (size_t)batch_index(&sizes, OF_RHS, z) * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);
+    rhs += (size_t)matrix * sizes.rhs_rows * rhs_pitch + col * (RHS_K_FASTEST ? rhs_pitch : 1);
 
-    for (uint k = 0; k < sizes.k; k += K0) {
-        const int depth = MIN(sizes.k - k, (uint)K0);
+    for (uint k = share.k_begin; k == share.k_begin || k < share.k_end; k += K0) {  // an empty sum gives zeros
+        const int depth = MIN(share.k_end - k, (uint)K0);
         copy_lhs(lhs_chunk, lhs + k * (LHS_K_FASTEST ? 1 : lhs_pitch), lhs_pitch, rows, depth);
         __global const Element *const rhs_rows = rhs + k * (RHS_K_FASTEST ? 1 : rhs_pitch);
         // Under a single row of tiles each element of B is used once, and a copy would gain nothing.
@@ -118,11 +120,11 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
                     NO_UNROLL for (int j = 0; j < depth; j++, p += rhs_pitch)
                         EACH_VECTOR(i, v) tile[i][v] += LHS(i, j) * LOAD(FORMAT, SUM, LANES, 0, p + v * LANES);
                 } else {
-                    if (k + 2 * K0 <= sizes.k) prefetch_rhs(rhs_rows, rhs_pitch, rows, y, h);
+                    if (k + 2 * K0 <= share.k_end) prefetch_rhs(rhs_rows, rhs_pitch, rows, y, h);
                     _Pragma("unroll 4") for (int j = 0; j < depth; j++)
                         EACH_VECTOR(i, v) tile[i][v] += LHS(y * M0 + i, j) * rhs_chunk[h - direct_cols / N0][j][v];
                 }
-                if (k > 0) EACH_VECTOR(i, v) tile[i][v] += sums[y][h][i][v];
+                if (k > share.k_begin) EACH_VECTOR(i, v) tile[i][v] += sums[y][h][i][v];
                 EACH_VECTOR(i, v) sums[y][h][i][v] = tile[i][v];
             }
         }

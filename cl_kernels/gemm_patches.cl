@@ -36,7 +36,7 @@ __kernel void gemm_patches(__global const uchar *restrict lhs, RHS_KERNEL_PARAME
     const uint x = get_global_id(0), y = get_global_id(1), z = get_global_id(2);
     if (x * N0 >= sizes->n || y * M0 >= sizes->m || z >= sizes->batch) return;
 
-    const uint row = first_line(y, M0, sizes->m, false), col = x * N0;
+    const uint row = first_line(y * M0, M0, sizes->m, false), col = x * N0;
     const Place b_start = find_start(RHS_LAYOUT, batch_index(sizes, OF_RHS, z) * sizes->rhs_rows, col);
     RhsCursor b = RHS_ORIGIN + RHS_DISTANCE(b_start, sizes->rhs_pitch);
     const RhsDistance b_stride = RHS_DISTANCE(find_stride(RHS_LAYOUT), sizes->rhs_pitch);
@@ -57,5 +57,5 @@ __kernel void gemm_patches(__global const uchar *restrict lhs, RHS_KERNEL_PARAME
             b += b_step;
         }
     }
-    finish_tile(EPILOGUE_ARGUMENTS sizes, z, row, col, y * M0, col, sums);
+    finish_tile(EPILOGUE_ARGUMENTS sizes, z, row, col, y * M0, sizes->m, col, sums);
 }

@@ -22,11 +22,11 @@
 // A place in a stack of stored matrices, or the distance between two: elements along a row, then rows.
 typedef uint2 Place;
 
-// The first line of tile number `tile`. In place there is no padding to read, so the last tile moves back
-// over its neighbour instead of overhanging. Tiles are never larger than the matrix.
-INLINE uint first_line(const uint tile, const uint block, const uint lines, const bool packed)
+// The first line that a tile reads, given the first that it stores. In place there is no padding to read, so the last
+// tile moves back over its neighbour instead of overhanging. Tiles are never larger than the matrix.
+INLINE uint first_line(const uint stored, const uint block, const uint lines, const bool packed)
 {
-    return packed ? tile * block : MIN(tile * block, lines - block);
+    return packed ? stored : MIN(stored, lines - block);
 }
 
 #define LAYOUT_PARAMETERS const uint block, const bool k_fastest, const uint group, const bool interleave

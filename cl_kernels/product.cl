@@ -12,6 +12,8 @@
 //   EACH_RESULT(DO)   DO(index, format) for each
 //   PROGRAM           statements that set `results[i]` from `accumulator` and `input0`, `input1` and so on
 //   PROGRAM_LANES     lanes in a Value: LANES, or 1
+//   M_GROUPS          how many groups divide m, or 0. Their sizes are input 0, and each has its own matrix of B
+//   K_GROUPS          the same for k. Each has its own matrix of the result
 
 typedef STORED(FORMAT) Element;
 typedef VECTOR(SUM, LANES) Sums;
@@ -58,6 +60,52 @@ INLINE uint batch_index(const Sizes *sizes, const int operand, uint z)
 // Each ends in a comma.
 #define EPILOGUE_PARAMETERS EACH_INPUT(INPUT_PARAMETER) EACH_RESULT(RESULT_PARAMETER)
 #define EPILOGUE_ARGUMENTS EACH_INPUT(INPUT_ARGUMENT) EACH_RESULT(RESULT_ARGUMENT)
+
+// A tile's part of the product.
+typedef struct {
+    uint row, end_row;    // no tile reaches past the end of its group
+    uint k_begin, k_end;
+    uint group;           // to add to the index of B's matrix
+} Share;
+
+// Each group of rows starts a tile, and so do the rows after the last. This many always suffice.
+INLINE uint count_tiles(const Sizes *sizes, const uint height)
+{
+    const uint tiles = (sizes->m + (M_GROUPS + 1) * (height - 1)) / height;
+    return M_GROUPS ? MIN(tiles, sizes->m) : tiles;
+}
+
+// Of tile number `tile` down matrix `z`. A tile that is not needed starts at m or later.
+INLINE Share find_share(EACH_INPUT(INPUT_PARAMETER) const Sizes *sizes, const uint z, uint tile, const uint height)
+{
+    Share share = {tile * height, sizes->m, sizes->k_begin, sizes->k_end, 0};
+#if M_GROUPS
+    in0 += batch_index(sizes, OF_INPUTS, z);
+    uint begin = 0;
+    NO_UNROLL for (; share.group < M_GROUPS; share.group++) {
+        const uint size = MIN(in0[share.group] > 0 ? (uint)in0[share.group] : 0, sizes->m - begin);
+        if (tile * height < size) {
+            share.end_row = begin + size;
+            break;
+        }
+        tile -= (size + height - 1) / height;
+        begin += size;
+    }
+    share.row = begin + tile * height;
+    if (share.group == M_GROUPS) share.group = 0, share.k_end = share.k_begin;  // an empty sum
+#elif K_GROUPS
+    __global const int *const own = in0 + batch_index(sizes, OF_INPUTS, z);
+    uint begin = 0, end = 0;
+    NO_UNROLL for (__global const int *size = own - z % K_GROUPS; size <= own; size++) {
+        begin = end;
+        end += MIN(*size > 0 ? (uint)*size : 0, sizes->k - begin);
+    }
+    share.k_begin = clamp(begin, sizes->k_begin, sizes->k_end);
+    share.k_end = clamp(end, sizes->k_begin, sizes->k_end);
+#endif
+    return share;
+}
+#define FIND_SHARE(sizes, z, tile, height) find_share(EACH_INPUT(INPUT_ARGUMENT) sizes, z, tile, height)
 
 // The first `count` elements at `p`, which may be all LANES of them, and zeros after.
 #define LOAD_UP_TO(format, type, aligned, count, p, result) \

@@ -63,9 +63,9 @@ typedef VECTOR(float, WIDTH) Floats;
 
 // A `line` is where a stored row starts: in the values, in bytes, and among the scales.
 #define DEFINE_READER(SIDE, side) \
-    INLINE uint2 side##_line(const Sizes *sizes, const uint z, const uint row) \
+    INLINE uint2 side##_line(const Sizes *sizes, const uint matrix, const uint row) \
     { \
-        const uint matrix = batch_index(sizes, OF_##SIDE, z), rows = sizes->side##_rows, cols = sizes->side##_pitch; \
+        const uint rows = sizes->side##_rows, cols = sizes->side##_pitch; \
         return (uint2)((matrix * rows + row) * (SIDE##_BITS == 4 ? (cols + 1) / 2 : cols * (SIDE##_BITS / 8)), \
                        (matrix * BLOCKS_IN(rows, SIDE##_BLOCK_ROWS) + BLOCK_OF(row, SIDE##_BLOCK_ROWS)) \
                            * BLOCKS_IN(cols, SIDE##_BLOCK_COLS)); \

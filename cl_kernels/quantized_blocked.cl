@@ -16,17 +16,25 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
     __local Floats rhs_chunk[H0][K0 + 1][ROW_VECTORS];
     __local Sums sums[BLOCK_ROWS][H0 * ROW_VECTORS];
 
-    // The items share the rows and the columns evenly, in whole tiles.
-    const uint all_rows = sizes.lhs_rows, all_cols = sizes.rhs_pitch, z = get_global_id(2);
-    const uint height = ((all_rows - 1) / M0 / get_global_size(1) + 1) * M0, row = get_global_id(1) * height;
-    const uint width = ((all_cols - 1) / N0 / get_global_size(0) + 1) * N0, col = get_global_id(0) * width;
-    if (row >= all_rows || col >= all_cols) return;
-    const int rows = MIN(all_rows - row, height), cols = MIN(all_cols - col, width);
+    // The items share the rows and the columns evenly, in whole tiles. Groups decide that for A's side.
+    const uint z = get_global_id(2);
+    uint end_row = sizes.lhs_rows, height = ((end_row - 1) / M0 / get_global_size(1) + 1) * M0;
+    uint end_col = sizes.rhs_pitch, width = ((end_col - 1) / N0 / get_global_size(0) + 1) * N0;
+    uint row = get_global_id(1) * height, col = get_global_id(0) * width;
+    uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z);
+    const Share share = FIND_SHARE(&sizes, z, get_global_id(!SWAP), SWAP ? H0 * N0 : BLOCK_ROWS);
+#if M_GROUPS && SWAP
+    col = share.row, end_col = share.end_row, width = H0 * N0, lhs_matrix += share.group;
+#elif M_GROUPS
+    row = share.row, end_row = share.end_row, height = BLOCK_ROWS, rhs_matrix += share.group;
+#endif
+    if (row >= end_row || col >= end_col) return;
+    const int rows = MIN(end_row - row, height), cols = MIN(end_col - col, width);
 
-    for (uint k = 0; k < sizes.k; k += K0) {
-        const int depth = MIN(sizes.k - k, (uint)K0);
+    for (uint k = 0; k == 0 || k < share.k_end; k += K0) {  // an empty sum gives zeros
+        const int depth = MIN(share.k_end - k, (uint)K0);
         for (int j = 0; j < depth; j++) {
-            const uint2 line = rhs_line(&sizes, z, k + j);
+            const uint2 line = rhs_line(&sizes, rhs_matrix, k + j);
             NO_UNROLL for (int v = 0; v * WIDTH < cols || v % ROW_VECTORS; v++) {
                 rhs_chunk[v / ROW_VECTORS][j][v % ROW_VECTORS] =
                     read_rhs(OPERAND(rhs), line, col + v * WIDTH, cols - v * WIDTH);
@@ -35,11 +43,11 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
 
         for (int y = 0; y < rows; y += M0) {
             NO_UNROLL for (int i = 0; i < M0; i++) {
-                const uint2 line = lhs_line(&sizes, z, row + MIN(y + i, rows - 1));
+                const uint2 line = lhs_line(&sizes, lhs_matrix, row + MIN(y + i, rows - 1));
                 NO_UNROLL for (int j = 0; j < depth; j += WIDTH)
                     lhs_chunk[i][j / WIDTH] = read_lhs(OPERAND(lhs), line, k + j, depth - j);
 #if USE_CLANG  // the next tile's rows are too short and too far apart for the hardware to see them coming
-                const uint2 next = lhs_line(&sizes, z, row + MIN(y + M0 + i, rows - 1));
+                const uint2 next = lhs_line(&sizes, lhs_matrix, row + MIN(y + M0 + i, rows - 1));
                 UNROLL for (int byte = 0; byte <= K0 * LHS_BITS / 8; byte += 64)
                     __builtin_prefetch(lhs + next.x + (size_t)k * LHS_BITS / 8 + byte, 0, 2);
                 if (LHS_SCALES) __builtin_prefetch(lhs_scales + next.y + BLOCK_OF(k, LHS_BLOCK_COLS), 0, 2);

@@ -96,16 +96,18 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
 {
     // Tiles down the result come first, so that they find their lines of B in the cache. On a CPU, groups do.
     const uint split = get_global_id(0) % SPLITS, tile = get_global_id(0) / SPLITS, z = get_global_id(2);
-    const uint abreast = PARTIAL_LANES > 1 ? GROUP_SIZE : 1, tiles_down = (sizes.m + M0 - 1) / M0;
-    const uint row = tile / abreast % tiles_down * M0;
+    const uint abreast = PARTIAL_LANES > 1 ? GROUP_SIZE : 1, tiles_down = count_tiles(&sizes, M0);
+    const Share share = FIND_SHARE(&sizes, z, tile / abreast % tiles_down, M0);
+    const uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z) + share.group;
+    const uint row = share.row;
     const uint col = (tile / abreast / tiles_down * abreast + tile % abreast) * N0;
-    const uint k = col < sizes.n ? sizes.k : 0, whole_steps_end = k / STEP * STEP;
+    const uint k = col < sizes.n ? share.k_end : 0, whole_steps_end = k / STEP * STEP;
 
 #if WORD_LANES  // a group's tiles share their rows, which its items put in the order of the nibbles
     __local Floats staged[MOST_STEPS][M0][8];
-    NO_UNROLL for (uint step = get_local_id(0); step < sizes.k / STEP; step += GROUP_SIZE) {
+    NO_UNROLL for (uint step = get_local_id(0); step < share.k_end / STEP; step += GROUP_SIZE) {
         NO_UNROLL for (int i = 0; i < M0; i++) {
-            const uint2 line = lhs_line(&sizes, z, MIN(row + i, sizes.m - 1));
+            const uint2 line = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
             Floats a[8];
             UNROLL for (int v = 0; v < 8; v++) a[v] = read_lhs(OPERAND(lhs), line, step * STEP + v * WIDTH, WIDTH);
             deinterleave(a);
@@ -116,8 +118,8 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
 #endif
 
     uint2 rows[M0], cols[N0];
-    UNROLL for (int i = 0; i < M0; i++) rows[i] = lhs_line(&sizes, z, MIN(row + i, sizes.m - 1));
-    UNROLL for (int j = 0; j < N0; j++) cols[j] = rhs_line(&sizes, z, MIN(col + j, sizes.n - 1));
+    UNROLL for (int i = 0; i < M0; i++) rows[i] = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
+    UNROLL for (int j = 0; j < N0; j++) cols[j] = rhs_line(&sizes, rhs_matrix, MIN(col + j, sizes.n - 1));
     Partial sums[M0][N0];
     EACH_SUM(i, j) sums[i][j] = 0;
 
@@ -202,13 +204,13 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
     const uint item = get_local_id(0);
     UNROLL for (int i = 0; i < M0; i++) shared[item][i] = totals[i][0];
     barrier(CLK_LOCAL_MEM_FENCE);
-    NO_UNROLL for (uint i = split; i < M0 && row + i < sizes.m; i += SPLITS) {
+    NO_UNROLL for (uint i = split; i < M0 && row + i < share.end_row; i += SPLITS) {
         Sums total = 0;
         NO_UNROLL for (int other = 0; other < SPLITS; other++) ADD_TO(LANES, total, shared[item - split + other][i]);
-        if (k) finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col, 0, total);
+        if (col < sizes.n) finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col, 0, total);
     }
 #else
-    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes.m) && k; out_row++) {
+    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, share.end_row) && col < sizes.n; out_row++) {
         finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col, 0, totals[0][0]);
         MOVE_ROWS_UP(totals);
     }

@@ -111,11 +111,11 @@ INLINE void add_leftover(Sums sums[M0][ROW_VECTORS], BLOCK_PARAMETERS, const int
     }
 }
 
-// For the tile at (row, col), but not its rows before `first_row` nor its columns before `first_col`.
+// For the tile at (row, col), but only its rows from `first_row` to `end_row`, and its columns from `first_col`.
 INLINE void finish_tile(EPILOGUE_PARAMETERS const Sizes *sizes, const uint z, const uint row, const uint col,
-                        const uint first_row, const uint first_col, Sums sums[M0][ROW_VECTORS])
+                        const uint first_row, const uint end_row, const uint first_col, Sums sums[M0][ROW_VECTORS])
 {
-    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, sizes->m); out_row++) {
+    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, end_row); out_row++) {
         NO_UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
             if (out_row >= first_row)
                 finish_vector(EPILOGUE_ARGUMENTS sizes, z, out_row, col + v * LANES, first_col, sums[0][0]);

@@ -6,6 +6,7 @@ from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_
 from jaxgemm._api.packed import Packed, prepack
 from jaxgemm._api.products import gemm, gemm_reshaped
 from jaxgemm._api.quantized import Quantized, quantize
+from jaxgemm._api.ragged import ragged_dot
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._tools.tuning.tune import tune
@@ -29,6 +30,7 @@ __all__ = [
     "matrix_add",
     "prepack",
     "quantize",
+    "ragged_dot",
     "reference",
     "reshape_lhs",
     "reshape_rhs",

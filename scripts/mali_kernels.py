@@ -75,6 +75,30 @@ def quantized_products(device: Description) -> Iterator[tuple[str, Job]]:
     yield "quantized-int8-by-int8", schedule(problem, next(quantized.candidates(problem, device)), device)
 
 
+def grouped_products(device: Description) -> Iterator[tuple[str, Job]]:
+    def step(x: jax.Array, w: jax.Array, sizes: jax.Array, bias: jax.Array) -> Any:
+        y, backward = jax.vjp(lambda x, w: jax.nn.gelu(lax.ragged_dot(x, w, sizes) + bias), x, w)
+        return y, backward(y)
+
+    for dtype in "float32", "float16":
+        likes = [((515, 544), dtype), ((8, 544, 517), dtype), ((8,), "int32"), ((517,), dtype)]
+        plans = jaxgemm.explain(
+            jaxgemm.accelerate(step, backend="xla"), *(jax.ShapeDtypeStruct(*x) for x in likes)
+        )
+        problems: dict[str, Any] = {plan.product.split()[2].rstrip(","): plan._problem for plan in plans}
+        problems["packed"] = problems["NN"].stored_as(
+            b=defaults.weight_layout(544, 517, jnp.dtype(dtype), device)
+        )
+        for kind, problem in problems.items():
+            yield (
+                f"grouped-{dtype}-{kind}",
+                schedule(problem, defaults.default_config(problem, device), device),
+            )
+    for m in 4, 515:
+        problem = replace(problems["NN"], m=m, b=Operand(INT4, Major.K, (8,), scales=Scales(F16, 1, 32)))
+        yield f"grouped-int4-{m}-rows", schedule(problem, next(quantized.candidates(problem, device)), device)
+
+
 def loops(device: Description) -> Iterator[tuple[str, Job]]:
     def norm(x: jax.Array) -> jax.Array:
         return jax.nn.gelu((x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True)) * x[0, 0, 0])
@@ -97,7 +121,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    for name, job in itertools.chain(products(args.gpu), quantized_products(args.gpu), loops(args.gpu)):
+    kinds = products, quantized_products, grouped_products, loops
+    for name, job in itertools.chain.from_iterable(kind(args.gpu) for kind in kinds):
         (args.folder / f"{name}.cl").write_text(job.launches[-1].source.text, encoding="utf-8")
 
 

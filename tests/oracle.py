@@ -74,6 +74,14 @@ def random_arguments(problem, seed=0):
             own[0] = (own[0] * np.exp2(rng.integers(-9, 2, own[0].shape))).astype(x.dtype).view(np.uint8)
         for entries, spread in zip(own[1:], ({INT4: 5, INT8: 74}.get(x.dtype, 1), 1), strict=False):
             entries *= size / spread
+    if problem.grouped:
+        rows = getattr(problem, problem.grouped)
+        sizes = rng.exponential(
+            rows / problem.groups, inputs[0].shape
+        )  # which leave rows over, or exceed them
+        inputs[0] = np.where(
+            rng.random(sizes.shape) < 0.2, rng.choice([0, 0, -3], sizes.shape), np.ceil(sizes)
+        )
     return [
         np.asarray(x > 0 if like.dtype == bool else x, like.dtype)
         for x, like in zip((a[0], b[0], *a[1:], *b[1:], *inputs), problem.arguments, strict=True)
@@ -93,6 +101,25 @@ def expanded(x, arrays, lines, k):
         terms.append(entries[..., np.arange(lines) // x.scales.lines, :][..., np.arange(k) // x.scales.k])
     terms[:1] = [values * terms[0] if terms else values]
     return sum(terms), sum(map(np.abs, terms))
+
+
+def memberships(sizes, rows):
+    """`(..., groups, rows)`: whether each row is in each group."""
+    ends = np.maximum(wide(sizes), 0).cumsum(-1)[..., None]
+    return (ends - np.maximum(wide(sizes), 0)[..., None] <= np.arange(rows)) & (np.arange(rows) < ends)
+
+
+def ragged_dot(x, w, sizes):
+    return np.einsum("...gm,...mk,...gkn->...mn", memberships(sizes, x.shape[-2]), wide(x), wide(w))
+
+
+def _sums(problem, a, b, inputs):
+    if not problem.grouped:
+        return a @ b.mT
+    is_member = memberships(inputs[0][..., 0, 0], getattr(problem, problem.grouped))
+    if problem.grouped == "k":
+        return (a * is_member[..., None, :]) @ b.mT
+    return ((a * is_member[..., None]) @ b.mT).sum(-3, keepdims=True)
 
 
 def sum_error(problem, *, tensor_cores=False, half_sums=False):
@@ -120,7 +147,8 @@ def assert_right(problem, arguments, results, error):
         expanded(problem.a, a, problem.m, problem.k),
         expanded(problem.b, b, problem.n, problem.k),
     )
-    sums, slack, inputs = a @ b.mT, error * (a_size @ b_size.mT), list(map(wide, inputs))
+    inputs = list(map(wide, inputs))
+    sums, slack = _sums(problem, a, b, inputs), error * _sums(problem, a_size, b_size, inputs)
     if problem.result_dtypes == (np.int32,):
         expected = np.broadcast_to(sums, problem.out_shape).astype(np.int64).astype(np.int32)
         return np.testing.assert_array_equal(results[0], expected, strict=True)

@@ -29,6 +29,7 @@ from jaxgemm._core.problem import (
     Rearrangement,
     Scales,
 )
+from jaxgemm._core.program import Builder
 from jaxgemm._fusion.graph import Graph, Scope
 from jaxgemm._fusion.translate import ELEMENTWISE, Term, Translator
 
@@ -199,6 +200,31 @@ def draw_quantized(draw, largest):
         return quantized(replace(problem.without_epilogue(), result_dtypes=(INT32,)), (b,), (a,))
     blocks = [(1, None), (None, None), *[(1, 128), (128, 128), (40, 256)] * (draw.random() < 0.5)]
     return quantized(problem, *((x, *draw.choice(blocks), draw.choice([F32, F32, BF16])) for x in (b, a)))
+
+
+def grouped(problem, side, groups, sizes_batch=None):
+    """The same sizes, types and epilogue, with that side divided."""
+    builder = Builder()
+    later = [builder.input(1 + index) for index in range(len(problem.inputs))]
+    inputs = [x._replace(shape=(*x.batch, 1, *x.shape[-2:])) for x in problem.inputs]
+    return replace(
+        problem,
+        grouped=side,
+        batch=(*problem.batch, groups if side == "k" else 1),
+        a=replace(problem.a, batch=(*problem.a.batch, 1)),
+        b=replace(problem.b, batch=(*problem.b.batch, groups if side == "m" else 1)),
+        inputs=(Input((*(sizes_batch or problem.batch), groups, 1, 1), INT32), *inputs),
+        program=builder.finish(*builder.copy(problem.program, later)),
+    )
+
+
+def draw_grouped(draw, largest):
+    side, is_quantized = draw.choice([("m", False), ("m", False), ("m", True), ("k", False), ("k", False)])
+    problem = (draw_quantized if is_quantized else draw_product)(draw, largest)
+    if problem.a.is_quantized:
+        return draw_grouped(draw, largest)
+    shared = tuple(draw.choice([1, size]) for size in problem.batch)
+    return grouped(problem, side, draw.choice([1, 2, 3, 5, 8, 17]), shared)
 
 
 def draw_move(draw, largest):

@@ -17,16 +17,19 @@ import time
 from multiprocessing.connection import wait
 
 
-def draw_case(backend, seed, index, largest, quantized=False):
+def draw_case(backend, seed, index, largest, quantized=False, grouped=False):
     """The default config, or else one that the tuner might try."""
     import problems
 
     draw = random.Random(f"{seed} {index}")
-    if not quantized and draw.random() < 0.05:
+    if not (quantized or grouped) and draw.random() < 0.05:
         return problems.draw_move(draw, largest), None
-    problem = (problems.draw_quantized if quantized else problems.draw_product)(draw, largest)
+    kind = (
+        problems.draw_grouped if grouped else problems.draw_quantized if quantized else problems.draw_product
+    )
+    problem = kind(draw, largest)
     while quantized and not problems.runs_on(backend, problem):
-        problem = problems.draw_quantized(draw, largest)
+        problem = kind(draw, largest)
     candidates = list(itertools.islice(backend.candidates(problem), 40))
     return problem, draw.choice(candidates) if candidates and draw.random() < 0.6 else None
 
@@ -41,7 +44,8 @@ def work(pipe, args):
     backend = open_backend(args.backend)
     pipe.send(("ready", backend.device))
     for index in iter(pipe.recv, None):
-        problem, config = draw_case(backend, args.seed, index, args.largest, index % 100 < args.quantized)
+        kinds = index % 100 < args.quantized, backend.takes_groups and index % 100 >= 100 - args.grouped
+        problem, config = draw_case(backend, args.seed, index, args.largest, *kinds)
         kernel, config = backend.choose(problem, config)
         pipe.send(
             ("started", (kernel, f"{getattr(problem, 'summary', problem)} {problem.arguments[2:]} {config}"))
@@ -125,6 +129,7 @@ def parse(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--largest", type=int, default=4000, help="of m, n and k")
     parser.add_argument("--quantized", type=int, default=30, help="cases in each hundred")
+    parser.add_argument("--grouped", type=int, default=20, help="the same, if the backend has such kernels")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a case hangs")
     return parser.parse_args(argv)

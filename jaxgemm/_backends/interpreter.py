@@ -8,7 +8,7 @@ is padded; it rewrites a few results with the same values.
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxgemm._backends.pallas import cost_estimate
-from jaxgemm._core import affine, checks
+from jaxgemm._core import affine, checks, groups
 from jaxgemm._core.backend import Backend, Kernel, UnsupportedError
 from jaxgemm._core.blocks import INT4, INT8, Shape
 from jaxgemm._core.layout import ceil_div
@@ -39,6 +39,7 @@ class InterpreterConfig:
 
 
 def _candidates(_: Backend, problem: Product) -> Iterable[InterpreterConfig]:
+    problem = problem.typical_group()
     tiles = itertools.product((1024, 512, 2048, 256), (1024, 512, 2048, 256), (4096, 1024))
     return dict.fromkeys(
         InterpreterConfig(_even_tile(problem.m, m), _even_tile(problem.n, n), min(problem.k, k))
@@ -48,6 +49,7 @@ def _candidates(_: Backend, problem: Product) -> Iterable[InterpreterConfig]:
 
 def _quantized_candidates(_: Backend, problem: Product) -> Iterable[InterpreterConfig]:
     """Small tiles, since each is expanded."""
+    problem = problem.typical_group()
     for n, k in (128, 256), (256, 1024):
         yield InterpreterConfig(_even_tile(problem.m, 1024), _even_tile(problem.n, n), min(problem.k, k))
 
@@ -62,33 +64,87 @@ def _gemm(
         a_refs: Sequence[Any], b_refs: Sequence[Any], input_refs: Sequence[Any], *out_refs: Any
     ) -> None:
         *batch, i, j = _grid_position(len(problem.batch) + 2)
-        rows, cols = _tile(i, tile_m, problem.m), _tile(j, tile_n, problem.n)
+        share = _find_share(problem, input_refs, batch, i, tile_m)
+        rows, cols = _window(share.row, tile_m, problem.m), _tile(j, tile_n, problem.n)
 
         def load(x: Operand, refs: Sequence[Any], lines: Any, ks: Any) -> jax.Array:
             window = (lines, ks) if x.k_major else (ks, lines)
-            return (
-                _expand(x, refs, batch, *window) if x.is_quantized else _load(refs[0], *batch, *window)
-            ).astype(dtype)
+            matrix = (*batch[:-1], share.group) if problem.grouped == "m" else batch
+            block = _expand(x, refs, matrix, *window) if x.is_quantized else _load(refs[0], *matrix, *window)
+            return block.astype(dtype)
 
-        def partial_product(ks: Any) -> jax.Array:
+        def partial_product(ks: Any, is_own: jax.Array | None = None) -> jax.Array:
             a, b = load(problem.a, a_refs, rows, ks), load(problem.b, b_refs, cols, ks)
-            contracted = (int(problem.a.k_major),), (int(problem.b.k_major),)
-            return lax.dot_general(a, b, (contracted, ((), ())), precision=problem.precision)
+            axes = int(problem.a.k_major), int(problem.b.k_major)
+            if is_own is not None:  # both, since another group's NaN times 0 is NaN
+                a, b = (
+                    jnp.where(jnp.expand_dims(is_own, 1 - axis), x, 0)
+                    for x, axis in zip((a, b), axes, strict=True)
+                )
+            return lax.dot_general(a, b, ((axes[:1], axes[1:]), ((), ())), precision=problem.precision)
 
-        steps, leftover = divmod(problem.k, tile_k)
-        acc = partial_product(pl.ds(0, tile_k))
-        if steps > 1:
-            acc = lax.fori_loop(
-                1, steps, lambda i, acc: acc + partial_product(pl.ds(i * tile_k, tile_k)), acc
-            )
-        if leftover:
-            acc += partial_product(pl.ds(steps * tile_k, leftover))
+        def add_masked(step: jax.Array, acc: jax.Array) -> jax.Array:
+            ks = _window(first := share.k_begin + step * tile_k, tile_k, problem.k)
+            return acc + partial_product(ks, _is_between(ks, first, share.k_end))
+
+        if problem.grouped:
+            count = (share.k_end - share.k_begin + tile_k - 1) // tile_k
+            acc = lax.fori_loop(0, count, add_masked, jnp.zeros((tile_m, tile_n), dtype))
+        else:
+            steps, leftover = divmod(problem.k, tile_k)
+            acc = partial_product(pl.ds(0, tile_k))
+            if steps > 1:
+                acc = lax.fori_loop(
+                    1, steps, lambda i, acc: acc + partial_product(pl.ds(i * tile_k, tile_k)), acc
+                )
+            if leftover:
+                acc += partial_product(pl.ds(steps * tile_k, leftover))
         results = problem.finish(acc, [_load(ref, *batch, rows, cols) for ref in input_refs])
         for out_ref, result in zip(out_refs, results, strict=True):
-            out_ref[(*batch, rows, cols)] = result
+            here = (*batch, rows, cols)
+            if problem.grouped == "m":
+                result = jnp.where(
+                    _is_between(rows, share.row, share.end_row)[:, None], result, out_ref[here]
+                )
+            out_ref[here] = result
 
-    grid = (*problem.batch, ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n))
-    return _launch(kernel, grid, problem, *problem.sort(arguments))
+    down = groups.most_tiles(problem.m, problem.groups if problem.grouped == "m" else 0, tile_m)
+    return _launch(
+        kernel, (*problem.batch, down, ceil_div(problem.n, tile_n)), problem, *problem.sort(arguments)
+    )
+
+
+class _Share(NamedTuple):
+    """A tile's part of a product."""
+
+    row: Any
+    end_row: Any
+    k_begin: Any
+    k_end: Any
+    group: Any = 0
+
+
+def _find_share(
+    problem: Product, input_refs: Sequence[Any], batch: Sequence[jax.Array], tile: jax.Array, height: int
+) -> _Share:
+    if not problem.grouped:
+        return _Share(tile * height, problem.m, 0, problem.k)
+    sizes = _load(input_refs[0], *batch[:-1], pl.ds(0, problem.groups), 0, 0)
+    bounds = groups.bounds(sizes, getattr(problem, problem.grouped))
+    if problem.grouped == "k":
+        return _Share(tile * height, problem.m, bounds[batch[-1]], bounds[batch[-1] + 1])
+    bounds = jnp.append(bounds, problem.m)  # the rows after the last group are one more, with an empty sum
+    counts = (jnp.diff(bounds) + height - 1) // height
+    ends = jnp.cumsum(counts)
+    group = jnp.sum(ends[:-1] <= tile, dtype=INT32)
+    row = bounds[group] + (tile - ends[group] + counts[group]) * height
+    k_end = jnp.where(group < problem.groups, problem.k, 0)
+    return _Share(row, bounds[group + 1], 0, k_end, jnp.minimum(group, problem.groups - 1))
+
+
+def _is_between(window: Any, first: jax.Array, end: jax.Array) -> jax.Array:
+    positions = window.start + jnp.arange(window.size, dtype=INT32)
+    return (first <= positions) & (positions < end)
 
 
 def _expand(x: Operand, refs: Sequence[Any], batch: Sequence[jax.Array], rows: Any, cols: Any) -> jax.Array:
@@ -180,7 +236,11 @@ def _grid_position(rank: int) -> list[jax.Array]:
 
 
 def _tile(index: jax.Array, tile: int, size: int) -> Any:
-    return pl.ds(jnp.minimum(index * tile, size - tile), tile)
+    return _window(index * tile, tile, size)
+
+
+def _window(start: jax.Array, tile: int, size: int) -> Any:
+    return pl.ds(jnp.minimum(start, size - tile), tile)
 
 
 def _load(ref: Any, *index: Any) -> jax.Array:
@@ -205,6 +265,7 @@ def _check_indices(_: Backend, problem: Problem, __: object) -> None:
 class InterpreterBackend(Backend):
     name = "pallas"
     device = "CPU (Pallas interpreter)"
+    takes_groups = True
     kernels = (
         Kernel("tiled_gemm", Product, _gemm, InterpreterConfig, check=_check_indices, candidates=_candidates),
         Kernel(

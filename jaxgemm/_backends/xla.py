@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm._core import groups, jax_compat
 from jaxgemm._core.backend import Backend, Kernel
 from jaxgemm._core.blocks import INT8
-from jaxgemm._core.problem import HALF_TYPES, INT32, Product, accumulator_type
+from jaxgemm._core.problem import BF16, F32, HALF_TYPES, INT32, Product, accumulator_type
 from jaxgemm._core.program import Program
 from jaxgemm._core.target import Target
 
@@ -25,7 +26,12 @@ def _gemm(xla: "XlaBackend", problem: Product, _: None, *arguments: jax.Array) -
     a, b = problem.a.as_lines(lhs, m, k, given), problem.b.as_lines(rhs, n, k, given).mT
     bare = problem.program == Program()
     dtype = xla.dot_dtype(given, problem.result_dtypes, bare=bare, m=m, n=n, k=k)
-    if xla.prefers_reduction(given, m=m, n=n):
+    if problem.grouped:
+        if given == BF16 and xla.target.platform == "cpu" and not jax_compat.CPU_HAS_ALL_BF16_DOTS:
+            a, b = a.astype(F32), b.astype(F32)
+        options = {"precision": problem.precision, "preferred_element_type": dtype}
+        product = groups.product(problem.grouped, a, b, inputs[0], **options)
+    elif xla.prefers_reduction(given, m=m, n=n):
         product = (a[..., None].astype(dtype) * b[..., None, :, :].astype(dtype)).sum(-2)
     else:
         product = jnp.matmul(a, b, precision=problem.precision, preferred_element_type=dtype)
@@ -38,7 +44,7 @@ class XlaBackend(Backend):
 
     name = "xla"
     kernels = Kernel("reference", Product, _gemm), Kernel("reference", Product, _gemm, quantized=True)
-    reads_layouts = True
+    reads_layouts = takes_groups = True
 
     @property
     def device(self) -> str:

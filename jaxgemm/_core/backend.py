@@ -58,6 +58,7 @@ class Backend(ABC):
     kernels: ClassVar[Sequence[Kernel]]
     dtypes: ClassVar[Sequence[np.dtype]] = FLOAT_TYPES  # that its kernels compute with
     reads_layouts: ClassVar[bool] = False  # if not, packed operands are unpacked before it sees them
+    takes_groups: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -73,6 +74,8 @@ class Backend(ABC):
         """The kernel and config for `problem`: the given config if it fits, or else the default."""
         if isinstance(problem, Rearrangement):
             used = [np.dtype(np.float64)] if problem.dtype == np.uint64 else []
+        elif isinstance(problem, Product) and problem.grouped and not self.takes_groups:
+            raise UnsupportedError(f"There are no grouped kernels for {self.device}. Use backend='xla'.")
         elif not any(kernel.takes(problem) for kernel in self.kernels):
             raise UnsupportedError(f"There are no quantized kernels for {self.device}. Use backend='xla'.")
         else:

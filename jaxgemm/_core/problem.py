@@ -8,7 +8,7 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 
 from jaxgemm._core.blocks import INT8, VALUE_TYPES, BlockScaled, Quantization, byte_shape, byte_type, grid
 from jaxgemm._core.blocks import Shape as Shape
-from jaxgemm._core.layout import Layout
+from jaxgemm._core.groups import Side
+from jaxgemm._core.layout import Layout, ceil_div
 from jaxgemm._core.program import Builder, Program
 from jaxgemm._core.weights import Origin
 
@@ -122,7 +123,7 @@ class Input(NamedTuple):
     """An array that the epilogue reads."""
 
     shape: Shape  # (*batch, m or 1, n or 1)
-    dtype: np.dtype  # one of FLOAT_TYPES, or bool
+    dtype: np.dtype  # one of FLOAT_TYPES, or bool. Group sizes are int32
 
     @property
     def batch(self) -> Shape:
@@ -139,6 +140,10 @@ class Product:
     """`program(a @ b, *inputs)`. Each result has the shape `(*batch, m, n)`.
 
     If only one operand is quantized, that is b. An int32 result is the bare, wrapping product of int8 values.
+
+    If it is `grouped`, its last batch axis counts the groups, and its first input holds their sizes. Where
+    they divide m, only b and the sizes have that axis, and each row meets its group's matrix. Where they
+    divide k, a and b lack it, and each matrix of the result sums over its group.
     """
 
     m: int
@@ -153,6 +158,7 @@ class Product:
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
     half_sums: bool = False  # f16 operands may be summed in f16
     in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
+    grouped: Side | None = None
 
     @classmethod
     def plain(cls, m: int, n: int, k: int, dtype: DTypeLike) -> "Product":
@@ -169,7 +175,23 @@ class Product:
         return self.stored_as(self.a.layout and Major.K, self.b.layout and Major.MN)
 
     def without_epilogue(self) -> "Product":
-        return replace(self, program=Program(), inputs=(), result_dtypes=self.result_dtypes[:1])
+        sizes = self.inputs[: bool(self.grouped)]
+        return replace(self, program=Program(), inputs=sizes, result_dtypes=self.result_dtypes[:1])
+
+    @property
+    def groups(self) -> int:
+        return self.inputs[0].batch[-1] if self.grouped else 1
+
+    def typical_group(self) -> "Product":
+        """The plain product by which to choose a config. Most rows are in groups that are above the mean."""
+        if not self.grouped:
+            return self
+        size = getattr(self, self.grouped)
+        changes: dict[str, Any] = {self.grouped: min(size, ceil_div(3 * size, 2 * self.groups))}
+        batch = (*self.batch[:-1], self.groups)
+        return replace(
+            self.without_epilogue(), batch=batch, grouped=None, inputs=(), in_place=True, **changes
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -189,9 +211,16 @@ class Product:
     def with_scales_in_epilogue(self) -> "Product":
         """If no scale varies along k, the same product with its scales as the first inputs."""
         sides = [(x, lines) for x, lines in ((self.a, self.m), (self.b, self.n)) if x.scales]
-        if not sides or not all(
-            x.scales and x.scales.k >= self.k and not x.scales.has_offset and not 1 < x.scales.lines < lines
-            for x, lines in sides
+        if (
+            self.grouped
+            or not sides
+            or not all(
+                x.scales
+                and x.scales.k >= self.k
+                and not x.scales.has_offset
+                and not 1 < x.scales.lines < lines
+                for x, lines in sides
+            )
         ):
             return self
         a_scale, b_scale = (x[1:] for x in (self.a.arrays(self.m, self.k), self.b.arrays(self.n, self.k)))
@@ -223,7 +252,7 @@ class Product:
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch_size * self.m * self.n * self.k
+        return 2 * self.batch_size * self.m * self.n * self.k // (self.groups if self.grouped == "k" else 1)
 
     @property
     def a_shape(self) -> Shape:
@@ -279,11 +308,13 @@ class Product:
     @property
     def summary(self) -> str:
         """`batch x MxNxK dtype`, and whether a and b are stored normally, transposed or packed."""
-        batch = f"{self.batch_size} x " if self.batch_size > 1 else ""
+        count = math.prod(self.batch[:-1] if self.grouped else self.batch)
+        batch = f"{count} x " if count > 1 else ""
+        groups = f", {self.grouped} in {self.groups} groups" if self.grouped else ""
         a = "P" if self.a.layout else "T" if self.transpose_a else "N"
         b = "P" if self.b.layout else "T" if self.transpose_b else "N"
         types = f"{self.a.dtype} by {self.b.dtype}" if self.is_quantized else self.dtype
-        return f"{batch}{self.m}x{self.n}x{self.k} {types} {a}{b}"
+        return f"{batch}{self.m}x{self.n}x{self.k} {types} {a}{b}{groups}"
 
     def finish(self, accumulator: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, in plain JAX."""

@@ -24,7 +24,9 @@ CONSTANTS = "jaxgemm_constants"  # of constants.py
 # Its arrays and their avals. The key is an empty jaxpr: JAX's caches would keep any other parameter alive.
 HELD: weakref.WeakKeyDictionary[Any, Sequence[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 WINDOWS, TRIP = "jaxgemm_windows", "jaxgemm_trip"  # of decomposition.py
-PRODUCTS, CONVOLUTION = frozenset({"dot_general", "jaxgemm_gemm"}), "conv_general_dilated"
+RAGGED_DOT, CONVOLUTION = "ragged_dot_general", "conv_general_dilated"
+OWN_PRODUCTS = frozenset({"jaxgemm_gemm", "jaxgemm_grouped"})
+PRODUCTS = OWN_PRODUCTS | {"dot_general", RAGGED_DOT}
 MOVES = RESHAPES | {"transpose", "slice", "rev", "pad", "concatenate", "split", "stack", "unstack", "tile"}
 REDUCTIONS = {f"reduce_{name}": step for name, step in [("sum", "add"), ("or", "max"), ("and", "min")]}
 REDUCTIONS |= {"reduce_max": "max", "reduce_min": "min"}
@@ -35,7 +37,7 @@ _CALLS = {
     ),
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
 }
-_READ_FROM_MEMORY = PRODUCTS | {CONVOLUTION, WINDOWS, "ragged_dot_general", "optimization_barrier"}
+_READ_FROM_MEMORY = PRODUCTS | {CONVOLUTION, WINDOWS, "optimization_barrier"}
 _KEEP_QUANTIZED = (
     IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
 )
@@ -79,7 +81,7 @@ class Unpacking(NamedTuple):
     source: "Value"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # which would print every path through the graph
 class Value:
     aval: Any
     maker: "Node | None" = None
@@ -118,7 +120,7 @@ class Value:
         return (self.is_result and not self.is_residual) or any(user.reads_memory for user in self.users)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     eqn: JaxprEqn
     position: int

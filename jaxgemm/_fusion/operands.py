@@ -38,7 +38,7 @@ class Leaf(NamedTuple):
     labels: Labels
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operand:
     """A constant, one leaf, or the value's maker applied to `args`."""
 

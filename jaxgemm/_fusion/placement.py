@@ -108,6 +108,7 @@ class Placement:
         copied = [weights] * is_copied + [factors[0]] * node.is_convolving
         return Work(
             flops=problem.flops,
+            groups=problem.groups,
             nbytes=sum(x.size * x.dtype.itemsize for x in problem.arguments[:2]),
             widened=weights.aval.size * (problem.is_quantized or problem.dtype != F32),
             copied=sum(map(_nbytes, copied)),

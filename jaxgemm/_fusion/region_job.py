@@ -156,9 +156,15 @@ class RegionJob:
         plan: Plan = next(eqn.params["op"].decided for eqn in node.within if eqn.primitive is gemm_p)
         (a, b, *others), patches, packed = node.inputs, None, None
         lhs = self._arrays.get(a)
-        if not problem.is_quantized and not (problem.a.layout or problem.in_place or plan._request.config):
+        is_fixed = problem.a.layout or problem.in_place or plan._request.config or problem.grouped == "k"
+        if not (problem.is_quantized or is_fixed):
             # Weights are packed anyway. So is any b that meets windows, which would grow if they were copied.
-            if problem.a.k_major and lhs and lhs.place and not lhs.buffer and not problem.b.layout:
+            if (
+                problem.a.k_major
+                and lhs
+                and lhs.place
+                and not (lhs.buffer or problem.b.layout or problem.grouped)
+            ):
                 grows = lhs.size * lhs.dtype.itemsize > self.builder.sizes[lhs.place.buffer]
                 patches = lhs.as_patches(problem.k)
                 patches = patches if patches and (grows or (b.is_known and patches.run > 1)) else None

@@ -19,12 +19,28 @@ from jaxgemm._core.target import Site
 from jaxgemm._fusion import constants, decomposition, dequantization, nested, sinking
 from jaxgemm._fusion.dequantization import Dequantization
 from jaxgemm._fusion.epilogue import Finder, Fusion
-from jaxgemm._fusion.graph import CONVOLUTION, PRODUCTS, Graph, Node, Scope, Substitute, Value
+from jaxgemm._fusion.graph import (
+    CONVOLUTION,
+    OWN_PRODUCTS,
+    PRODUCTS,
+    RAGGED_DOT,
+    Graph,
+    Node,
+    Scope,
+    Substitute,
+    Value,
+)
 from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_kernels, kernel_precision, multiplies_bytes
+from jaxgemm._planning.coverage import (
+    beyond_grouped_kernels,
+    beyond_kernels,
+    kernel_precision,
+    multiplies_bytes,
+)
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives import operation, sharding
 from jaxgemm._primitives.gemm import gemm_p
+from jaxgemm._primitives.grouped import GroupedGemm, label_ragged_dot
 from jaxgemm._primitives.labels import reorder, shape_of
 from jaxgemm._primitives.product import Axes, Epilogue, Gemm, label_dot
 
@@ -152,7 +168,7 @@ class Rewrite:
         avals = [a, b, *a_scales, *b_scales]
         if dtype in VALUE_TYPES and not all(quantized):
             return
-        sizes = op.bare(dtype).sizes(avals)
+        sizes = op.sizes(avals)
         if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes.values()):
             return
 
@@ -173,7 +189,7 @@ class Rewrite:
                 plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
             if plan.backend == "xla":
-                if node.eqn.primitive is gemm_p:
+                if node.name in OWN_PRODUCTS:
                     self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
                 return
             fusion.op = replace(fusion.op, decided=plan)
@@ -192,7 +208,7 @@ class Rewrite:
             for own in self._quantized[node]
         )
         factors = [a[0], b[0], *a[1:], *b[1:]]
-        sizes = op.bare(op.out_dtype).sizes(factors)
+        sizes = op.sizes(factors)
         inputs = [
             jnp.asarray(x, value.aval.dtype).reshape(shape_of(labels, sizes))
             for x, (value, labels) in zip(given, fusion.inputs, strict=True)
@@ -245,32 +261,29 @@ def _as_gemm(node: Node) -> Gemm | None:
     params, request = node.eqn.params, node.scope.request
     if getattr(node.eqn.ctx, "compute_type", None):
         return None
-    if node.eqn.primitive is gemm_p:
+    if node.name in OWN_PRODUCTS:
         op = params["op"]
         return (
             replace(op, request=replace(request, quantized=op.request.quantized))
             if request and op.request.backend is None
             else op
         )
-    a, b, out = (value.aval for value in (*node.inputs, *node.outputs))
+    a, b, *sizes, out = (value.aval for value in (*node.inputs, *node.outputs))
     params = params | {"precision": params["precision"] or lax.Precision.DEFAULT}  # not today's default
-    if request is None or beyond_kernels(a, b, out.dtype, params):
+    if request is None or (beyond_grouped_kernels if sizes else beyond_kernels)(a, b, out.dtype, params):
         return None
+    fields = {"out_dtype": out.dtype, "cotangent_dtype": out.dtype, "weak_type": out.weak_type}
+    fields |= {"request": request, "precision": kernel_precision(params["precision"])}
+    if node.name == RAGGED_DOT:
+        labelled = label_ragged_dot(a, b, sizes[0], params["ragged_dot_dimension_numbers"])
+        return GroupedGemm(**labelled, **fields) if labelled else None
     lhs, rhs, labels = label_dot(a.ndim, b.ndim, params["dimension_numbers"])
-    return Gemm(
-        axes=Axes(lhs, rhs),
-        out=labels,
-        out_dtype=out.dtype,
-        cotangent_dtype=out.dtype,
-        request=request,
-        precision=kernel_precision(params["precision"]),
-        weak_type=out.weak_type,
-    )
+    return Gemm(axes=Axes(lhs, rhs), out=labels, **fields)
 
 
 def _operand_type(node: Node) -> Any:
     a, b, out = (value.aval for value in (*node.inputs[:2], *node.outputs))
-    is_given = node.eqn.primitive is gemm_p or multiplies_bytes(a.dtype, b.dtype, out.dtype)
+    is_given = node.name in OWN_PRODUCTS or multiplies_bytes(a.dtype, b.dtype, out.dtype)
     return a.dtype if is_given else checks.gemm_types(a, b, None, out.dtype).operands
 
 
@@ -291,7 +304,8 @@ def _read_quantized(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, l
     """Takes values and scales as they were before the function expanded them."""
     if F64 in (dtype, op.out_dtype) or op.a_packing or op.b_packing or op.half_sums:
         return op, [None, None]
-    found = [dequantization.find(x, as_values=True) for x in factors]
+    pairs = zip(factors, op.may_be_quantized, strict=True)
+    found = [dequantization.find(x, as_values=True) if may else None for x, may in pairs]
     for name, own in zip("ab", found, strict=True):
         if own:
             labels = getattr(op.axes, name)

@@ -40,6 +40,15 @@ def beyond_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any])
     return None
 
 
+def beyond_grouped_kernels(a: Any, b: Any, out_dtype: np.dtype, options: dict[str, Any]) -> str | None:
+    """The same, with `lax.ragged_dot`'s `options`."""
+    if options.get("group_offset") is not None:
+        return "a group_offset"
+    if multiplies_bytes(a.dtype, b.dtype, out_dtype):
+        return f"groups of {a.dtype} times {b.dtype}"
+    return beyond_kernels(a, b, out_dtype, options)
+
+
 def kernel_precision(precision: Any) -> lax.Precision:
     """The one precision that serves both operands."""
     precision = _in_force(precision)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from jaxgemm._backends.hopper.backend import open_backend as open_hopper
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.interpreter import InterpreterBackend, InterpreterConfig
-from jaxgemm._backends.opencl.choice.quantized import wins_on_cpu
+from jaxgemm._backends.opencl.choice.defaults import wins_on_cpu
 from jaxgemm._backends.opencl.codegen.quantized import BlockedConfig, DotsConfig
 from jaxgemm._backends.opencl.description import may_have_mali
 from jaxgemm._backends.xla import XlaBackend
@@ -225,7 +225,7 @@ def _fastest(problem: Problem, target: Target, get_backend: Callable[[str], Back
     is_quantized = isinstance(problem, Product) and problem.is_quantized
     if is_quantized and target.platform == "tpu":
         return on_xla("there are no quantized kernels for a TPU")
-    if name == "opencl" and not (may_have_mali() or is_packed or (is_quantized and wins_on_cpu(problem))):  # type: ignore[arg-type]
+    if name == "opencl" and not (may_have_mali() or is_packed or wins_on_cpu(problem)):
         return on_xla("opencl is not known to be faster on this CPU")
     try:
         backend = get_backend(name)

@@ -132,6 +132,7 @@ def describe(problem: Product) -> dict[str, Any]:
         and problem.precision.name != "DEFAULT"
         and problem.precision.name.lower(),
         "half_sums": problem.half_sums,
+        "grouped": problem.grouped and {"side": problem.grouped, "groups": problem.groups},
         "c": problem.has_addend and ("matrix" if matrices else "vector"),
         "matrix_inputs": matrices > 1 and matrices,
         "activation": problem.program.has_activation,

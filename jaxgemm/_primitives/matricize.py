@@ -98,7 +98,7 @@ class Arrangement:
     def unmerge(self, x: jax.Array, labels: Labels) -> jax.Array:
         if self.is_in_order(labels, self.result_groups):
             return x.reshape(shape_of(labels, self.sizes))
-        order = tuple(itertools.chain(*self.result_groups))
+        order = among(itertools.chain(*self.result_groups), labels)
         order = (*without(labels, order), *order)
         return reorder(x.reshape(shape_of(order, self.sizes)), order, labels)
 

@@ -157,6 +157,10 @@ class Gemm(Operation):
     def summed(self) -> Labels:
         return without(self.axes.a, self.out)
 
+    @property
+    def may_be_quantized(self) -> tuple[bool, bool]:
+        return True, True
+
     def acc_dtype(self, a: Any) -> np.dtype:
         return accumulator_type(a.dtype, self.out_dtype)
 
@@ -166,7 +170,9 @@ class Gemm(Operation):
         return replace(self, axes=axes, out_dtype=out_dtype, fused=None, weak_type=False, activation="")
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
-        sizes = dict(super().sizes(avals))
+        """The epilogue's inputs may be left out."""
+        pairs = zip(self.operand_labels, avals, strict=False)
+        sizes = {label: size for labels, x in pairs for label, size in zip(labels, x.shape, strict=True)}
         for labels, packing, form in self.factors:
             if packing:
                 sizes.update(zip(labels[-2:], (packing.lines, packing.k), strict=True))

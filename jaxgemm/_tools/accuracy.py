@@ -43,6 +43,19 @@ class RandomArray(NamedTuple):
         return jax.device_put(np.asarray(values, self.dtype), may_alias=False)
 
 
+class GroupSizes(RandomArray):
+    """Uneven sizes that add up to `rows`, as a router gives them. The largest is several times the mean."""
+
+    def __new__(cls, shape: tuple[int, ...], rows: int) -> "GroupSizes":
+        return super().__new__(cls, shape, "int32", rows)
+
+    def make(self, seed: int) -> jax.Array:
+        """A `Product`'s have two more axes of size 1."""
+        generator, groups = np.random.default_rng(seed), self.shape[-3:][0]
+        shares = generator.dirichlet([2.0] * groups, math.prod(self.shape) // groups)
+        return jnp.asarray(generator.multinomial(int(self.scale), shares).reshape(self.shape), self.dtype)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _make_on_device(shape: tuple[int, ...], dtype: np.dtype, seed: int, scale: float) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.integer):

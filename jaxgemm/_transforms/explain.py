@@ -17,12 +17,12 @@ from jaxgemm._core.problem import Product
 from jaxgemm._core.target import Site
 from jaxgemm._fusion import nested, regions
 from jaxgemm._fusion.decomposition import describe_convolution
-from jaxgemm._fusion.graph import CONVOLUTION, Scope
+from jaxgemm._fusion.graph import CONVOLUTION, OWN_PRODUCTS, RAGGED_DOT, Scope
 from jaxgemm._fusion.scope import scope_p
 from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_kernels
+from jaxgemm._planning.coverage import beyond_grouped_kernels, beyond_kernels
 from jaxgemm._planning.planner import Plan, RegionPlan
-from jaxgemm._primitives.gemm import gemm_p
+from jaxgemm._primitives.grouped import label_ragged_dot
 from jaxgemm._primitives.operation import plan_for
 from jaxgemm._transforms.tracing import split_arrays
 
@@ -97,11 +97,13 @@ class _Survey:
     def equation(self, eqn: JaxprEqn, trips: int) -> None:
         if eqn.primitive is scope_p:
             self._scope(eqn.params["call_jaxpr"], eqn.params["scope"], (), trips)
-        elif eqn.primitive is gemm_p:
+        elif eqn.primitive.name in OWN_PRODUCTS:
             with eqn.ctx.manager:
                 self._product(plan_for(eqn.params["op"], [x.aval for x in eqn.invars], self.site), trips)
         elif eqn.primitive.name == "dot_general":
             self._product(_left_to_xla(eqn), trips)
+        elif eqn.primitive.name == RAGGED_DOT:
+            self._product(_groups_left_to_xla(eqn), trips)
         elif eqn.primitive.name == CONVOLUTION:
             product, flops = describe_convolution(eqn)
             self._product(replace(planner.on_xla(_OUT_OF_REACH), product=product, _flops=flops), trips)
@@ -181,3 +183,17 @@ def _left_to_xla(eqn: Any) -> Plan:
     batch = f"{size(a, a_batch)} x " if a_batch else ""
     k = size(a, a_summed)
     return replace(planner.on_xla(reason), product=f"{batch}{m}x{n}x{k} {a.dtype}", _flops=2 * out.size * k)
+
+
+def _groups_left_to_xla(eqn: Any) -> Plan:
+    a, b, sizes, out = (x.aval for x in (*eqn.invars, *eqn.outvars))
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    why = beyond_grouped_kernels(a, b, out.dtype, eqn.params)
+    if not (why or label_ragged_dot(a, b, sizes, numbers)):
+        why = "groups along a batch axis, or with several axes for m, n or k"
+    (_, summed), (_, batch) = numbers.dot_dimension_numbers
+    others = *summed, *batch, *numbers.rhs_group_dimensions
+    n = math.prod(size for axis, size in enumerate(b.shape) if axis not in others)
+    product = f"{a.shape} by {b.shape} {a.dtype}, in {sizes.shape[-1]} groups"
+    reason = f"no kernel covers {why}" if why else _OUT_OF_REACH
+    return replace(planner.on_xla(reason), product=product, _flops=2 * a.size * n)

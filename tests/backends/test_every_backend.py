@@ -146,6 +146,25 @@ def test_random_quantized_products(device, request):
         check(device, *random_run.draw_case(device, 1, index, 140 if is_slow else 300, quantized=True), index)
 
 
+@pytest.mark.parametrize("side", ["m", "k"])
+def test_grouped_products(device, side):
+    problem = problems.grouped(
+        product(M, N, K, "f32", "nn" if side == "m" else "tn", "relu", (1, N)), side, 5
+    )
+    if device.takes_groups:
+        check(device, problem)
+    else:
+        with pytest.raises(UnsupportedError, match="no grouped kernels"):
+            device.choose(problem)
+
+
+@pytest.mark.parametrize("device", ["interpreter", "opencl"], indirect=True)
+@pytest.mark.slow
+def test_random_grouped_products(device, request):
+    for index in range(200 if request.config.getoption("long") else 5):
+        check(device, *random_run.draw_case(device, 1, index, 140, grouped=True), index)
+
+
 @pytest.mark.parametrize("device", [*QUANTIZING, "tpu"], indirect=True)
 @pytest.mark.slow
 def test_random_moves(device, request):

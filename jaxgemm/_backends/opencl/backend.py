@@ -79,7 +79,7 @@ class OpenCLBackend(Backend):
     platform: str
 
     name = "opencl"
-    reads_layouts = True
+    reads_layouts = takes_groups = True
     kernels = (
         *map(_family, FAMILIES),
         Kernel(

@@ -12,7 +12,7 @@ from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.search import selftest_configs
 from jaxgemm._core.backend import Backend, UnsupportedError
 from jaxgemm._tools.accuracy import RandomArray
-from jaxgemm._tools.bench import cases, models, networks, quantized
+from jaxgemm._tools.bench import cases, grouped, models, networks, quantized
 from jaxgemm._tools.bench.cases import Case
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.bench.suites import TRANSPOSES
@@ -25,7 +25,8 @@ def cases_for(backend: Backend) -> Iterator[Case]:
     if backend.name == "xla":
         return
     families = _opencl_families(backend) if isinstance(backend, OpenCLBackend) else _pallas_families(backend)
-    for case in itertools.chain(families, _defaults(backend), _quantized(backend), _moves(backend.name)):
+    others = _defaults(backend), _quantized(backend), _grouped(backend), _moves(backend.name)
+    for case in itertools.chain(families, *others):
         yield replace(case, xla=None)
     if isinstance(backend, OpenCLBackend) and backend.platform == "cpu":
         images = [RandomArray((2, 67, 59, 3), "float32")]
@@ -96,6 +97,16 @@ def _quantized(backend: Backend) -> Iterator[Case]:
         both(Shape(131, 259, 300), "bfloat16", "float8_e4m3fn", 128),
     ):
         yield replace(case, libraries={}, copies=1)
+
+
+def _grouped(backend: Backend) -> Iterator[Case]:
+    if not backend.takes_groups:
+        return
+    group, layer = f"{backend.name} grouped", grouped.Experts(7, 256, 259)
+    for part in grouped.PARTS:
+        case = grouped.product(group, 131, layer, "float32", backend.name, part)
+        yield replace(case, name=f"{part}: {case.name}")
+    yield replace(grouped.int4_product(group, 11, layer, "float16", backend.name), libraries={})
 
 
 def _moves(backend: str) -> Iterator[Case]:

@@ -13,7 +13,7 @@ from jaxgemm._backends.opencl.choice.search import within_arm_limits
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._core.layout import round_up
 from jaxgemm._planning.planner import available_backends
-from jaxgemm._tools.bench import cases, libraries, memory, models, quantized
+from jaxgemm._tools.bench import cases, grouped, libraries, memory, models, quantized
 from jaxgemm._tools.bench.cases import EPILOGUES, Case
 from jaxgemm._tools.bench.shapes import LAYERS, SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
 from jaxgemm._tools.timing import reported_time
@@ -274,6 +274,10 @@ SUITES = {
     ),
     "quantized-prefill": Suite("the same with 128 rows", functools.partial(_weight_only, (128,))),
     "8-bit": Suite("large fp8 and int8 products with scales; torch too where it is", _both_quantized),
+    "grouped": Suite(
+        "ragged_dot, its gradients, int4 experts and a training step",
+        lambda x: grouped.cases(x.dtypes()[0], x.backend),
+    ),
     "models": Suite(
         "ResNet-18, MobileNet, MiniLM and SmolLM2 under accelerate", lambda x: models.cases(x.backend)
     ),

@@ -8,10 +8,11 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from jaxgemm._core import groups
 from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.problem import BOOL, F32, INT32, Input, Operand, Product
-from jaxgemm._tools.accuracy import RandomArray, require_memory, spread, tolerance
+from jaxgemm._tools.accuracy import GroupSizes, RandomArray, require_memory, spread, tolerance
 from jaxgemm._tools.timing import Call
 
 
@@ -23,6 +24,9 @@ class Workload:
         a = _operand(plain.a, plain.m, plain.k, 1.0, seed=0)
         b = _operand(plain.b, plain.n, plain.k, plain.k**-0.5, seed=3)  # so that sums are near 1
         self._arguments = [a[0], b[0], *a[1:], *b[1:], *map(_make, problem.inputs, itertools.count(6))]
+        if problem.grouped:
+            sizes = GroupSizes(problem.inputs[0].shape, getattr(problem, problem.grouped))
+            self._arguments[-len(problem.inputs)] = sizes.make(0)
         self._bounds = _bounds(plain, *self._arguments)
         if problem != plain:
             self._arguments[:2] = _pack(problem, *self._arguments[:2])
@@ -87,7 +91,12 @@ def _bounds(problem: Product, *arguments: jax.Array) -> list[tuple[jax.Array, ..
     dtype = INT8 if is_exact else acc if problem.is_quantized else problem.dtype
     a = problem.a.as_lines(lhs, problem.m, problem.k, dtype).astype(dtype)
     b = problem.b.as_lines(rhs, problem.n, problem.k, dtype)
-    sums = jnp.matmul(a, b.mT, precision="highest", preferred_element_type=INT32 if is_exact else acc)
+    if problem.grouped:
+        sums = groups.product(
+            problem.grouped, a.astype(acc), b.mT.astype(acc), inputs[0], precision="highest"
+        )
+    else:
+        sums = jnp.matmul(a, b.mT, precision="highest", preferred_element_type=INT32 if is_exact else acc)
     if is_exact:
         return [(sums, sums)]
     exact_f32 = problem.precision == jax.lax.Precision.HIGHEST and not problem.a.is_quantized

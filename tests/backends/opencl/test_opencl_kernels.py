@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from opencl_harness import BF16, F16, F32, F64, check_product, check_quantized, config, disguised, product
-from problems import quantized
+from problems import grouped, quantized
 from random_run import draw_case
 
 from jaxgemm import OpenCLConfig, UnsupportedError
@@ -207,9 +207,25 @@ def test_random_quantized_products(mali, as_cpu, request):
         check_quantized(runtime, problem, chosen)
 
 
+@pytest.mark.slow
+def test_random_grouped_products(mali, as_cpu, request):
+    cheap_builds = "Portable" not in mali.device.platform.name
+    for index in range(300 if request.config.getoption("long") else 30 if cheap_builds else 3):
+        runtime = (mali, as_cpu)[index % 2 * cheap_builds]
+        problem, chosen = draw_case(OpenCLBackend(runtime, "cpu"), 2, index, largest=50, grouped=True)
+        (check_quantized if problem.is_quantized else check_product)(runtime, problem, chosen)
+
+
+@pytest.mark.parametrize("side", ["m", "k"])
+def test_groups_are_carried_from_launch_to_launch(runtime, monkeypatch, side):
+    monkeypatch.setitem(job._WORK_PER_CORE, "valhall", 50_000)
+    board, problem = disguised(runtime, "Mali-G610", compute_units=1), grouped(product(13, 22, 39), side, 4)
+    assert len(check_product(board, problem, config("native", 4, 4, 4)).launches) > 2
+
+
 def test_a_planted_off_by_one_is_caught(runtime, monkeypatch):
     def mutated(name, read=kernels.read_file):
-        return read(name).replace("sizes.k % K0)", "sizes.k % K0 - 1)")
+        return read(name).replace("k_begin) % K0)", "k_begin) % K0 - 1)")
 
     monkeypatch.setattr(kernels, "read_file", mutated)
     monkeypatch.setattr(kernels, "_join", kernels._join.__wrapped__)

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgemm._backends.opencl.choice import defaults_cpu, defaults_gpu
-from jaxgemm._backends.opencl.choice.quantized import wins_on_cpu
+from jaxgemm._backends.opencl.choice import defaults_cpu, defaults_gpu, quantized
 from jaxgemm._backends.opencl.choice.rules import fits
 from jaxgemm._backends.opencl.codegen.gemm import Patches, k_per_launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, rhs_layout
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import Problem, Product
 
 _ALWAYS_FITS = OpenCLConfig("native", m0=4, n0=4, k0=4)
 # A trip to a Mali costs a few maps and a wait, about a millisecond, in which a board's CPU does 20 MFLOP.
 _FLOPS_WORTH_A_TRIP = 100_000_000
 _FLOPS_PER_BYTE_COPIED = 32
+_FLOPS_WORTH_A_CALL = 10_000_000  # on a CPU
 
 
 def default_config(problem: Product, device: Description) -> OpenCLConfig:
@@ -29,7 +29,7 @@ def default_config(problem: Product, device: Description) -> OpenCLConfig:
 
 def preferred_configs(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     rules = defaults_cpu if device.is_cpu else defaults_gpu
-    for preference in (*rules.preferences(problem, device), _ALWAYS_FITS):
+    for preference in (*rules.preferences(problem.typical_group(), device), _ALWAYS_FITS):
         config = reading_given_layouts(preference, problem)
         if config.kernel == "native" or not problem.in_place or problem.b.layout:
             yield config
@@ -77,15 +77,27 @@ def resident_layout(problem: Product, config: OpenCLConfig | None, device: Descr
     return None if is_plain else weight_layout(problem.k, problem.n, problem.dtype, device)
 
 
+def wins_on_cpu(problem: Problem) -> bool:
+    """Where XLA does needless work: it expands quantized weights, and multiplies every row by every group."""
+    if not isinstance(problem, Product):
+        return False
+    # Reading a weight takes as long as multiplying it by several rows.
+    wasted = (problem.groups - 1) * problem.flops * max(1, 8 // problem.m)
+    is_grouped_win = problem.groups > 2 and wasted >= _FLOPS_WORTH_A_CALL
+    return is_grouped_win or (problem.is_quantized and quantized.wins_on_cpu(problem))
+
+
 def worth_the_trip(problem: Product, device: Description) -> bool:
     """Whether a Mali should beat XLA on the board's CPU. An estimate: it has not been measured on one."""
     if problem.is_quantized:  # even copying the weights at each call costs less than XLA's expanding them
         is_large = device.mali_model is not None and problem.flops >= _FLOPS_WORTH_A_TRIP
         return is_large or (wins_on_cpu(problem) and (device.is_cpu or device.mali_model is not None))
+    if device.is_cpu:
+        return wins_on_cpu(problem)
     if device.mali_model is None or problem.acc_dtype == np.float64:
         return False
     shapes = [problem.a_shape, problem.out_shape, *([] if problem.b.layout else [problem.b_shape])]
     copied = sum(int(np.prod(shape)) for shape in shapes) * problem.dtype.itemsize
     # XLA would have to unpack prepacked weights at every call, which costs what dozens of rows do.
     flops = problem.flops * max(1, 32 // problem.m) if problem.b.layout else problem.flops
-    return flops >= max(_FLOPS_WORTH_A_TRIP, _FLOPS_PER_BYTE_COPIED * copied)
+    return flops * problem.groups >= max(_FLOPS_WORTH_A_TRIP, _FLOPS_PER_BYTE_COPIED * copied)

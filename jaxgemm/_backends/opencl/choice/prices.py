@@ -18,6 +18,7 @@ class Work(NamedTuple):
     widened: int = 0  # weights that XLA first expands to f32
     copied: int = 0  # bytes that XLA first copies: a slice of a stack, or patches
     has_packed_weights: bool = False
+    groups: int = 1  # XLA multiplies every row by each one's matrix
 
 
 class Prices(NamedTuple):
@@ -42,7 +43,7 @@ class Prices(NamedTuple):
 
     def on_host(self, work: Work) -> float:
         moved = work.nbytes + 2 * work.copied + 16 * work.widened + 32 * work.taps
-        return work.flops / self.host_flops + moved / self.host_bytes
+        return work.groups * work.flops / self.host_flops + moved / self.host_bytes
 
     def on_device(self, work: Work) -> float:
         """A launch usually holds several steps that are no product."""

@@ -45,6 +45,7 @@ def check(problem: Product, config: QuantizedConfig, device: Description) -> Non
 
 def candidates(problem: Product, device: Description) -> Iterator[QuantizedConfig]:
     """The default first."""
+    problem = problem.typical_group()
     configs = _cpu_configs(problem, device) if device.is_cpu else _gpu_configs(problem, device)
     return (
         x

@@ -15,6 +15,7 @@ from jaxgemm._core.problem import Addition, Problem, Product
 
 _MAX_SIDE = 2**31 - 1  # kernels count columns, and the rows of a whole batch, in 32 bits, and elements in 64
 _MAX_TILE = 512
+_TALLEST_BLOCK = 1 << 16  # that any config gives a work item
 _MAX_SHARING_ITEMS = 256  # of gemm_local.cl, whose work-group cannot shrink to suit a kernel's own limit
 
 
@@ -23,6 +24,11 @@ def check_problem(problem: Problem, device: Description) -> None:
     arrays = _arrays(problem)
     if not device.fp64 and any(dtype == np.float64 for _, dtype in arrays.values()):
         raise UnsupportedError(f"{device.name} has no float64 (cl_khr_fp64). Use float32, or backend='xla'")
+    if isinstance(problem, Product) and problem.grouped:
+        if problem.a.layout or (problem.b.layout and problem.grouped == "k"):
+            raise UnsupportedError("the grouped rows of a product cannot be packed. Unpack them")
+        if problem.m + problem.groups * _TALLEST_BLOCK > _MAX_SIDE:
+            raise UnsupportedError(f"{problem.groups} groups are too many for the OpenCL kernels")
     for name, (shape, dtype) in arrays.items():
         if max(math.prod(shape[:-1]), shape[-1]) > _MAX_SIDE:
             raise UnsupportedError(
@@ -42,6 +48,8 @@ def check_config(problem: Product, config: OpenCLConfig, device: Description) ->
         if given and given != wanted:
             how = f"packed as {wanted}" if wanted else "in place"
             raise ValueError(f"{name} is packed as {given}, but {config} reads it {how}")
+    if problem.grouped:
+        _check_grouped(problem, config, device)
     if is_blocked(config):
         _check_blocked(problem, config, device)
     if config.local_size:
@@ -81,6 +89,15 @@ def _check_family(config: OpenCLConfig) -> None:
         raise ValueError(f"'native' packs nothing, so takes no rhs_transpose or rhs_interleave: {config}")
     if config.kernel == "reshaped_rhs" and config.v0 > 1:
         raise ValueError(f"v0 describes a packed a, and 'reshaped_rhs' packs only b: {config}")
+
+
+def _check_grouped(problem: Product, config: OpenCLConfig, device: Description) -> None:
+    if lhs_layout(config) or (rhs_layout(config) and not problem.b.layout):
+        raise ValueError(f"a grouped product packs nothing, since that would read unused matrices: {config}")
+    if config.rhs_image and not problem.b.layout:
+        raise ValueError(f"a grouped product reads only prepacked weights as an image: {config}")
+    if is_blocked(config) and not device.is_cpu:
+        raise ValueError(f"on a GPU, a grouped product needs v0 and h0 of 1 with 'native': {config}")
 
 
 def _check_blocked(problem: Product, config: OpenCLConfig, device: Description) -> None:

@@ -20,6 +20,7 @@ from jaxgemm._backends.opencl.codegen.job import (
 from jaxgemm._backends.opencl.codegen.rearrange import move_launch
 from jaxgemm._backends.opencl.description import CACHED_BYTES, Description
 from jaxgemm._core.blocks import Shape
+from jaxgemm._core.groups import most_tiles
 from jaxgemm._core.layout import Layout, ceil_div, round_up
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
 from jaxgemm._core.problem import (
@@ -186,17 +187,20 @@ def _tile_launches(
 
     kernel = "gemm_patches" if patches else f"gemm_{config.kernel}"
     a = a._replace(cols=patches.alignment) if patches else a
+    # Where groups divide a stored row, a tile starts anywhere in it.
+    lhs = a._replace(cols=1) if problem.grouped == ("k" if a.k_fastest else "m") else a
+    rhs = b._replace(cols=1) if problem.grouped == "k" and b.k_fastest else b
     defines = {
         "KERNEL_NAME": kernel,
         "M0": m0,
         "N0": n0,
         "K0": k0,
-        **_operand_defines("LHS", a, lanes_dividing(k0 if a.k_fastest else m0, lhs_widest), device),
-        **_operand_defines("RHS", b, lanes_dividing(k0 if b.k_fastest else n0, rhs_widest), device),
+        **_operand_defines("LHS", lhs, lanes_dividing(k0 if a.k_fastest else m0, lhs_widest), device),
+        **_operand_defines("RHS", rhs, lanes_dividing(k0 if b.k_fastest else n0, rhs_widest), device),
         "RHS_IMAGE": config.rhs_image,
         "PREFETCH": _prefetches(problem, config, device),
         "DOT_PRODUCTS": dot_products,
-        "K_LEFTOVER": problem.k % k0 != 0,
+        "K_LEFTOVER": problem.k % k0 != 0 or problem.grouped == "k",
         "CARRY": carry,
         **product_defines(problem, device, lanes),
     }
@@ -208,21 +212,30 @@ def _tile_launches(
             [],
         )
     source = assemble(kernel, defines)
-    rhs = "image" if config.rhs_image else b.buffer
     steps = len(problem.program.steps) - 1
     return [
         Launch(
             source,
-            (a.buffer, rhs, *itertools.chain(*epilogue_buffers(problem)), *more_buffers),
+            (
+                a.buffer,
+                "image" if config.rhs_image else b.buffer,
+                *itertools.chain(*epilogue_buffers(problem)),
+                *more_buffers,
+            ),
             product_sizes(problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols))
             + more_sizes,
-            grid=(ceil_div(problem.n, n0), ceil_div(problem.m, m0), problem.batch_size),
+            grid=(ceil_div(problem.n, n0), count_tiles(problem, m0), problem.batch_size),
             group=group,
             item_work=k_share * _step_work(config)
             + m0 * n0 * (2 * WORK_PER_ELEMENT + steps * _ACTIVATION_STEP_WORK),
         )
         for begin in range(0, problem.k, k_share)
     ]
+
+
+def count_tiles(problem: Product, height: int) -> int:
+    """As in product.cl."""
+    return most_tiles(problem.m, problem.groups * (problem.grouped == "m"), height)
 
 
 def _prefetches(problem: Product, config: OpenCLConfig, device: Description) -> bool:
@@ -267,7 +280,7 @@ def _blocked_launch(
         **product_defines(problem, device, lanes),
     }
     rows, cols = config.m0 * config.v0, config.n0 * config.h0
-    across, down = ceil_div(problem.n, cols), ceil_div(problem.m, rows)
+    across, down = ceil_div(problem.n, cols), count_tiles(problem, rows)
     if device.is_cpu and problem.flops >= _FLOPS_WORTH_A_THREAD:  # narrower blocks, as many for every core
         others = down * problem.batch_size
         across = round_up(across * others, device.compute_units) // others
@@ -282,7 +295,7 @@ def _blocked_launch(
 
 
 def _default_group(problem: Product, config: OpenCLConfig, device: Description) -> tuple[int, int]:
-    across, down = ceil_div(problem.n, config.n0), ceil_div(problem.m, config.m0)
+    across, down = ceil_div(problem.n, config.n0), count_tiles(problem, config.m0)
     if not device.is_cpu:
         rows = 1 if down == 1 else 16 if across <= 4 else 4
         return 64 // rows, rows
@@ -328,6 +341,8 @@ def product_defines(problem: Product, device: Description, lanes: int) -> Define
         "REAL": _C_TYPES[problem.acc_dtype],
         "LANES": lanes,
         "OUT_ALIGNED": not device.is_cpu and problem.n % lanes == 0,
+        "M_GROUPS": problem.groups * (problem.grouped == "m"),
+        "K_GROUPS": problem.groups * (problem.grouped == "k"),
         "BATCH_AXES": len(_batch_axes(problem)),
         "PROGRAM_LANES": lanes if device.is_cpu or is_short else 1,
         **epilogue_defines(problem),

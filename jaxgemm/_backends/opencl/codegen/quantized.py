@@ -4,7 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble
-from jaxgemm._backends.opencl.codegen.gemm import epilogue_buffers, product_defines, product_sizes
+from jaxgemm._backends.opencl.codegen.gemm import (
+    count_tiles,
+    epilogue_buffers,
+    product_defines,
+    product_sizes,
+)
 from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core import checks
@@ -128,7 +133,7 @@ def _dots(
         **_defines(problem, device, config.n0, swap=False),
     }
     across = round_up(ceil_div(problem.n, config.n0), group if device.is_cpu else 1)
-    tiles = ceil_div(problem.m, config.m0) * across
+    tiles = count_tiles(problem, config.m0) * across
     work = 2 * config.m0 * config.n0 + WORK_PER_ELEMENT * (config.m0 + config.n0)
     return Launch(
         assemble("quantized_dots", defines),
@@ -147,6 +152,7 @@ def _blocked(
     rows, cols = (problem.n, problem.m) if swap else (problem.m, problem.n)
     defines = {"M0": config.m0, "N0": n0, "K0": config.k0, "V0": config.v0, "H0": config.h0, "SWAP": swap}
     grid = [ceil_div(cols, n0 * config.h0), ceil_div(rows, config.m0 * config.v0), problem.batch_size]
+    grid[not swap] = count_tiles(problem, n0 * config.h0 if swap else config.m0 * config.v0)
     others = math.prod(grid) // grid[swap]  # as many blocks of b for every core
     grid[swap] = round_up(math.prod(grid), device.compute_units) // others
     # The strides of the batch are in the order of the kernel's operands.

@@ -47,7 +47,7 @@ class Place(NamedTuple):
     at: Index
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Expression:
     """Made by `make`, so that equal ones are one object.
 

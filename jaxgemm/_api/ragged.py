@@ -1,0 +1,79 @@
+"""`ragged_dot`, which stands in for lax's."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._api.packed import Packed, as_array, holds_quantized, is_stand_in
+from jaxgemm._api.quantized import Quantized
+from jaxgemm._core import checks
+from jaxgemm._core.problem import F16
+from jaxgemm._fusion.graph import Scope
+from jaxgemm._fusion.scope import enter
+from jaxgemm._planning import planner
+from jaxgemm._planning.coverage import beyond_grouped_kernels, kernel_precision
+from jaxgemm._planning.planner import Request
+from jaxgemm._primitives import grouped
+from jaxgemm._primitives.grouped import GROUP, ROWS, GroupedGemm, K, N
+from jaxgemm._primitives.product import Axes
+
+
+def ragged_dot(
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Packed | Quantized,
+    group_sizes: ArrayLike,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    backend: str | None = None,
+) -> jax.Array:
+    """As `lax.ragged_dot`: the rows of `(m, k)`, in groups, each by its own matrix of `(groups, k, n)`.
+
+    Rows after the last group give zeros. A negative size counts as 0, and the groups end with the rows.
+    """
+    request, sizes = Request.parse(backend), checks.array("group_sizes", group_sizes)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must be integers, not {sizes.dtype}.")
+    if not (is_stand_in(lhs) or is_stand_in(rhs)):
+        return _ragged_dot(lhs, rhs, sizes, precision, preferred_element_type, request)
+    if request.must_use_kernel and request.backend == "opencl":
+        planner.open_backend("opencl")  # to refuse while tracing
+    request = replace(request, quantized=holds_quantized(rhs))
+
+    def on_stand_ins() -> list[jax.Array]:
+        return [_ragged_dot(as_array(lhs), as_array(rhs), sizes, precision, preferred_element_type, request)]
+
+    return enter(Scope(), on_stand_ins, ())[0]
+
+
+def _ragged_dot(
+    lhs: Any, rhs: Any, sizes: jax.Array, precision: Any, preferred: DTypeLike | None, request: Request
+) -> jax.Array:
+    lhs, rhs = checks.array("lhs", lhs), checks.array("rhs", rhs)
+    if (lhs.ndim, rhs.ndim) != (2, 3) or (*sizes.shape, lhs.shape[1]) != rhs.shape[:2]:
+        raise ValueError(
+            "ragged_dot takes lhs (m, k), rhs (groups, k, n) and group_sizes (groups,), "
+            f"not {lhs.shape}, {rhs.shape} and {sizes.shape}. Use jax.vmap for a batch."
+        )
+    with jax.numpy_dtype_promotion("standard"):  # lax takes mixed types whatever that setting is
+        out_dtype = checks.canonical(checks.result_type(lhs, rhs) if preferred is None else preferred)
+        if why := beyond_grouped_kernels(lhs, rhs, out_dtype, {"precision": precision}):
+            planner.plan_without_kernel(why, request)
+            return lax.ragged_dot(lhs, rhs, sizes, precision, preferred)
+        types = checks.gemm_types(lhs, rhs, None, out_dtype)
+    outgrows = types.operands == F16 and types.out != F16  # the cotangent may not fit f16's range
+    op = GroupedGemm(
+        axes=Axes((ROWS, K), (GROUP, K, N)),
+        out=(ROWS, N),
+        groups=sizes.shape[0],
+        out_dtype=types.out,
+        cotangent_dtype=types.acc if outgrows else types.operands,
+        request=request,
+        precision=kernel_precision(precision),
+    )
+    a, b = (x if x.dtype == types.operands else x.astype(types.operands) for x in (lhs, rhs))
+    return grouped.bind(op, a, b, sizes)

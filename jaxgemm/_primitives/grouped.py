@@ -1,0 +1,153 @@
+"""The grouped product: its operation, its primitive and that primitive's rules.
+
+With g(r) the group of row r, it is one of the three derivatives of `sum(x[r, k] * w[g(r), k, n] * y[r, n])`.
+So it is closed under transposition, which lax's is not. Further labels are batch axes of the result.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+
+from jaxgemm._core.groups import Side, as_int32
+from jaxgemm._core.problem import INT32, Product
+from jaxgemm._core.program import Program
+from jaxgemm._core.target import Target
+from jaxgemm._planning.planner import Plan
+from jaxgemm._primitives import operation, sharding
+from jaxgemm._primitives.labels import Labels, Sizes, among, insert_label, new_label, sum_to, without
+from jaxgemm._primitives.matricize import Arrangement
+from jaxgemm._primitives.operation import is_zero
+from jaxgemm._primitives.product import Axes, Epilogue, Gemm
+
+ROWS, GROUP, K, N = _CORE = 0, 1, 2, 3
+_WHOLE = 1 << 62  # a unit in which nothing can be shared out
+
+grouped_p = operation.define("grouped")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class GroupedGemm(Gemm):
+    """a has the rows. The group sizes follow the factors, as an input that the epilogue does not read."""
+
+    groups: int
+    size_labels: Labels = (GROUP,)
+
+    @functools.cached_property
+    def epilogue(self) -> Epilogue:
+        return self.fused or Epilogue(Program(), (self.size_labels,), (self.out_dtype,), "")
+
+    @property
+    def side(self) -> Side:
+        return "m" if ROWS in self.out else "k"
+
+    @property
+    def may_be_quantized(self) -> tuple[bool, bool]:
+        return False, self.side == "m"
+
+    def sizes(self, avals: Sequence[Any]) -> Sizes:
+        return {**super().sizes(avals), GROUP: self.groups}
+
+    def split_units(self) -> Mapping[int, int]:
+        """The sizes count the rows of the whole array."""
+        return {**super().split_units(), **dict.fromkeys((ROWS, GROUP, *self.summed), _WHOLE)}
+
+    def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
+        if 0 in (sizes := self.sizes(operands)).values():
+            return [jnp.zeros(self.results(operands)[0], self.out_dtype)]
+        first = len(self.without_inputs(operands))
+        operands = (*operands[:first], as_int32(operands[first]), *operands[first + 1 :])
+        if plan.backend == "xla":
+            return self._on_kernel(operands, self._arrangement(sizes), plan, target)
+        return super().run(plan, target, *operands)
+
+    def _detour(self, *_: Any) -> None:
+        return None
+
+    def _arrangement(self, sizes: Sizes) -> Arrangement:
+        batch = tuple((label,) for label in (*without(self.out, _CORE), GROUP))
+        m, n = (among(labels, among(self.out, (ROWS, K, N))) for labels in self.axes[:2])  # type: ignore[arg-type]
+        return Arrangement(sizes, False, batch, m, n, self.summed)
+
+    def _problem(self, arrangement: Arrangement, avals: Sequence[Any]) -> Product:
+        problem = super()._problem(arrangement, avals)
+        inputs = problem.inputs[0]._replace(dtype=INT32), *problem.inputs[1:]
+        return replace(problem, inputs=inputs, grouped=self.side)
+
+
+def label_ragged_dot(lhs: Any, rhs: Any, sizes: Any, numbers: Any) -> dict[str, Any] | None:
+    """The fields for a `lax.ragged_dot_general`, if its factors are matrices or stacks of them."""
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers.dot_dimension_numbers
+    (ragged,), group_axes = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    ranks = lhs.ndim - len(lhs_batch), rhs.ndim - len(rhs_batch) - len(group_axes)
+    if ranks != (2, 2) or len(lhs_summed) != 1 or ragged in lhs_batch:
+        return None
+    batch = tuple(range(len(_CORE), len(_CORE) + len(lhs_batch)))
+    summed, free, out = (
+        (ROWS, K, (GROUP, *batch, K, N)) if ragged in lhs_summed else (K, ROWS, (*batch, ROWS, N))
+    )
+    a = dict(zip((*lhs_summed, *lhs_batch), (summed, *batch), strict=True))
+    b = dict(zip((*rhs_summed, *rhs_batch, *group_axes), (summed, *batch, GROUP), strict=False))
+    axes = Axes(tuple(a.get(i, free) for i in range(lhs.ndim)), tuple(b.get(i, N) for i in range(rhs.ndim)))
+    size_labels = (*batch, GROUP)[-sizes.ndim :]
+    return {"axes": axes, "out": out, "groups": sizes.shape[-1], "size_labels": size_labels}
+
+
+def bind(op: GroupedGemm, a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
+    return operation.bind(grouped_p, op, a, b, sizes)[0]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: GroupedGemm) -> tuple[Any, Any]:
+    (a, b, sizes), (da, db, _) = primals, tangents
+    pairs = [pair for pair in ((da, b), (a, db)) if not any(map(is_zero, pair))]
+    linear = replace(op, out_dtype=op.acc_dtype(a) if len(pairs) > 1 else op.out_dtype)
+    terms = [bind(linear, *pair, sizes) for pair in pairs]
+    (z,) = grouped_p.bind(*primals, op=op)
+    if not terms:
+        return [z], [ad.Zero(jax.typeof(z).to_tangent_aval())]
+    return [z], [functools.reduce(jnp.add, terms).astype(op.out_dtype)]
+
+
+def _transpose(cotangents: Sequence[Any], a: Any, b: Any, sizes: Any, *, op: GroupedGemm) -> list[Any]:
+    if is_zero(cotangents[0]):
+        return [None] * 3
+    which = int(ad.is_undefined_primal(b))
+    aval, labels = (a, b)[which].aval, (op.axes.a, op.axes.b)[which]
+    factors = [(cotangents[0], op.out), ((b, op.axes.b), (a, op.axes.a))[which]]
+    # The weights come second. Where they are the result, their rows come from the first factor.
+    lines = among(labels, (K, N))[0] if GROUP in labels else ROWS
+    (x, x_labels), (y, y_labels) = sorted(factors, key=lambda factor: lines not in factor[1])
+    shared = without(op.out, (*_CORE, *labels))  # the factor served every matrix along these
+    backward = replace(
+        op,
+        axes=Axes(x_labels, y_labels),
+        out=shared + labels,
+        out_dtype=op.acc_dtype(aval) if shared else aval.dtype,
+        weak_type=False,
+    )
+    result = bind(backward, jnp.astype(x, op.cotangent_dtype), jnp.astype(y, op.cotangent_dtype), sizes)
+    result = sum_to(result, backward.out, labels).astype(aval.dtype) if shared else result
+    return [sharding.reshard(result, aval.sharding) if index == which else None for index in range(3)]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, op: GroupedGemm) -> tuple[Any, list[int]]:
+    (a, b, sizes), (a_axis, b_axis, size_axis) = operands, axes
+    if a_axis is None and b_axis is None:  # a label's size must show in a factor
+        a, a_axis = jnp.broadcast_to(a, (sizes.shape[size_axis], *a.shape)), 0
+    label = new_label(*op.operand_labels, op.out)
+    batched = replace(
+        op,
+        axes=Axes(insert_label(op.axes.a, a_axis, label), insert_label(op.axes.b, b_axis, label)),
+        size_labels=insert_label(op.size_labels, size_axis, label),
+        out=(label, *op.out),
+    )
+    return [bind(batched, a, b, sizes)], [0]
+
+
+ad.primitive_jvps[grouped_p] = _jvp
+ad.primitive_transposes[grouped_p] = _transpose
+batching.primitive_batchers[grouped_p] = _batch
