@@ -9,6 +9,7 @@
 //   USE_FP64   1: some operand or result is a double
 //   USE_CLANG  1: use Clang's own vector operations. PoCL may leave vloadn and convert_type as function
 //              calls, which spill every register, and Mesa splits vloadn into scalar loads
+//   USE_MARKS  1: every work item counts itself as it ends, so that the host can tell a killed job
 
 #if USE_FP16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
@@ -25,6 +26,17 @@
 #endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+
+// A kernel's parameters end with MARK_PARAMETER and its body with END_KERNEL. It stops early by LEAVE.
+#if USE_MARKS
+#define MARK_PARAMETER , volatile __global uint *finished_items
+#define LEAVE goto end
+#define END_KERNEL end: atomic_inc(finished_items)  // one mark for a group would hold two registers until here
+#else
+#define MARK_PARAMETER
+#define LEAVE return
+#define END_KERNEL
+#endif
 
 #define JOIN_EXPANDED(a, b) a##b
 #define JOIN(a, b) JOIN_EXPANDED(a, b)

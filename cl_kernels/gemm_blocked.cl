@@ -86,7 +86,7 @@ INLINE void prefetch_rhs(__global const Element *chunk, const size_t pitch, cons
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void gemm_blocked(__global const Element *restrict lhs, __global const Element *restrict rhs,
-                  EPILOGUE_PARAMETERS const Sizes sizes)
+                  EPILOGUE_PARAMETERS const Sizes sizes MARK_PARAMETER)
 {
     __local Sums lhs_chunk[BLOCK_ROWS][CHUNK_VECTORS];
     __local Sums rhs_chunk[H0][K0 + 1][ROW_VECTORS];
@@ -97,7 +97,7 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
     const uint col = get_global_id(0) * width, z = get_global_id(2);
     const Share share = FIND_SHARE(&sizes, z, get_global_id(1), BLOCK_ROWS);
     const uint row = share.row, matrix = batch_index(&sizes, OF_RHS, z) + share.group;
-    if (col >= sizes.n || row >= sizes.m) return;
+    if (col >= sizes.n || row >= sizes.m) LEAVE;
     const int rows = MIN(share.end_row - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, width);
     const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
     lhs += (size_t)batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);
@@ -136,4 +136,5 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
                           sums[i / M0][v / ROW_VECTORS][i % M0][v % ROW_VECTORS]);
         }
     }
+    END_KERNEL;
 }

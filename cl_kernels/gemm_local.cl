@@ -59,7 +59,7 @@ INLINE void deposit(__local Sums *chunk, const Sums *share, const int lines, con
 
 __kernel __attribute__((reqd_work_group_size(H0, V0, 1)))
 void gemm_local(__global const Element *restrict lhs, __global const Element *restrict rhs,
-                EPILOGUE_PARAMETERS const Sizes sizes)
+                EPILOGUE_PARAMETERS const Sizes sizes MARK_PARAMETER)
 {
     __local Sums lhs_chunks[2][K0 * LOCAL_PITCH(BLOCK_ROWS)];
     __local Sums rhs_chunks[2][K0 * LOCAL_PITCH(BLOCK_COLS)];
@@ -104,4 +104,5 @@ void gemm_local(__global const Element *restrict lhs, __global const Element *re
         }
         MOVE_ROWS_UP(sums);
     }
+    END_KERNEL;
 }

@@ -30,11 +30,11 @@ DEFINE_FINDER(find_row, rows, ROW_AXES)
 DEFINE_FINDER(find_tap, taps, TAP_AXES)
 
 __kernel void gemm_patches(__global const uchar *restrict lhs, RHS_KERNEL_PARAMETER, EPILOGUE_PARAMETERS
-                           const PatchSizes patches)
+                           const PatchSizes patches MARK_PARAMETER)
 {
     const Sizes *sizes = &patches.product;
     const uint x = get_global_id(0), y = get_global_id(1), z = get_global_id(2);
-    if (x * N0 >= sizes->n || y * M0 >= sizes->m || z >= sizes->batch) return;
+    if (x * N0 >= sizes->n || y * M0 >= sizes->m || z >= sizes->batch) LEAVE;
 
     const uint row = first_line(y * M0, M0, sizes->m, false), col = x * N0;
     const Place b_start = find_start(RHS_LAYOUT, batch_index(sizes, OF_RHS, z) * sizes->rhs_rows, col);
@@ -58,4 +58,5 @@ __kernel void gemm_patches(__global const uchar *restrict lhs, RHS_KERNEL_PARAME
         }
     }
     finish_tile(EPILOGUE_ARGUMENTS sizes, z, row, col, y * M0, sizes->m, col, sums);
+    END_KERNEL;
 }

@@ -10,7 +10,7 @@
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS
-                       const Sizes sizes)
+                       const Sizes sizes MARK_PARAMETER)
 {
     __local Floats lhs_chunk[M0][K0 / WIDTH + 1];
     __local Floats rhs_chunk[H0][K0 + 1][ROW_VECTORS];
@@ -28,7 +28,7 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
 #elif M_GROUPS
     row = share.row, end_row = share.end_row, height = BLOCK_ROWS, rhs_matrix += share.group;
 #endif
-    if (row >= end_row || col >= end_col) return;
+    if (row >= end_row || col >= end_col) LEAVE;
     const int rows = MIN(end_row - row, height), cols = MIN(end_col - col, width);
 
     for (uint k = 0; k == 0 || k < share.k_end; k += K0) {  // an empty sum gives zeros
@@ -81,4 +81,5 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
             finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col + v * LANES, 0, sums[i][v]);
     }
 #endif
+    END_KERNEL;
 }

@@ -92,7 +92,7 @@ INLINE Floats of_words(__global const STORED(RHS_SCALE_FORMAT) *entries, const u
 #endif
 
 __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
-void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS const Sizes sizes)
+void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS const Sizes sizes MARK_PARAMETER)
 {
     // Tiles down the result come first, so that they find their lines of B in the cache. On a CPU, groups do.
     const uint split = get_global_id(0) % SPLITS, tile = get_global_id(0) / SPLITS, z = get_global_id(2);
@@ -215,4 +215,5 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
         MOVE_ROWS_UP(totals);
     }
 #endif
+    END_KERNEL;
 }

@@ -50,10 +50,10 @@ INLINE size_t destination(const uint pitch, const uint row, const uint col)
 #define IS_STORED(row, col) (row < sizes.rows && col < sizes.cols)
 #endif
 
-__kernel void rearrange(__global const BITS *restrict source, __global BITS *restrict out, const Sizes sizes)
+__kernel void rearrange(__global const BITS *restrict source, __global BITS *restrict out, const Sizes sizes MARK_PARAMETER)
 {
     const uint col = get_global_id(0) * TILE_COLS, row = get_global_id(1) * TILE_ROWS, z = get_global_id(2);
-    if (col >= sizes.padded_cols || row >= sizes.padded_rows || z >= sizes.batch) return;
+    if (col >= sizes.padded_cols || row >= sizes.padded_rows || z >= sizes.batch) LEAVE;
     source += ((size_t)z * sizes.rows + row) * sizes.cols + col;
     out += (size_t)z * sizes.out_rows * sizes.out_pitch + destination(sizes.out_pitch, row, col);
 
@@ -66,7 +66,7 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
                         inside ? source[(size_t)i * sizes.cols + j] : 0;
             }
         }
-        return;
+        LEAVE;
     }
 
     BITS tile[TILE_ROWS][TILE_COLS];
@@ -77,4 +77,5 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
         UNROLL for (int i = 0; i < RUN_LANES; i++) run[i] = tile[TRANSPOSE ? i : j][TRANSPOSE ? j : i];
         WRITE(BITS, RUN_LANES, DESTINATION_ALIGNED, GATHER(BITS, RUN_LANES, run, 0), out);
     }
+    END_KERNEL;
 }

@@ -115,15 +115,20 @@ def loops(device: Description) -> Iterator[tuple[str, Job]]:
         yield f"loops-{name}-{dtype}", RegionJob(traced, backend).job
 
 
+def default_kernels(device: Description) -> Iterator[tuple[str, str]]:
+    """Names and sources."""
+    for kind in products, quantized_products, grouped_products, loops:
+        yield from ((name, job.launches[-1].source.text) for name, job in kind(device))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gpu", type=describe_named, help="as for `jaxgemm kernel --gpu`")
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    kinds = products, quantized_products, grouped_products, loops
-    for name, job in itertools.chain.from_iterable(kind(args.gpu) for kind in kinds):
-        (args.folder / f"{name}.cl").write_text(job.launches[-1].source.text, encoding="utf-8")
+    for name, text in default_kernels(args.gpu):
+        (args.folder / f"{name}.cl").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -163,6 +163,9 @@ class Regional(Rewrite):
         self._placement = Placement(self, self._sources, asked, prices, opencl.copies_operands)
         on_device = self._placement.on_device() if self._anchors else set()
         self._order = self._arrange(on_device)
+        while stranded := self._without_anchors():  # they were to share a trip with steps that wait longer
+            on_device -= stranded
+            self._order = self._arrange(on_device)
         self._review(on_device)
 
     # What is offered to the device.
@@ -227,6 +230,10 @@ class Regional(Rewrite):
                     needed.update(self.inputs_of(node))
             order += later
         return order[::-1]
+
+    def _without_anchors(self) -> set[Node]:
+        regions = (x for x in self._order if isinstance(x, Region))
+        return {node for x in regions if self._anchors.keys().isdisjoint(x.steps) for node in x.steps}
 
     def _outputs(self, node: Node) -> list[Value]:
         values = self.fusions[node].stored if node in self.fusions else node.outputs

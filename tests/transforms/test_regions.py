@@ -180,6 +180,7 @@ def test_transformations_and_threads(opencl):
 
 
 def test_a_driver_error_and_ctrl_c_leave_a_region_usable(rehearsal, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     fast, enqueue = jax.jit(on_opencl(mlp)), cl.enqueue_nd_range_kernel
     fast(X).block_until_ready()
 

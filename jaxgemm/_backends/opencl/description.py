@@ -49,6 +49,10 @@ class Description:
         """PoCL and Mesa compile with a stock Clang."""
         return self.driver.startswith(("Portable Computing Language", "rusticl"))
 
+    @property
+    def is_mesa(self) -> bool:
+        return self.driver.startswith("rusticl")
+
     @cached_property
     def architecture(self) -> str:
         """ "cpu", a Mali architecture, "nvidia", or "gpu" for any other."""

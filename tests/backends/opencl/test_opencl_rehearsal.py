@@ -119,6 +119,7 @@ def test_packed_weights_fall_back_after_a_failed_kernel(rehearsal, monkeypatch):
 def test_ctrl_c_during_a_product_is_a_keyboard_interrupt(opencl):
     code = """
         import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         for side, steps in (8, 300), (256, 1):
             y = jax.numpy.ones((side, side))
             step = lambda _, y: jaxgemm.gemm(y, y, alpha=1 / side, backend="opencl")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from jaxgemm._backends.opencl.codegen.gemm import ITEMS_PER_CORE
 from jaxgemm._backends.opencl.codegen.job import work_per_core
 from jaxgemm._backends.opencl.codegen.quantized import (
     GROUP_SIZE,
@@ -22,7 +23,6 @@ from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import Product
 
 _FEW_ROWS = 8  # on a CPU. From here on, vectors of rows are full enough
-_ITEMS_PER_CORE = 1024  # that keep a GPU busy while their loads are under way
 _WEIGHTS_WORTH_A_CALL = 1 << 18  # XLA expands fewer sooner than a callback returns
 _MOST_ROWS = 512  # beside which XLA's expanding the weights still counts
 
@@ -88,7 +88,7 @@ def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
         # Four neighbours read a whole cache line, and each should have a few steps to take.
         wanted = max(
             4 if problem.m <= _FEW_ROWS else 1,
-            device.compute_units * _ITEMS_PER_CORE // items,
+            device.compute_units * ITEMS_PER_CORE // items,
             problem.k >> 14,
         )
         splits = 1 << max(1, min(wanted, problem.k // 64, GROUP_SIZE)).bit_length() - 1

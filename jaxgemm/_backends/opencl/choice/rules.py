@@ -5,7 +5,13 @@ import operator
 
 import numpy as np
 
-from jaxgemm._backends.opencl.codegen.gemm import MAX_K0, fit_config, schedule_product, stored_operands
+from jaxgemm._backends.opencl.codegen.gemm import (
+    MAX_K0,
+    fit_config,
+    schedule_product,
+    stored_operands,
+    sum_type,
+)
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import Shape
@@ -128,6 +134,8 @@ def _check_image(problem: Product, config: OpenCLConfig, device: Description) ->
         raise ValueError(f"rhs_image needs float32 or float16 operands, not {problem.dtype}")
     if run not in (4, 8, 16):
         raise ValueError(f"rhs_image needs {name}, along which b is contiguous, to be 4, 8 or 16, not {run}")
+    if device.is_mesa and sum_type(problem, device) == np.float16:
+        raise UnsupportedError("rhs_image with half sums aborts Mesa's compiler. Use rhs_image=False")
     if b.cols % 4:
         raise ValueError(f"rhs_image needs rows of b in whole pixels of 4 elements, not {b.cols} elements")
     if not device.image_pitch_alignment:

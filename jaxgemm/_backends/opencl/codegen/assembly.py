@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxgemm._backends.opencl.description import Description
+
 FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "bool": "pred"}
 FORMATS |= {"int4": "i4", "int8": "i8", "int32": "i32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _FILES = {
@@ -28,8 +30,9 @@ class Source(NamedTuple):
     text: str
 
 
-def assemble(kernel: str, defines: Defines, printed: str = "") -> Source:
+def assemble(kernel: str, device: Description, defines: Defines, printed: str = "") -> Source:
     """The kernel's source, which builds with no options. A define that is None is left out."""
+    defines = {**defines, "USE_CLANG": device.has_clang_vectors, "USE_MARKS": device.is_mesa}
     header = "".join(
         f"#define {name} {value if isinstance(value, str) else int(value)}\n"
         for name, value in defines.items()

@@ -39,6 +39,7 @@ from jaxgemm._core.program import Builder
 
 _C_TYPES = {F16: "half", F32: "float", F64: "double"}
 _FLOPS_WORTH_A_THREAD = 200_000  # on a CPU; less takes less time than waking one
+ITEMS_PER_CORE = 1024  # that keep a GPU busy while their loads are under way
 MAX_K0 = 16  # of tile.cl
 _SHORT_PROGRAM = 10  # steps of an affine epilogue that a GPU has the registers to run on whole vectors
 _ACTIVATION_STEP_WORK = 16  # an allowance, between an addition and an erf
@@ -159,7 +160,7 @@ def schedule_addition(problem: Addition, device: Description) -> Job:
     inputs, outputs = epilogue_buffers(row)
     lanes = _widest_vector(row, device)
     launch = Launch(
-        assemble("matrix_add", product_defines(row, device, lanes)),
+        assemble("matrix_add", device, product_defines(row, device, lanes)),
         ("a", *inputs, *outputs),
         product_sizes(row, (0, 1), (1, row.n, 1, 1)),
         grid=(ceil_div(row.n, lanes), 1, row.batch_size),
@@ -184,6 +185,8 @@ def _tile_launches(
 
     group, k_share = _group(problem, config, device), k_per_launch(problem, config, device)
     carry = k_share < problem.k
+    splits = 1 if carry or patches else _splits(problem, config, device)
+    group = group if splits == 1 else (64 // splits, splits, 1)
 
     kernel = "gemm_patches" if patches else f"gemm_{config.kernel}"
     a = a._replace(cols=patches.alignment) if patches else a
@@ -202,6 +205,7 @@ def _tile_launches(
         "DOT_PRODUCTS": dot_products,
         "K_LEFTOVER": problem.k % k0 != 0 or problem.grouped == "k",
         "CARRY": carry,
+        "SPLITS": splits,
         **product_defines(problem, device, lanes),
     }
     more_sizes, more_buffers = b"", ["carry" if carry else None]
@@ -211,7 +215,7 @@ def _tile_launches(
             pack_sizes(*patches[:2], *itertools.chain(*patches.rows, *patches.taps)),
             [],
         )
-    source = assemble(kernel, defines)
+    source = assemble(kernel, device, defines)
     steps = len(problem.program.steps) - 1
     return [
         Launch(
@@ -224,9 +228,9 @@ def _tile_launches(
             ),
             product_sizes(problem, (begin, min(begin + k_share, problem.k)), (a.rows, a.cols, b.rows, b.cols))
             + more_sizes,
-            grid=(ceil_div(problem.n, n0), count_tiles(problem, m0), problem.batch_size),
+            grid=(ceil_div(problem.n, n0), count_tiles(problem, m0) * splits, problem.batch_size),
             group=group,
-            item_work=k_share * _step_work(config)
+            item_work=ceil_div(k_share, splits) * _step_work(config)
             + m0 * n0 * (2 * WORK_PER_ELEMENT + steps * _ACTIVATION_STEP_WORK),
         )
         for begin in range(0, problem.k, k_share)
@@ -236,6 +240,15 @@ def _tile_launches(
 def count_tiles(problem: Product, height: int) -> int:
     """As in product.cl."""
     return most_tiles(problem.m, problem.groups * (problem.grouped == "m"), height)
+
+
+def _splits(problem: Product, config: OpenCLConfig, device: Description) -> int:
+    """Of k. Four items abreast read a whole cache line, and each should have a few blocks to take."""
+    if not device.mali_model or config.local_size or config.m0 * config.n0 > 16 or problem.grouped == "k":
+        return 1
+    items = ceil_div(problem.n, config.n0) * count_tiles(problem, config.m0) * problem.batch_size
+    wanted = min(device.compute_units * ITEMS_PER_CORE // items, problem.k // 64, 16)
+    return 1 << max(wanted, 1).bit_length() - 1 if problem.typical_group().m <= 2 else 1
 
 
 def _prefetches(problem: Product, config: OpenCLConfig, device: Description) -> bool:
@@ -285,7 +298,7 @@ def _blocked_launch(
         others = down * problem.batch_size
         across = round_up(across * others, device.compute_units) // others
     return Launch(
-        assemble(kernel, defines),
+        assemble(kernel, device, defines),
         ("a", "b", *itertools.chain(*epilogue_buffers(problem))),
         product_sizes(problem, (0, problem.k), (a.rows, a.cols, b.rows, b.cols)),
         grid=(across * group[0], down * group[1], problem.batch_size),
@@ -334,7 +347,6 @@ def product_defines(problem: Product, device: Description, lanes: int) -> Define
     is_short = not problem.program.has_activation and len(problem.program.steps) <= _SHORT_PROGRAM
     return {
         "USE_FP16": device.fp16 and F16 in dtypes,
-        "USE_CLANG": device.has_clang_vectors,
         "USE_FP64": F64 in dtypes,
         "FORMAT": FORMATS[problem.dtype.name],
         "SUM": _C_TYPES[sum_type(problem, device)],

@@ -136,7 +136,7 @@ def _dots(
     tiles = count_tiles(problem, config.m0) * across
     work = 2 * config.m0 * config.n0 + WORK_PER_ELEMENT * (config.m0 + config.n0)
     return Launch(
-        assemble("quantized_dots", defines),
+        assemble("quantized_dots", device, defines),
         buffers,
         product_sizes(problem, (0, problem.k), (problem.m, problem.k, problem.n, problem.k)),
         grid=(tiles * config.splits, 1, problem.batch_size),
@@ -158,7 +158,7 @@ def _blocked(
     # The strides of the batch are in the order of the kernel's operands.
     strides = replace(problem, a=problem.b, b=problem.a) if swap else problem
     return Launch(
-        assemble("quantized_blocked", defines | _defines(problem, device, width(device), swap)),
+        assemble("quantized_blocked", device, defines | _defines(problem, device, width(device), swap)),
         buffers,
         product_sizes(strides, (0, problem.k), (rows, problem.k, problem.k, cols)),
         grid=tuple(grid),

@@ -38,7 +38,6 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
     rows = lanes_dividing(block[0], widest if transposes else 4)
     cols = lanes_dividing(block[1], widest)
     defines: dict[str, int | str] = {
-        "USE_CLANG": device.has_clang_vectors,
         "BITS": _BITS[problem.dtype.itemsize],
         "TILE_ROWS": rows,
         "TILE_COLS": cols,
@@ -47,7 +46,7 @@ def move_launch(problem: Rearrangement, device: Description, source: str, out: s
         "DESTINATION_ALIGNED": not device.is_cpu and pitch % (rows if transposes else cols) == 0,
     }
     return Launch(
-        assemble("rearrange", defines | layout_defines),
+        assemble("rearrange", device, defines | layout_defines),
         (source, out),
         pack_sizes(problem.rows, problem.cols, problem.batch, *padded, problem.out_shape[1], pitch),
         grid=(ceil_div(padded[1], cols), ceil_div(padded[0], rows), problem.batch),

@@ -110,12 +110,12 @@ class Printer:
             ]
         body = _braced(
             f"__kernel __attribute__((reqd_work_group_size({group}, 1, 1)))\n"
-            f"void loops({', '.join(self.parameters.values())}, const uint unused)",
-            [*start[:-1], *_braced(start[-1], top.lines)],
+            f"void loops({', '.join(self.parameters.values())}, const uint unused MARK_PARAMETER)",
+            [*start[:-1], *_braced(start[-1], top.lines), "END_KERNEL;"],
         )
         dtypes = {x.dtype, *(part.detail.dtype for part in x.element.walk() if part.op == "load")}
-        defines = {"USE_FP16": device.fp16 and F16 in dtypes, "USE_CLANG": device.has_clang_vectors}
-        source = assemble("loops", defines, "\n".join(body) + "\n")
+        defines = {"USE_FP16": device.fp16 and F16 in dtypes}
+        source = assemble("loops", device, defines, "\n".join(body) + "\n")
         return Launch(
             source, tuple(self.parameters), pack_sizes(0), (grid, 1, 1), (group, 1, 1), max(work, 1)
         )

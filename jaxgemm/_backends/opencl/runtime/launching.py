@@ -1,5 +1,6 @@
 """Launching a tiny kernel by the shortest way, waiting for kernels, and finding out whether they ran."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -75,3 +76,22 @@ class PreboundKernel:
             raise
         for result, host in results:
             result[...] = host
+
+
+class CompletionMarks:
+    """Counts the work items that have ended. To Mesa, a job that the kernel driver killed is complete."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue, self._count = queue, np.zeros(1, np.uint32)
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        self.buffer = cl.Buffer(queue.context, flags, hostbuf=self._count)
+        self._expected = 0
+
+    def expect(self, size: Grid) -> None:
+        self._expected += math.prod(size)
+
+    def unfinished(self) -> int:
+        """Of the items expected since the last time. It waits for the queue."""
+        before, expected, self._expected = int(self._count[0]), self._expected, 0
+        cl.enqueue_copy(self._queue, self._count, self.buffer)
+        return (before + expected - int(self._count[0])) % 2**32

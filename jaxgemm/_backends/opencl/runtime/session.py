@@ -70,6 +70,7 @@ class Session:
         self.transfer = transfer or choose_transfer(self.queue, description)
         self.programs = Programs(self.context)
         self.staging = Staging(self.queue, self.transfer)
+        self._marks = launching.CompletionMarks(self.queue) if description.is_mesa else None
         self._description = description
         self._retained = retained
         self._bound: weakref.WeakKeyDictionary[Job, BoundJob] = weakref.WeakKeyDictionary()
@@ -131,7 +132,7 @@ class Session:
         """`nbytes` is the size of the job's inputs and outputs together."""
         bound = self.bind(job)
         pieces = sum(len(launch.pieces) for launch in bound.launches)
-        is_alone = not (job.constants or job.arena)
+        is_alone = not (job.constants or job.arena or self._marks)
         return is_alone and bool(bound.host_flags) and nbytes <= launching.PREBOUND_BYTES and pieces == 1
 
     def prebind(self, job: Job, likes: Sequence[Any]) -> launching.PreboundKernel:
@@ -175,6 +176,8 @@ class Session:
             else:
                 arguments.append((index, names.index(name)))
         kernel.set_arg(len(launch.buffers), launch.sizes)
+        if self._marks:
+            kernel.set_arg(len(launch.buffers) + 1, self._marks.buffer)
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
         group = fit_group(launch.group, limit, self._description)
         pieces = list(split_launch(launch, group, self._description))
@@ -195,11 +198,19 @@ class Session:
                         queue.finish()  # or the driver may merge the launches into one job that times out
                         queued = work
                     events.append(cl.enqueue_nd_range_kernel(queue, kernel, size, group, offset))
+                    if self._marks:
+                        self._marks.expect(size)
             if not (bound.is_brief and all(map(launching.completes_at_once, events))):
                 launching.wait_for(queue, events)
         except BaseException:
             queue.finish()  # even on Ctrl-C: no kernel may outlive the arrays that it writes
+            if self._marks:
+                self._marks.unfinished()  # so that the next call starts from a known count
             raise
+        if self._marks and (missing := self._marks.unfinished()):
+            raise launching.EventError(
+                f"{missing} work items never finished. See `dmesg` for a job that the kernel driver killed"
+            )
         return events
 
     def _stage(
