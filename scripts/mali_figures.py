@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -134,8 +135,12 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
     root, failed = unpack_mesa(args.suite), False
+    version = next(root.glob("usr/lib/*/libgallium-*.so")).stem.removeprefix("libgallium-")
+    print(f"Mesa {version}\n")
     for gpu in [args.gpu] if args.gpu else GPU_IDS:
-        kernels = default_kernels(describe_named(f"Mali-{gpu} (Panfrost)"))
+        kernels = default_kernels(
+            replace(describe_named(f"Mali-{gpu} (Panfrost)"), driver=f"rusticl {version}")
+        )
         names = {text: name for name, text in kernels if re.search(args.only, name)}  # equal ones once
         shares = [list(names)[first :: args.jobs] for first in range(args.jobs)]
         compile_all(root, gpu, [])  # before the threads, which would each make the cache

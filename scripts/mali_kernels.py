@@ -2,7 +2,8 @@
 
     python scripts/mali_kernels.py "Mali-G610 (Panfrost)" kernels/
 
-Each is a hard case for registers: no block divides its sizes, and it has a bias and a GELU.
+Each is a hard case for registers: it has a bias and a GELU, and unless it is called aligned, no block divides
+its sizes.
 """
 
 import argparse
@@ -28,8 +29,8 @@ from jaxgemm._core.problem import F16, Major, Operand, Product, Scales
 from jaxgemm._fusion.region_job import RegionJob
 
 
-def layer(m: int, k: int, dtype: str) -> Product:
-    arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(m, k), (k, 517), (517,)])
+def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
+    arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(m, k), (k, n), (n,)])
     (plan,) = jaxgemm.explain(jaxgemm.gemm, *arrays, activation="gelu", backend="xla")
     assert isinstance(plan._problem, Product)
     return plan._problem
@@ -48,6 +49,11 @@ def products(device: Description) -> Iterator[tuple[str, Job]]:
             "packed": many.stored_as(b=layout),
             "packed-131-rows": replace(many, m=131).stored_as(b=layout),
         }
+        if name != "bfloat16":  # whose loops are f16's
+            aligned = replace(layer(512, 512, dtype, n=512), half_sums=many.half_sums)
+            problems["aligned"], problems["aligned-NT"] = aligned, aligned.stored_as(b=Major.K)
+            problems["aligned-packed"] = aligned.stored_as(b=layout)
+            problems["aligned-packed-one-row"] = replace(aligned, m=1).stored_as(b=layout)
         for kind, problem in problems.items():
             yield f"dense-{name}-{kind}", schedule(problem, defaults.default_config(problem, device), device)
         for run in 9, 48:

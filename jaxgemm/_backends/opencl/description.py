@@ -53,6 +53,11 @@ class Description:
     def is_mesa(self) -> bool:
         return self.driver.startswith("rusticl")
 
+    @property
+    def splits_unaligned_loads(self) -> bool:
+        """Into one for each element, whose addresses take registers. Mesa 26 does, and 25.0 does not."""
+        return self.is_mesa and not re.match(r"rusticl (2[2-4]|25\.0)\.", self.driver)
+
     @cached_property
     def architecture(self) -> str:
         """ "cpu", a Mali architecture, "nvidia", or "gpu" for any other."""

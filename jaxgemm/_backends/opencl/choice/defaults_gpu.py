@@ -67,6 +67,8 @@ _THROUGH_LOCAL_MEMORY = (
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     """As in Arm's library, a b that is used once is not worth packing."""
     row = _row(F64 if problem.acc_dtype == F64 else problem.dtype, device)
+    if device.splits_unaligned_loads and row is not _DOUBLES:
+        row = _with_fewer_registers(row, problem)
     if problem.half_sums:  # with an image, this kernel crashed Mesa's compiler
         row = row._replace(packed=replace(row.packed, rhs_image=False))
     if problem.b.layout and row.reshaped_from and problem.m >= row.reshaped_from:
@@ -82,6 +84,16 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
     # Heights come in few steps, so that a new m seldom needs a new program.
     m0 = next(rows for rows in (config.m0, 4, 2, 1) if rows <= min(problem.m, config.m0))
     yield replace(config, m0=m0)
+
+
+def _with_fewer_registers(row: Row, problem: Product) -> Row:
+    if row.reshaped_m0 > 4:
+        row = row._replace(reshaped_from=None)
+    lanes = 4 if problem.transpose_b else row.native.n0
+    if problem.a_shape[-1] % 4 == 0 and (problem.b.layout or problem.b_shape[-1] % lanes == 0):
+        return row
+    shallow, packed = _native(4, 4, 2), replace(row.packed, m0=min(row.packed.m0, 4))
+    return row._replace(native=shallow, transposed=shallow, dot_products=None, packed=packed)
 
 
 def packed(dtype: np.dtype, device: Description) -> OpenCLConfig:

@@ -83,6 +83,8 @@ def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
         b.scales and b.scales.has_offset
     )
     tiles = tiles[::-1] if problem.m <= 2 and not is_light else tiles
+    if device.splits_unaligned_loads and problem.k % 16 and b.dtype not in (INT4, INT8):
+        tiles.insert(0, (min(problem.m, 2), 2))
     for m0, n0 in tiles:
         items = problem.batch_size * ceil_div(problem.m, m0) * ceil_div(problem.n, n0)
         # Four neighbours read a whole cache line, and each should have a few steps to take.
