@@ -10,6 +10,7 @@ takes ten seconds. The exit status is 1 if any spills or does not build.
 
 import argparse
 import functools
+import gzip
 import itertools
 import os
 import re
@@ -135,7 +136,8 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
     root, failed = unpack_mesa(args.suite), False
-    version = next(root.glob("usr/lib/*/libgallium-*.so")).stem.removeprefix("libgallium-")
+    changes = gzip.decompress((root / "usr/share/doc/mesa-opencl-icd/changelog.Debian.gz").read_bytes())
+    version = changes.split()[1].decode().strip("()")
     print(f"Mesa {version}\n")
     for gpu in [args.gpu] if args.gpu else GPU_IDS:
         kernels = default_kernels(
