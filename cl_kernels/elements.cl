@@ -24,6 +24,12 @@
 #else
 #define INLINE static inline
 #endif
+// A prefetch. Mesa's way through SPIR-V ends the process at one, on a CPU too.
+#if USE_CLANG && (defined(__x86_64__) || defined(__aarch64__))
+#define REQUEST_LINE(p) __builtin_prefetch(p, 0, 2)
+#else
+#define REQUEST_LINE(p)
+#endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 

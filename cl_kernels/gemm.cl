@@ -69,7 +69,7 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
 #endif
 #if PREFETCH  // even and odd tiles each ask for half of the next panel, so that memory and arithmetic overlap
         UNROLL for (int byte = 0; byte < HALF_BLOCK_BYTES; byte += 64)
-            __builtin_prefetch(b + sizes.rhs_pitch * sizeof(Element) + y % 2 * HALF_BLOCK_BYTES + byte, 0, 2);
+            REQUEST_LINE(b + sizes.rhs_pitch * sizeof(Element) + y % 2 * HALF_BLOCK_BYTES + byte);
 #endif
         a += a_step * SPLITS;
         b += b_step * SPLITS;

@@ -77,10 +77,10 @@ INLINE void copy_rhs(__local Sums chunk[H0][K0 + 1][ROW_VECTORS], __global const
 INLINE void prefetch_rhs(__global const Element *chunk, const size_t pitch, const int rows, const int y,
                          const int h)
 {
-#if USE_CLANG && !RHS_K_FASTEST
+#if !RHS_K_FASTEST
     for (int j = K0 + y; j < 2 * K0; j += (rows + M0 - 1) / M0)
         UNROLL for (int col = 0; col < N0; col += CACHE_LINE / sizeof(Element))
-            __builtin_prefetch(chunk + j * pitch + h * N0 + col, 0, 2);
+            REQUEST_LINE(chunk + j * pitch + h * N0 + col);
 #endif
 }
 

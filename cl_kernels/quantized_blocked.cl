@@ -46,12 +46,11 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
                 const uint2 line = lhs_line(&sizes, lhs_matrix, row + MIN(y + i, rows - 1));
                 NO_UNROLL for (int j = 0; j < depth; j += WIDTH)
                     lhs_chunk[i][j / WIDTH] = read_lhs(OPERAND(lhs), line, k + j, depth - j);
-#if USE_CLANG  // the next tile's rows are too short and too far apart for the hardware to see them coming
+                // The next tile's rows are too short and too far apart for the hardware to see them coming.
                 const uint2 next = lhs_line(&sizes, lhs_matrix, row + MIN(y + M0 + i, rows - 1));
                 UNROLL for (int byte = 0; byte <= K0 * LHS_BITS / 8; byte += 64)
-                    __builtin_prefetch(lhs + next.x + (size_t)k * LHS_BITS / 8 + byte, 0, 2);
-                if (LHS_SCALES) __builtin_prefetch(lhs_scales + next.y + BLOCK_OF(k, LHS_BLOCK_COLS), 0, 2);
-#endif
+                    REQUEST_LINE(lhs + next.x + (size_t)k * LHS_BITS / 8 + byte);
+                if (LHS_SCALES) REQUEST_LINE(lhs_scales + next.y + BLOCK_OF(k, LHS_BLOCK_COLS));
             }
             for (int h = 0; h * N0 < cols; h++) {
                 Floats tile[M0][ROW_VECTORS];  // a chunk's integer sums are exact in f32

@@ -134,9 +134,9 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
     } while (0)
 
     NO_UNROLL for (INDEX along = split * STEP; along < whole_steps_end; along += SPLITS * STEP) {
-#if USE_CLANG && PARTIAL_LANES > 1  // a line is too short for a CPU to see the next tile's coming
+#if PARTIAL_LANES > 1  // a line is too short for a CPU to see the next tile's coming
         UNROLL for (int j = 0; j < N0; j++)
-            __builtin_prefetch(rhs + cols[j].x + (N0 * (size_t)sizes.k + along) * RHS_BITS / 8, 0, 2);
+            REQUEST_LINE(rhs + cols[j].x + (N0 * (size_t)sizes.k + along) * RHS_BITS / 8);
 #endif
 #if WORD_LANES
         __local const Floats (*a)[8] = staged[along / STEP];

@@ -125,6 +125,7 @@ def rehearsing(real: Description, gpu: Description) -> Description:
     limits = ("max_group_size", "max_allocation", "global_memory", "local_memory", "fp16", "fp64")
     has_images = real.image_pitch_alignment and gpu.image_pitch_alignment
     driver = gpu.driver if gpu.driver and real.has_clang_vectors else "libmali"  # which sets the dialect
+    driver = real.driver if real.is_mesa else driver  # whose faults must be avoided
     return replace(
         gpu,
         **{name: min(getattr(real, name), getattr(gpu, name)) for name in limits},
