@@ -10,10 +10,10 @@ apt_install = { $(SUDO) apt-get update && $(SUDO) apt-get install -y --no-instal
 .PRECIOUS: $(VENV)/.with-%
 
 help:
-	@echo "make demo       run a few network products on each backend present, beside XLA"
+	@echo "make demo       run a whole network and a quantized product beside plain JAX"
 	@echo "make test       run the tests, but for the slow ones"
 	@echo "make lint       run ruff and mypy"
-	@echo "make notebooks  run the notebooks and store their outputs (downloads distilgpt2, 350 MB)"
+	@echo "make notebooks  run the notebooks and store their outputs (downloads three models, 670 MB)"
 	@echo "make clean      remove the virtual environment and build products"
 
 demo: $(VENV)/.with-pocl

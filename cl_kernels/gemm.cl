@@ -24,9 +24,10 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
 {
     const uint x = get_global_id(0), y = get_global_id(1) / SPLITS, z = get_global_id(2);
     const uint tiles_across = (sizes.n + N0 - 1) / N0, tiles_down = count_tiles(&sizes, M0);
-    if ((SPLITS == 1 && x >= tiles_across) || y >= tiles_down || z >= sizes.batch) LEAVE;
+    // With SPLITS none leaves before the barrier, not even a whole group: PoCL then gets the sums wrong.
+    if (SPLITS == 1 && (x >= tiles_across || y >= tiles_down || z >= sizes.batch)) LEAVE;
     const Share share = FIND_SHARE(&sizes, z, y, M0);
-    if (M_GROUPS && share.row >= sizes.m) LEAVE;
+    if (SPLITS == 1 && M_GROUPS && share.row >= sizes.m) LEAVE;
 
     const uint row = first_line(share.row, M0, sizes.m, LHS_GROUP);
     const uint col = first_line((SPLITS > 1 ? MIN(x, tiles_across - 1) : x) * N0, N0, sizes.n, RHS_GROUP);

@@ -17,7 +17,7 @@ def execute(path: Path, store: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         client = nbclient.NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
         # A folder of its own, so that the user's tuning records neither affect the outputs nor change.
-        client.execute(cwd=scratch, env=os.environ | {"JAXGEMM_CACHE_DIR": scratch})
+        client.execute(cwd=FOLDER, env=os.environ | {"JAXGEMM_CACHE_DIR": scratch})
     if store:
         nbformat.write(notebook, path)
 

@@ -84,7 +84,7 @@ def _device_for(jaxpr: Any, scope: Scope, site: Site) -> tuple[Any, bool] | None
         return planner.open_backend("opencl", target)
 
     choice = (
-        "estimated" if request.backend else region_choice.lookup(_digest(graph), lambda: open_opencl().device)
+        "estimated" if request.backend else region_choice.lookup(digest(graph), lambda: open_opencl().device)
     )
     is_wanted = request.backend is not None or choice == "all"
     if choice == "none" or not (
@@ -98,7 +98,7 @@ def _device_for(jaxpr: Any, scope: Scope, site: Site) -> tuple[Any, bool] | None
     return (open_opencl(), choice == "all") if is_wanted or device.is_cpu or device.mali_model else None
 
 
-def _digest(graph: Graph) -> str:
+def digest(graph: Graph) -> str:
     """Names a function in tuning records: by the operands of its products, convolutions and loops."""
     nodes = (node for node in graph.nodes if holds_products(node.eqn))
     operands = [

@@ -3,13 +3,14 @@
 The format is described in docs/tuning.md. Files of version 1 must open in every later release.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,28 +45,41 @@ def lookup(
     """
     if not isinstance(problem, Product):
         return None
+    for record, is_own, is_bare in _serving(problem):
+        with contextlib.suppress(UnsupportedError, ValueError, TypeError):  # `audit.py` tells users why
+            if _is_wanted(record, get_backend, name):
+                backend = get_backend(record["backend"])
+                config = config_for(problem, record, backend)
+                if is_own or _carries_over(backend, problem, is_bare):
+                    return backend, config
+    return None
+
+
+def config_for(problem: Product, record: Record, backend: Backend) -> Config | None:
+    """The record's config. Raises if it does not fit the product on this backend."""
+    if backend.device != record["device"]:
+        raise ValueError(f"it is for {record['device']}, and the device is now {backend.device}")
+    config = _config_of(record, backend)
+    if (kernel := backend.choose(problem, config).kernel) != record["kernel"]:
+        raise ValueError(f"it names the kernel {record['kernel']!r}, and its config is for {kernel!r}")
+    return config
+
+
+def _serving(problem: Product) -> Iterator[tuple[Record, bool, bool]]:
+    """Each with whether it is of this very product, and whether of the bare one."""
     with _mutex:
         index = _loaded()
-    if not index:
-        return None
-    own, bare = _key(describe(problem)), _key(describe(problem.without_epilogue()))
-    # Where only the backward pass reads a result, the kernel stores the activation's input and nothing else.
-    in_full = _key(describe(problem) | {"activation": True, "keeps_preactivation": True})
-    for key in dict.fromkeys((own, in_full, bare)):
-        for record in index.get(key, ()):
-            try:
-                if not _is_wanted(record, get_backend, name):
-                    continue
-                backend = get_backend(record["backend"])
-                if backend.device == record["device"] and (
-                    key == own or _carries_over(backend, problem, key == bare)
-                ):
-                    config = _config_of(record, backend)
-                    if backend.choose(problem, config).kernel == record["kernel"]:
-                        return backend, config
-            except (UnsupportedError, ValueError, TypeError):
-                continue  # another release's kernel, an edited config or a device that is gone
-    return None
+    if index:
+        own, bare = _key(describe(problem)), _key(describe(problem.without_epilogue()))
+        # Where only the backward pass reads a result, the kernel stores the activation's input alone.
+        in_full = _key(describe(problem) | {"activation": True, "keeps_preactivation": True})
+        for key in dict.fromkeys((own, in_full, bare)):
+            yield from ((record, key == own, key == bare) for record in index.get(key, ()))
+
+
+def every_record() -> list[Record]:
+    with _mutex:
+        return [record for group in _loaded().values() for record in group]
 
 
 def of(product: dict[str, Any]) -> list[Record]:
@@ -191,6 +205,8 @@ def _config_of(record: Record, backend: Backend) -> Config | None:
             retired = getattr(kernel.config_type, "retired_fields", ())
             stored = {name: value for name, value in record["config"].items() if name not in retired}
             values = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+            if unknown := values.keys() - names.keys() - set(names.values()):
+                raise ValueError(f"its config has the unknown field {min(unknown)!r}")
             return kernel.config_type(**{names.get(name, name): x for name, x in values.items()})
     raise ValueError(f"there is no kernel {record['kernel']!r}")
 
@@ -213,8 +229,8 @@ def _merged(records: list[Record], new: Record) -> list[Record]:
 @functools.cache
 def _loaded() -> _Index:
     index: _Index = {}
-    for record in _read(records_path()) or ():
-        index.setdefault(_key(record["product"]), []).append(record)
+    for number, record in enumerate(_read(records_path()) or (), 1):
+        index.setdefault(_key(record["product"]), []).append(record | {"number": number})
     return index
 
 

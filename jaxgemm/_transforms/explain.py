@@ -17,9 +17,9 @@ from jaxgemm._core.problem import Product
 from jaxgemm._core.target import Site
 from jaxgemm._fusion import nested, regions
 from jaxgemm._fusion.decomposition import describe_convolution
-from jaxgemm._fusion.graph import CONVOLUTION, OWN_PRODUCTS, RAGGED_DOT, Scope
+from jaxgemm._fusion.graph import CONVOLUTION, OWN_PRODUCTS, RAGGED_DOT, Graph, Scope
 from jaxgemm._fusion.scope import scope_p
-from jaxgemm._planning import planner
+from jaxgemm._planning import audit, planner, records
 from jaxgemm._planning.coverage import beyond_grouped_kernels, beyond_kernels
 from jaxgemm._planning.planner import Plan, RegionPlan
 from jaxgemm._primitives.grouped import label_ragged_dot
@@ -93,6 +93,9 @@ class _Survey:
     plans: list[Plan] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
+    skipped: list[str] = field(
+        default_factory=list
+    )  # a whole function's records, for its first product to tell
 
     def equation(self, eqn: JaxprEqn, trips: int) -> None:
         if eqn.primitive is scope_p:
@@ -112,6 +115,8 @@ class _Survey:
                 self.equation(inner, trips * _trips(eqn))
 
     def _scope(self, jaxpr: Any, scope: Scope, packed: nested.Unpackings, trips: int) -> None:
+        if scope.request and not scope.request.backend and records.every_record():
+            self.skipped = audit.skipped_for_function(regions.digest(Graph(jaxpr, scope, folds=True)))
         for found in regions.rewrite(jaxpr, scope, self.site, packed).found():
             if isinstance(found, RegionPlan):
                 self._region(found, trips)
@@ -138,7 +143,10 @@ class _Survey:
         self.regions.append(Region(range(first, len(self.plans)), region.launches, copied, region.ended_by))
 
     def _note(self, plan: Plan, trips: int) -> None:
-        self.plans.append(plan)
+        self.plans.append(
+            replace(plan, reason="; ".join([plan.reason, *audit.skipped_for(plan), *self.skipped]))
+        )
+        self.skipped = []
         flops = trips * (plan._problem.flops if isinstance(plan._problem, Product) else plan._flops)
         self._add(Totals(flops, flops * (plan.backend != "xla")))
 

@@ -1,16 +1,21 @@
 import json
+import random
+import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
+import problems
 import pytest
 
 import jaxgemm
 from jaxgemm import OpenCLConfig
-from jaxgemm._planning import planner
+from jaxgemm._planning import audit, planner, region_choice
 from jaxgemm._planning import records as _records
 from jaxgemm._tools.bench.shapes import Shape
+from jaxgemm._tools.cli.main import main
 
 TUNED = OpenCLConfig("reshaped_rhs", m0=3, n0=8, k0=2, h0=2, rhs_interleave=True, local_size=(2, 4))
 
@@ -84,26 +89,58 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(records, version_1, enc
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "why"),
     [
-        ('"reshaped_rhs"', '"retired"'),
-        ('"kernel": "reshaped_rhs",\n', '"kernel": "retired",\n'),
-        ('"backend": "opencl"', '"backend": "vulkan"'),
-        ('"device": "', '"device": "another '),
-        ('"m0": 3', '"m0": 1000000'),
-        ('"m0": 3', '"m0": -3'),
-        ('"m0": 3', '"m0": "3; evil()"'),
-        ('"m0": 3', '"m0": 3, "unknown": 1'),
-        ('"n0": 8', '"n0": 13'),
-        ("[2, 4]", "[8192, 8192]"),
+        ('"reshaped_rhs"', '"retired"', "no kernel 'retired'"),
+        ('"kernel": "reshaped_rhs",\n', '"kernel": "retired",\n', "no kernel 'retired'"),
+        ('"backend": "opencl"', '"backend": "vulkan"', "no backend 'vulkan'"),
+        ('"device": "', '"device": "another ', "it is for another"),
+        ('"m0": 3', '"m0": 1000000', "m0 must be an integer from 1"),
+        ('"m0": 3', '"m0": -3', "m0 must be"),
+        ('"m0": 3', '"m0": "3; evil()"', "m0 must be"),
+        ('"m0": 3', '"m0": 3, "unknown": 1', "unknown field 'unknown'"),
+        ('"n0": 8', '"n0": 13', "multiple of 4"),
+        ("[2, 4]", "[8192, 8192]", "too large"),
     ],
 )
-def test_a_record_that_does_not_fit_yields_the_default(records, version_1, old, new):
+def test_a_record_that_does_not_fit_yields_the_default_and_is_named(records, version_1, old, new, why):
     defaults = [plan(), plan(backend="opencl")]
     assert old in version_1
     save(records, version_1.replace(old, new))
     with warnings.catch_warnings(action="error"):
-        assert [plan(), plan(backend="opencl")] == defaults
+        plans = [plan(), plan(backend="opencl")]
+    assert [replace(x, reason=x.reason.partition("; record")[0]) for x in plans] == defaults
+    assert re.search(f"record \\d \\(196x320x1440 .* is skipped: .*{why}", plans[0].reason)
+    assert any(why in line for line in audit.skipped())
+
+
+def test_the_command_line_names_skipped_records(records, version_1, capsys):
+    save(records, version_1)
+    assert not audit.skipped()
+    save(records, version_1.replace('"m": 196', '"m": "196"').replace(f"JAX {jax.__version__}", "JAX 0.9"))
+    assert main(["devices"]) == 0
+    printed = capsys.readouterr().out
+    assert "no product is described as {'m': '196'" in printed
+    assert "it is for" in printed
+
+
+def test_a_functions_skipped_record_is_named(records, opencl):
+    x, digests = np.ones((8, 8), np.float32), set()
+    with region_choice.trying("none", digests):
+        jaxgemm.explain(jaxgemm.accelerate(lambda x: x @ x), x)
+    _records.store([region_choice.record(digests.pop(), "an old driver", "all", 1, 2)])
+    assert "it is for an old driver" in jaxgemm.explain(jaxgemm.accelerate(lambda x: x @ x), x)[0].reason
+
+
+@pytest.mark.parametrize("kind", [problems.draw_product, problems.draw_quantized, problems.draw_grouped])
+def test_no_fresh_record_is_called_skipped(records, opencl, kind):
+    backend, draw = planner.open_backend(opencl), random.Random(0)
+    times = {"seconds": 1, "default_seconds": 1, "fastest_on": None}
+    _records.store(
+        _records.make_record(x, backend, backend.choose(x).config, **times)
+        for x in (kind(draw, 99) for _ in range(25))
+    )
+    assert not audit.skipped()
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import jax
 from jaxgemm._backends.opencl.choice.search import within_arm_limits
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._core.layout import round_up
-from jaxgemm._planning.planner import available_backends
-from jaxgemm._tools.bench import cases, grouped, libraries, memory, models, quantized
+from jaxgemm._tools.accuracy import RandomArray
+from jaxgemm._tools.bench import cases, grouped, libraries, memory, models, networks, quantized
 from jaxgemm._tools.bench.cases import EPILOGUES, Case
 from jaxgemm._tools.bench.shapes import LAYERS, SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
 from jaxgemm._tools.timing import reported_time
@@ -238,12 +238,11 @@ def _scaling(options: Options) -> Iterator[Case]:
 
 
 def _demo(options: Options) -> Iterator[Case]:
-    shapes = [SHAPE_SETS["alexnet"][index] for index in (0, 5, 7)] + [SHAPE_SETS["googlenet"][22]]
-    for backend in reversed([backend.name for backend in available_backends()]):
-        if backend != "xla":
-            yield from products(
-                f"AlexNet and GoogLeNet on {backend}", shapes, options._replace(backend=backend)
-            )
+    """With the backend left to jaxgemm, as users leave it."""
+    (dtype,), image = options.dtypes(), RandomArray((1, 224, 224, 3), "float32")
+    network = models.model("MobileNet v2, one image", networks.mobilenet_v2, [image], None)
+    yield dataclasses.replace(network, group="a whole network")
+    yield quantized.weight_only("a quantized product", Shape(1, 4096, 4096), dtype, "int4", 128, backend=None)
 
 
 class Suite(NamedTuple):
@@ -292,7 +291,7 @@ SUITES = {
     "googlenet": _set_suite("googlenet", "GoogLeNet's products"),
     "gpt2": _set_suite("gpt2", "GPT-2's products, for 1 and 128 tokens"),
     "scaling": Suite("time and extra memory when m, n or k grows ten times", _scaling),
-    "demo": Suite("four network products on each backend present", _demo),
+    "demo": Suite("a whole network and a quantized product, beside plain JAX", _demo),
 }
 ALIASES = {"straddling": "misaligned"}  # released names
 COLLECTIONS = {

@@ -12,7 +12,7 @@ from jaxgemm._backends.opencl.runtime import diagnose
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import FLOAT_TYPES
 from jaxgemm._core.target import find_target
-from jaxgemm._planning import planner, records
+from jaxgemm._planning import audit, planner, records
 from jaxgemm._tools.bench import cases
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.bench.suites import usual_dtype
@@ -70,6 +70,7 @@ def survey() -> dict[str, Any]:
         "backend_none": picks,
         "advice": advice,
         "tuning_records": str(records.records_path()),
+        "skipped_records": audit.skipped(),
     }
 
 
@@ -84,7 +85,11 @@ def as_text(found: dict[str, Any]) -> str:
             textwrap.fill(f"- {line.rstrip('.')}.", 110, subsequent_indent="  ") for line in found["advice"]
         )
         sections.append("\n".join(["If you expected a GPU", *items]))
-    return "\n\n".join([*sections, f"Tuning records: {found['tuning_records']}"])
+    tuning = [
+        f"Tuning records: {found['tuning_records']}",
+        *(f"- {line}." for line in found["skipped_records"]),
+    ]
+    return "\n\n".join([*sections, "\n".join(tuning)])
 
 
 def _describe(device: Any) -> dict[str, Any]:

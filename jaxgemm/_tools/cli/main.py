@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._planning import audit
 from jaxgemm._tools.cli import bench, devices, kernel, selftest, tune
 
 _COMMANDS = {"devices": devices, "selftest": selftest, "bench": bench, "tune": tune, "kernel": kernel}
@@ -34,6 +35,9 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
+        if arguments.command in ("bench", "tune"):  # the others that depend on records list these themselves
+            for line in audit.skipped():
+                print(f"jaxgemm {arguments.command}: {line}.", file=sys.stderr)
         return _COMMANDS[arguments.command].run(arguments)
     except (UnsupportedError, ValueError, OSError) as error:
         print(f"jaxgemm {arguments.command}: {error}", file=sys.stderr)

@@ -268,3 +268,11 @@ def test_constants_are_printed_bit_for_bit(value, dtype):
     assert int(re.search(r"\((0x[0-9a-f]+)u", body)[1], 16) == np.array(value, dtype).view(
         f"u{dtype.itemsize}"
     )
+
+
+def test_mesa_is_offered_no_image_with_half_sums():
+    mesa = replace(describe_named("G610"), driver="rusticl 25.0.7")
+    problem = replace(product(64, 64, 64, F16), half_sums=True)
+    configs = [*candidates(problem, mesa), *selftest_configs(problem, mesa).values()]
+    assert not any(config.rhs_image for config in configs)
+    assert any(config.rhs_image for config in candidates(replace(problem, half_sums=False), mesa))

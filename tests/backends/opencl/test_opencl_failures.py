@@ -1,6 +1,7 @@
 """Whatever the driver does, the caller gets a clear error, the next call works, and backend=None computes."""
 
 import ctypes
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -268,3 +269,61 @@ def test_a_missing_gpu_is_explained(monkeypatch, tmp_path):
     (tmp_path / "etc/OpenCL/vendors").mkdir(parents=True)
     (tmp_path / "etc/OpenCL/vendors/mali.icd").write_text("/nonexistent/libmali.so\n")
     assert "libmali.so', which does not exist" in " ".join(diagnose.diagnose(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("driver", "icd", "mesa", "cause"),
+    [
+        ("panthor", "libRusticlOpenCL.so.1", "22.3.6-1", "Mesa 22.3 does not know this Mali"),
+        ("panthor", "libmali.so", None, "libmali cannot use the kernel driver panthor"),
+        ("mali", "libRusticlOpenCL.so.1", "25.0.7-2", "Mesa cannot use"),
+        (None, "libmali.so", None, "No kernel driver"),
+        ("panthor", "libRusticlOpenCL.so.1", "25.0.7-2", None),
+        ("mali", "libmali.so", None, None),
+    ],
+)
+def test_drivers_that_do_not_match_are_explained(tmp_path, driver, icd, mesa, cause):
+    gpu = "sys/bus/platform/devices/fb000000.gpu"
+    files = {
+        f"{gpu}/of_node/compatible": "rockchip,rk3588-mali\0arm,mali-valhall-csf\0",
+        f"sys/bus/platform/drivers/{driver}/bind": "",
+        "etc/OpenCL/vendors/gpu.icd": icd,
+        "var/lib/dpkg/status": f"Package: mesa-opencl-icd\nStatus: ok\nVersion: {mesa}\n" * bool(mesa),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    if driver:
+        (tmp_path / gpu / "driver").symlink_to(f"../../drivers/{driver}")
+    assert [cause in finding for finding in diagnose._driver_findings(tmp_path)] == [True] * bool(cause)
+
+
+def test_libmalis_group_is_named(monkeypatch, tmp_path):
+    (node := tmp_path / "dev/mali0").parent.mkdir()
+    node.touch(0o600)
+    monkeypatch.setattr(diagnose.os, "access", lambda *_: False)
+    assert 'GROUP="video"' in next(diagnose._permission_findings(tmp_path))
+    monkeypatch.setattr(
+        type(node), "stat", lambda *_, **__: os.stat_result([0o40660, 0, 0, 0, 0, 44, 0, 0, 0, 0])
+    )
+    monkeypatch.setattr(type(node), "group", lambda _: "video")
+    assert "usermod -aG video" in next(diagnose._permission_findings(tmp_path))
+
+
+def test_a_job_that_mesa_loses_raises(runtime, use, monkeypatch):
+    board, enqueue = (
+        use(disguised(runtime, "Mali-G610 (Panfrost)", driver="rusticl")),
+        cl.enqueue_nd_range_kernel,
+    )
+    x = np.ones((96, 96), F32)
+    assert_computes("opencl", x)
+
+    def killed(queue, kernel, size, group, offset):  # before its last row of groups
+        return enqueue(queue, kernel, (size[0], size[1] - group[1], size[2]), group, offset)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cl, "enqueue_nd_range_kernel", killed)
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="never finished"):
+            assert_computes("opencl", x)  # whose buffer may well hold the right numbers still
+    assert "never finished" in board.failure
+    assert_computes("opencl", x)

@@ -97,7 +97,10 @@ def test_f16_modes(mali, half_sums):
     """2048 + 1 is 2048 in f16, so the sum shows which arithmetic was used."""
     problem = product(1, 1, 2100, F16, half_sums=half_sums)
     ones, out = np.ones(2100, F16), np.zeros(1, F16)
-    mali.run(schedule_product(problem, config("native", 1, 1, 4), mali.description), [ones, ones, out])
+    mali.run(
+        schedule_product(problem, config("native", 1, 1, 4, local_size=(1, 1)), mali.description),
+        [ones, ones, out],
+    )
     assert out[0] == (2048 if half_sums and mali.description.fp16 else 2100)
 
 
@@ -264,3 +267,15 @@ def test_addition(mali):
     beta, out = np.array([2, 0, -1], F32), np.empty_like(a)
     mali.run(schedule_addition(problem, mali.description), [a, b[0], beta, out])
     np.testing.assert_array_equal(out, a + beta[:, None] * b[0])
+
+
+@pytest.mark.parametrize(
+    ("m", "transpose_b", "packed"), [(1, False, False), (2, True, False), (1, False, True)]
+)
+def test_few_rows_split_k_on_a_mali(runtime, m, transpose_b, packed):
+    board = disguised(
+        runtime, "Mali-G610 (Panfrost)", driver="rusticl" * ("NVIDIA" not in runtime.description.name)
+    )
+    layout = weight_layout(535, 70, F32, board.description) if packed else None
+    job = check_product(board, product(m, 70, 535, transpose_b=transpose_b, b_layout=layout, c=(1, 70)))
+    assert "#define SPLITS 8" in job.launches[0].source.text

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from oracle import assert_close, normal, wide
-from problems import check, product, run
+from problems import EPILOGUES, check, product, run, with_epilogue
 
 import jaxgemm
 from jaxgemm import UnsupportedError
@@ -17,7 +17,7 @@ from jaxgemm._backends.tpu.backend import TpuBackend
 from jaxgemm._backends.tpu.gemm import TpuConfig
 from jaxgemm._core.checks import ACTIVATION_NAMES
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.problem import F32, Addition, Rearrangement
+from jaxgemm._core.problem import BF16, BOOL, F32, Addition, Input, Rearrangement
 
 INTERPRETED = TpuBackend("TPU v5 lite", interpret=True)
 
@@ -43,6 +43,19 @@ def test_training_step_lowers(dtype, m, n, k):
 
     args = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((2, m, k), (2, k, n), (n,)))
     assert kernels_in(jax.grad(loss, (0, 1, 2)), *args, kind="TPU v4") == 3
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_every_epilogue_lowers_with_16_bit_scalars(name):
+    shapes = [(1, 1), (1, 200), (300, 200)]
+    inputs = [
+        Input(shape, BOOL if x == "b" else BF16) for x, shape in zip(EPILOGUES[name][1], shapes, strict=False)
+    ]
+    problem, tpu = with_epilogue(product(300, 200, 100), name, inputs, [BF16] * 3), TpuBackend("TPU v5 lite")
+    assert (
+        kernels_in(functools.partial(tpu.launch, problem, tpu.choose(problem).config), *problem.arguments)
+        == 1
+    )
 
 
 def test_every_step_of_an_activation_lowers():

@@ -1,6 +1,7 @@
 """What `jaxgemm devices` says about OpenCL: the devices, and why a GPU is not among them."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -55,6 +56,7 @@ def diagnose(root: Path = Path("/")) -> list[str]:
     if all(device.description.is_cpu for device in devices):
         empty = [platform.name for platform in discovery.platforms() if not discovery.devices_of(platform)]
         findings += [*_loader_findings(root), *_platform_findings(empty), *_permission_findings(root)]
+        findings += _driver_findings(root)
     return list(dict.fromkeys(findings))
 
 
@@ -97,8 +99,49 @@ def _platform_findings(empty_platforms: list[str]) -> Iterator[str]:
 
 def _permission_findings(root: Path) -> Iterator[str]:
     for node in sorted([*root.glob("dev/mali*"), *root.glob("dev/dri/renderD*")]):
-        if not os.access(node, os.R_OK | os.W_OK):
+        if os.access(node, os.R_OK | os.W_OK):
+            continue
+        status, usual = node.stat(), "video" if node.name.startswith("mali") else "render"
+        if status.st_gid == 0 or status.st_mode & 0o060 != 0o060:
+            rule = f'KERNEL=="{node.name}", GROUP="{usual}", MODE="0660"'
             yield (
-                f"This user may not open {node}. Join the `render` group (on some boards, `video`) with "
-                "`sudo usermod -aG render,video $USER`, and log in again"
+                f"Only root may open {node}. Put the line `{rule}` in /etc/udev/rules.d/50-mali.rules, "
+                f"join the `{usual}` group, and restart"
             )
+        else:
+            group = node.group()
+            yield (
+                f"This user may not open {node}. Join the `{group}` group with "
+                f"`sudo usermod -aG {group} $USER`, and log in again"
+            )
+
+
+def _driver_findings(root: Path) -> Iterator[str]:
+    """Each OpenCL driver works with one kind of kernel driver. The device tree says which Mali is there."""
+    icds = [
+        x.read_text(errors="replace").lower()
+        for x in root.glob("etc/OpenCL/vendors/*.icd")
+        if os.access(x, os.R_OK)
+    ]
+    has_libmali = any("mali" in text for text in icds)
+    for description in sorted(root.glob("sys/bus/platform/devices/*/of_node/compatible")):
+        if b"arm,mali-" not in (names := description.read_bytes()) or b"arm,mali-dp" in names:  # a display
+            continue
+        link = description.parents[1] / "driver"
+        if not link.exists():
+            yield "No kernel driver has the Mali. A G610 needs Linux 6.10 or the vendor's, and firmware"
+        elif (driver := link.resolve().name) == "mali":
+            if not has_libmali:
+                yield "Mesa cannot use the vendor's kernel driver. Install and register libmali"
+        elif has_libmali:
+            yield f"libmali cannot use the kernel driver {driver}. Install Mesa's `mesa-opencl-icd` instead"
+        elif driver == "panthor" and (version := _mesa_version(root)) and version < (24, 1):
+            yield "Mesa {}.{} does not know this Mali, which needs 24.1. Move to Debian 13".format(*version)
+
+
+def _mesa_version(root: Path) -> tuple[int, ...] | None:
+    """As Debian has it. A platform without a device does not tell."""
+    status = root / "var/lib/dpkg/status"
+    text = status.read_text(errors="replace") if status.exists() else ""
+    found = re.search(r"^Package: mesa-opencl-icd\n(?:.+\n)*?Version: (\d+)\.(\d+)", text, re.MULTILINE)
+    return tuple(map(int, found.groups())) if found else None
