@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Installs a wheel into a fresh Debian, as docs/mali.md says, and runs `jaxgemm selftest` there.
 #
-#   scripts/selftest_in_debian.sh rusticl WHEEL [OPTION...]   Debian 13: Mesa's OpenCL, on its CPU driver
+#   scripts/selftest_in_debian.sh rusticl WHEEL [OPTION...]   Debian 13: a Mali's kernels, on Mesa's CPU driver
 #   scripts/selftest_in_debian.sh aarch64 WHEEL [OPTION...]   Debian 12 for a Cortex-A76, under qemu: PoCL
 #
-# Needs root and Debian's mmdebstrap; for aarch64, qemu-user-static too, registered with binfmt_misc.
+# Needs root and Debian's mmdebstrap; for aarch64 also arch-test, and qemu-user-static registered with binfmt_misc.
 set -euo pipefail
 (($# >= 2)) || { sed -n '2,7s/^# \?//p' "$0"; exit 2; }
 work=$(mktemp -d)
@@ -13,7 +13,7 @@ mkdir "$work/given"
 case $1 in
 rusticl)
     suite=trixie architecture=amd64 machine=x86_64 python=3.13 packages=mesa-opencl-icd
-    settings="RUSTICL_ENABLE=llvmpipe RUSTICL_FEATURES=fp16"
+    settings="RUSTICL_ENABLE=llvmpipe RUSTICL_FEATURES=fp16 JAXGEMM_OPENCL_AS='Mali-G610 (Panfrost)'"
     ;;
 aarch64)
     suite=bookworm architecture=arm64 machine=aarch64 python=3.11 packages=pocl-opencl-icd settings=""
