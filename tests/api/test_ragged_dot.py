@@ -78,6 +78,7 @@ def test_any_sizes_share_one_program(backend):
     assert product._cache_size() == 1
 
 
+@pytest.mark.slow
 def test_sizes_of_any_integer_type(backend):
     with jax.enable_x64(True):
         for sizes in np.uint8([2, 0, 200, 1, 1]), np.int64([2, 2**32 + 1, 3, 0, 0]):
@@ -92,6 +93,7 @@ def test_a_nan_stays_in_its_group(kernels):
     assert_close(jax.jit(functools.partial(gradients, ours(kernels)))(x, w, dy), (y, dx, dw))
 
 
+@pytest.mark.slow
 def test_second_derivatives(backend):
     def second(product, x, w):
         first = jax.grad(lambda x, w: jnp.sin(product(x, w)).sum(), (0, 1))
@@ -127,6 +129,7 @@ def test_gradients_of_a_mapped_product(backend, axes):
         assert_close(actual, gradients(one_by_one, wide(x), wide(w), wide(dy)))
 
 
+@pytest.mark.slow
 def test_experts_shared_out_over_a_mesh(backend):
     mesh = jax.make_mesh((2,), ("experts",), devices=jax.devices("cpu")[:2])
     specs, sizes = (jax.P("experts"),) * 3, np.int32([4, 7, 11, 0])
@@ -146,6 +149,7 @@ def test_experts_shared_out_over_a_mesh(backend):
 
 
 @pytest.mark.parametrize("prepacked", [False, True])
+@pytest.mark.slow
 def test_quantized_experts(kernels, prepacked):
     w = jaxgemm.quantize(normal((5, 64, N)), "int4", block=(32, 1))
     x, expanded = normal((M, 64)), w.dequantize()
@@ -168,6 +172,7 @@ def expert_layer(x, gate, up, down, sizes):
     return lax.ragged_dot(hidden, down, sizes) + x
 
 
+@pytest.mark.slow
 def test_accelerate_takes_an_expert_layer_and_its_gradients(kernels):
     def step(layer, *arrays):
         return jax.value_and_grad(lambda *own: (layer(*own, SIZES) ** 2).sum(), (0, 1, 2, 3))(*arrays)
@@ -186,6 +191,7 @@ def test_accelerate_takes_an_expert_layer_and_its_gradients(kernels):
     assert plans.totals.flops == 9 * 2 * M * K * N
 
 
+@pytest.mark.slow
 def test_accelerate_takes_a_mapped_product(kernels):
     def step(x, w, sizes):
         return gradients(lambda x, w: jax.vmap(lax.ragged_dot)(x, w, sizes), x, w, np.stack([DY, -DY]))

@@ -7,6 +7,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import problems
 import pytest
 
 import jaxgemm
@@ -215,3 +216,15 @@ def test_a_quantized_product_is_tuned_apart_from_its_float_twin(opencl, records)
     assert plan.kernel.startswith("quantized")
     assert "tuning record" in plan.reason
     assert "tuning record" not in jaxgemm.explain(jaxgemm.matmul, x, w, backend="opencl")[0].reason
+
+
+@pytest.mark.parametrize("side", ["m", "k"])
+def test_a_grouped_kernel_is_judged_on_uneven_groups(side):
+    workload, xla = Workload(problems.grouped(PROBLEM, side, 3)), planner.open_backend("xla")
+    workload.build(xla, None)
+
+    def with_sizes_reversed(problem, config, a, b, sizes):
+        return xla.launch(problem, config, a, b, sizes[::-1])
+
+    with pytest.raises(ArithmeticError):
+        workload.build(types.SimpleNamespace(launch=with_sizes_reversed), None)
