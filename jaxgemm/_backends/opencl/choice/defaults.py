@@ -29,7 +29,7 @@ def default_config(problem: Product, device: Description) -> OpenCLConfig:
 
 def preferred_configs(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     rules = defaults_cpu if device.is_cpu else defaults_gpu
-    for preference in (*rules.preferences(problem.typical_group(), device), _ALWAYS_FITS):
+    for preference in (*rules.preferences(problem, device), _ALWAYS_FITS):
         config = reading_given_layouts(preference, problem)
         if config.kernel == "native" or not problem.in_place or problem.b.layout:
             yield config

@@ -18,6 +18,7 @@ _LONG_PANEL_BYTES = 1 << 20  # a longer panel of packed b leaves the core's cach
 
 
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
+    problem = problem.typical_group()
     m, n, k = problem.m, problem.n, problem.k
     lanes, widened = _lanes(problem.acc_dtype, device), problem.dtype != problem.acc_dtype
     tile = packed(problem.acc_dtype, n, device)

@@ -67,6 +67,8 @@ _THROUGH_LOCAL_MEMORY = (
 def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
     """As in Arm's library, a b that is used once is not worth packing."""
     row = _row(F64 if problem.acc_dtype == F64 else problem.dtype, device)
+    if problem.grouped:  # a group's bounds take the registers that the wider tile needs
+        problem, row = problem.typical_group(), row._replace(native=row.transposed)
     if device.splits_unaligned_loads and row is not _DOUBLES:
         row = _with_fewer_registers(row, problem)
     if problem.half_sums:  # with an image, this kernel crashed Mesa's compiler
