@@ -118,8 +118,9 @@ def figures(output: str) -> dict[str, Any]:
     blocks = re.findall(
         r"^block\d+ \{\n(.*?)^\}", output.rpartition("\nblock0 {")[2], re.DOTALL | re.MULTILINE
     )
-    fma, loop = max((x.count("FMA.f32") + 2 * x.count("FMA.v2f16"), x) for x in blocks or [""])
-    if fma >= 8 and "clause" not in loop and "id(" not in loop:
+    loops = [x for x in blocks if x.count("LOAD") > 2 and "FEXP" not in x and "id(" not in x]
+    fma, loop = max((x.count("FMA."), x) for x in loops or [""])  # a pair of halves counts once
+    if fma >= 8 and "clause" not in loop:
         row |= {
             "loop's fma": fma,
             "loads": loop.count("LOAD"),
