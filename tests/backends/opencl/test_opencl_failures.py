@@ -1,7 +1,6 @@
 """Whatever the driver does, the caller gets a clear error, the next call works, and backend=None computes."""
 
 import ctypes
-import os
 import shutil
 from types import SimpleNamespace
 
@@ -298,16 +297,17 @@ def test_drivers_that_do_not_match_are_explained(tmp_path, driver, icd, mesa, ca
     assert [cause in finding for finding in diagnose._driver_findings(tmp_path)] == [True] * bool(cause)
 
 
-def test_libmalis_group_is_named(monkeypatch, tmp_path):
-    (node := tmp_path / "dev/mali0").parent.mkdir()
-    node.touch(0o600)
+@pytest.mark.parametrize(
+    ("gid", "mode", "remedy"),
+    [(44, 0o660, "usermod -aG video"), (0, 0o660, 'GROUP="video"'), (44, 0o600, 'GROUP="video"')],
+)
+def test_libmalis_group_is_named(monkeypatch, gid, mode, remedy):
+    status = SimpleNamespace(st_gid=gid, st_mode=mode)
+    node = SimpleNamespace(name="mali0", stat=lambda: status, group=lambda: "video")
+    root = SimpleNamespace(glob=lambda pattern: [node] * ("mali" in pattern))
     monkeypatch.setattr(diagnose.os, "access", lambda *_: False)
-    assert 'GROUP="video"' in next(diagnose._permission_findings(tmp_path))
-    monkeypatch.setattr(
-        type(node), "stat", lambda *_, **__: os.stat_result([0o40660, 0, 0, 0, 0, 44, 0, 0, 0, 0])
-    )
-    monkeypatch.setattr(type(node), "group", lambda _: "video")
-    assert "usermod -aG video" in next(diagnose._permission_findings(tmp_path))
+    (finding,) = diagnose._permission_findings(root)
+    assert remedy in finding
 
 
 def test_a_job_that_mesa_loses_raises(runtime, use, monkeypatch):
