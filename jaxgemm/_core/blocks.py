@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm._core.jax_compat import bitcast
 from jaxgemm._core.layout import ceil_div
 
 Shape = tuple[int, ...]
@@ -38,11 +39,11 @@ def to_bytes(values: jax.Array) -> jax.Array:
             jnp.concatenate([values, jnp.zeros_like(values[..., :1])], -1) if values.shape[-1] % 2 else values
         )
         values = even.reshape(*byte_shape(values.shape, INT4), 2)
-    return lax.bitcast_convert_type(values, byte_type(values.dtype))
+    return bitcast(values, byte_type(values.dtype))
 
 
 def from_bytes(data: jax.Array, dtype: np.dtype, cols: int) -> jax.Array:
-    values = data if data.dtype == dtype else lax.bitcast_convert_type(data, dtype)
+    values = data if data.dtype == dtype else bitcast(data, dtype)
     return values.reshape(*data.shape[:-1], 2 * data.shape[-1])[..., :cols] if dtype == INT4 else values
 
 

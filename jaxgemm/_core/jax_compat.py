@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
+from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
@@ -78,3 +81,27 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def like(original: Any, closed: Any) -> Any:
     """`closed`, which has no constants, as open or closed as `original`."""
     return closed if isinstance(original, core.ClosedJaxpr) else closed.jaxpr
+
+
+# In 0.10.2, XLA folds a constant's bitcast between bytes and int4 into garbage; by 0.11.2 it is right. This
+# hides the constant from XLA, and has the usual name and parameter so that a scope still sees a bitcast.
+_bitcast_p = core.Primitive(lax.bitcast_convert_type_p.name)
+_bitcast_p.def_impl(lax.bitcast_convert_type_p.bind)
+_bitcast_p.def_effectful_abstract_eval(lax.bitcast_convert_type_p.abstract_eval)
+ad.defjvp_zero(_bitcast_p)
+batching.primitive_batchers[_bitcast_p] = lambda args, axes, **params: (
+    _bitcast_p.bind(jnp.moveaxis(args[0], axes[0], 0), **params),
+    0,
+)
+mlir.register_lowering(
+    _bitcast_p,
+    mlir.lower_fun(
+        lambda x, new_dtype: lax.bitcast_convert_type(lax.optimization_barrier(x), new_dtype), False
+    ),
+)
+
+
+def bitcast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    if jax.__version_info__ >= (0, 11, 2) or jnp.int4 not in (x.dtype, dtype):
+        return lax.bitcast_convert_type(x, dtype)
+    return _bitcast_p.bind(x, new_dtype=np.dtype(dtype))

@@ -242,3 +242,13 @@ def test_a_cpu_takes_opencl_for_large_weights_with_no_tuning(opencl):
         "opencl",
         "xla",
     ]
+
+
+@pytest.mark.parametrize("block", [(32, 1), (1, 32)], ids=str)
+def test_int4_weights_that_xla_can_fold(backend, block):
+    x, values = normal((3, 64)), np.random.default_rng(0).integers(-8, 8, (64, 96))
+    nibbles, scale = jnp.asarray(values, jnp.int4), jnp.ones((64 // block[0], 96 // block[1]))
+    w = jaxgemm.Quantized(nibbles, scale)
+    np.testing.assert_array_equal(jax.jit(w.dequantize)(), values)
+    np.testing.assert_array_equal(jax.jit(lambda: jaxgemm.Quantized(nibbles, scale))().dequantize(), values)
+    assert_close(jax.jit(lambda x: jaxgemm.matmul(x, w, backend=backend))(x), wide(x) @ values)
