@@ -88,7 +88,7 @@ def like(original: Any, closed: Any) -> Any:
 _bitcast_p = core.Primitive(lax.bitcast_convert_type_p.name)
 _bitcast_p.def_impl(lax.bitcast_convert_type_p.bind)
 _bitcast_p.def_effectful_abstract_eval(lax.bitcast_convert_type_p.abstract_eval)
-ad.defjvp_zero(_bitcast_p)
+ad.defjvp(_bitcast_p, None)
 batching.primitive_batchers[_bitcast_p] = lambda args, axes, **params: (
     _bitcast_p.bind(jnp.moveaxis(args[0], axes[0], 0), **params),
     0,
