@@ -42,6 +42,7 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"and", "or", "not"}  # these give booleans; all others give floats
 ROUNDINGS = frozenset({"round_to_bfloat16", "round_to_float16"})
+Inputs = Sequence[jax.Array] | Mapping[int, jax.Array]
 _STEPS_OF_BETA = 3  # in `Builder.affine`
 ACCUMULATOR = 0  # the position of the step that stands for `a @ b`
 
@@ -69,7 +70,7 @@ class Program:
     def evaluate(
         self,
         accumulator: jax.Array,
-        inputs: Sequence[jax.Array] = (),
+        inputs: Inputs = (),
         operations: Mapping[str, Callable[..., Any]] = OPERATIONS,
     ) -> list[jax.Array]:
         """The results, in the accumulator's type and shape. The inputs broadcast against it."""

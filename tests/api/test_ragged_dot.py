@@ -28,8 +28,8 @@ def kernels(request):
 
 
 def with_grouped_kernels(request):
-    if request.param == "pallas" and jax.default_backend() != "cpu":
-        pytest.skip("of the Pallas kernels, only a CPU's take groups")
+    if request.param == "pallas" and jax.default_backend() == "tpu":
+        pytest.skip("a TPU's kernels take no groups")
     return request.getfixturevalue("opencl") if request.param == "opencl" else request.param
 
 

@@ -158,10 +158,11 @@ def test_grouped_products(device, side):
             device.choose(problem)
 
 
-@pytest.mark.parametrize("device", ["interpreter", "opencl"], indirect=True)
+@pytest.mark.parametrize("device", QUANTIZING, indirect=True)
 @pytest.mark.slow
 def test_random_grouped_products(device, request):
-    for index in range(200 if request.config.getoption("long") else 5):
+    is_slow = getattr(device, "interpret", False)
+    for index in range(200 if request.config.getoption("long") else 1 if is_slow else 5):
         check(device, *random_run.draw_case(device, 1, index, 140, grouped=True), index)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxgemm._backends.hopper.chip import Chip, find_chip
-from jaxgemm._backends.hopper.choice import heuristics, quantized
+from jaxgemm._backends.hopper.choice import grouped, heuristics, quantized
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once
@@ -94,7 +94,7 @@ _GEMV = {
 }
 _GEMM = {
     "config_type": GemmConfig,
-    "candidates": lambda hopper, p: heuristics.gemm_candidates(p, hopper.chip),
+    "candidates": lambda hopper, p: (grouped if p.grouped else heuristics).gemm_candidates(p, hopper.chip),
 }
 
 
@@ -106,6 +106,7 @@ class HopperBackend(Backend):
 
     name = "pallas"
     dtypes = F32, F16, BF16
+    takes_groups = True
     kernels = (
         _kernel("hopper_row", Product, "gemv", **_GEMV),
         _kernel("hopper_gemm", Product, "gemm", selects=lambda p, _: p.dtype in HALF_TYPES, **_GEMM),
@@ -140,6 +141,8 @@ class HopperBackend(Backend):
         self.choose(problem)  # which refuses the types that the model does not know
         if isinstance(problem, Product) and problem.is_quantized:
             return quantized.beats_xla(problem)
+        if isinstance(problem, Product) and problem.grouped:
+            return problem.groups > 1  # XLA multiplies every row by every group's matrix
         return heuristics.beats_xla(problem, self.chip)
 
     def caveats(self, problem: Product) -> Iterable[str]:

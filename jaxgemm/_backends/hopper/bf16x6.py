@@ -5,7 +5,7 @@ scales keep the lower terms from underflowing, and their products from overflowi
 Of the nine products of terms, the three smallest are below f32's rounding and are left out.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Order(NamedTuple):
     products, its middle ones, and its leading ones in short segments, as their error weighs most.
     """
 
-    k_steps: int
+    k_steps: Any  # in a grouped product, known only as the kernel runs
     segment_steps: int
 
     @property

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from jaxgemm._backends.hopper.bf16x6 import TERM_PAIRS, Order
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._core.blocks import INT8
+from jaxgemm._core.groups import most_tiles
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import BF16, BOOL, F32, HALF_TYPES, INT32, Input, Major, Product
 from jaxgemm._core.program import Program
@@ -71,6 +72,8 @@ def is_exact_f32(problem: Product) -> bool:
 
 
 def gemv_misfit(problem: Product) -> str | None:
+    if problem.grouped:
+        return "it takes no groups"
     if problem.m > 1 or problem.transpose_b or problem.k % GEMV_PERIOD or problem.n > _MOST_GEMV_COLS:
         return f"it needs one row, a plain b, n up to {_MOST_GEMV_COLS:,} and k a multiple of {GEMV_PERIOD}"
     return None
@@ -125,7 +128,9 @@ class Geometry:
 
     @property
     def a_k_major(self) -> bool:
-        """wgmma transposes only 16-bit types, so it reads f32 from shared memory with k contiguous."""
+        """wgmma transposes only 16-bit types, and TMA starts a group on any row only if k is contiguous."""
+        if self.problem.grouped == "m":
+            return True
         return not self.problem.transpose_a or (self.problem.dtype == F32 and not self.a_in_registers)
 
     @property
@@ -144,7 +149,8 @@ class Geometry:
         if self.b_k_major or not self.block_k < tile_n <= WGMMA_COLS:
             return False
         spares_padding = problem.n % 8 == 0 and self._in_whole_tiles(problem.n) != (problem.k, problem.n)
-        return spares_padding or self.ends_inside_strip
+        # A tiled copy cannot start at any k.
+        return spares_padding or self.ends_inside_strip or problem.grouped == "k"
 
     @property
     def ends_inside_strip(self) -> bool:
@@ -223,8 +229,9 @@ class Geometry:
 
     @property
     def tiles_m(self) -> int:
-        """Counted in clusters, as are `tiles_n` and `tiles`."""
-        return ceil_div(self.problem.m, self.config.tile_m * self.config.cluster_m)
+        """Counted in clusters, as are `tiles_n` and `tiles`. With groups along m, at most so many."""
+        problem, height = self.problem, self.config.tile_m * self.config.cluster_m
+        return most_tiles(problem.m, problem.groups if problem.grouped == "m" else 0, height)
 
     @property
     def tiles_n(self) -> int:
@@ -262,14 +269,18 @@ class Geometry:
         """Per tile. Steps past the end of k read zeros."""
         return ceil_div(self.problem.k, self.step_k * self.config.splits)
 
+    def exact_order(self, k_steps: Any) -> Order:
+        return Order(k_steps, max(1, (128 if self.problem.k >= 512 else 64) // self.step_k))
+
     @property
-    def exact_order(self) -> Order:
-        return Order(self.k_steps, max(1, (128 if self.problem.k >= 512 else 64) // self.step_k))
+    def passes(self) -> int:
+        """Exact f32 goes over k once for every pair of terms."""
+        return len(TERM_PAIRS) if self.exact else 1
 
     @property
     def steps(self) -> int:
-        """Per tile. Exact f32 goes over k once for every pair of terms."""
-        return self.k_steps * (len(TERM_PAIRS) if self.exact else 1)
+        """Per tile."""
+        return self.k_steps * self.passes
 
     @property
     def loaded_rows(self) -> int:
@@ -294,9 +305,17 @@ class Geometry:
 
     def inputs(self, *kinds: str) -> dict[int, Input]:
         """Those of these kinds that the kernel reads, by their index."""
-        return {
-            i: x for i, x in enumerate(self.problem.inputs) if x.kind in kinds and self.config.splits == 1
-        }
+        read = list(enumerate(self.problem.inputs))[bool(self.problem.grouped) :]
+        return {i: x for i, x in read if x.kind in kinds and self.config.splits == 1}
+
+    @property
+    def direct_columns(self) -> dict[int, Input]:
+        """Those that threads load, since TMA cannot start a vector on a group's first row."""
+        return self.inputs("column") if self.problem.grouped == "m" else {}
+
+    @property
+    def staged_vectors(self) -> dict[int, Input]:
+        return {i: x for i, x in self.inputs("row", "column").items() if i not in self.direct_columns}
 
     def vector_size(self, x: Input) -> int:
         """Of a row or column in shared memory. Copies move whole multiples of 128 bytes."""
@@ -333,7 +352,7 @@ class Geometry:
     def _stages_beside(self, slots: int) -> int:
         chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
         free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
-        for x in self.inputs("row", "column").values():
+        for x in self.staged_vectors.values():
             free -= round_up(self.consumers * self.vector_size(x) * input_type(x).itemsize, _SHARED_ALIGNMENT)
         stage_bytes = (self.config.tile_m + self.loaded_cols) * SWIZZLE * self.config.depth
         return min(_MAX_STAGES, free // stage_bytes)
@@ -351,7 +370,11 @@ class Geometry:
 
     def misfit(self) -> str | None:
         """The rule that the config breaks for this problem, if any."""
-        config = self.config
+        config, side = self.config, self.problem.grouped
+        if side and (config.swap or config.splits > 1 or config.a_in_registers):
+            return "a grouped product takes none of swap, splits and a_in_registers"
+        if side == "k" and (self.consumers_per_tile > 1 or self.threads_load_b or config.tile_n > WGMMA_COLS):
+            return f"groups along k need one consumer for a tile, tile_n up to {WGMMA_COLS}, and b by TMA"
         registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
         if self.a_in_registers:
             registers += self.consumer_rows * self.block_k // 128

@@ -123,7 +123,7 @@ def estimated_time(geometry: Geometry) -> float:
     waves = ceil_div(geometry.tiles, geometry.wave)
     main_loop = geometry.steps * config.depth * _block_time(geometry, waves)
     if geometry.exact:
-        main_loop += geometry.exact_order.runs * terms.promotion * config.tile_m * config.tile_n
+        main_loop += geometry.exact_order(geometry.k_steps).runs * terms.promotion * config.tile_m * config.tile_n
     epilogue = _epilogue_time(geometry)
     if config.ping_pong and not config.tiles_per_block:
         alone = terms.lone_epilogue * epilogue

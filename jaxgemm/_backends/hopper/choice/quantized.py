@@ -53,6 +53,7 @@ def step_length(problem: Product) -> int:
 
 def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyConfig]:
     """The default first."""
+    problem = problem.typical_group()
     rows = 8 if problem.m <= 8 else 16 if problem.m <= 16 or problem.dtype == F32 else 32
     steps, down = ceil_div(problem.k, step_length(problem)), problem.batch_size * ceil_div(problem.m, rows)
 
@@ -79,6 +80,8 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
 
 
 def beats_xla(problem: Product) -> bool:
+    if problem.grouped:  # beyond this, expanding all the experts costs less than reading each so often
+        return problem.typical_group().m <= 128
     a, b, rows = problem.a, problem.b, problem.batch_size * problem.m // math.prod(problem.b.batch)
     is_grouped = any(x.scales and x.scales.k < problem.k for x in (a, b))
     if a.is_quantized:

@@ -7,7 +7,9 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,46 +26,109 @@ from jaxgemm._backends.hopper.inline.mosaic import (
     below,
     element,
     index,
+    ptx,
     store_global,
     thread_position,
     unchecked_if,
 )
 
+_VECTOR = 16  # bytes that a thread moves at once, and that a swizzle keeps together
+
 
 def store_chunk(
-    smem: Ref, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array, *, interpret: bool
+    smem: Ref,
+    gmem: Ref,
+    matrix: jax.Array,
+    row: jax.Array,
+    col: jax.Array,
+    end: jax.Array | None = None,
+    *,
+    interpret: bool,
 ) -> None:
-    """Copies a swizzled chunk to `gmem[matrix, row:, col:]`, a warp writing neighbours in one row."""
+    """Copies a swizzled chunk to `gmem[matrix, row:end, col:]`, a warp writing neighbours in one row."""
     rows, cols = smem.shape
     if interpret:  # whose copies have no rule of alignment
-        plgpu.copy_smem_to_gmem(smem, gmem.at[matrix, pl.ds(row, rows), pl.ds(col, cols)], commit_group=False)
+        height = rows if end is None else 1
+
+        @pl.loop(0, 1 if end is None else jnp.minimum(end - row, rows))
+        def _(i: jax.Array) -> None:
+            target = gmem.at[matrix, pl.ds(row + i, height), pl.ds(col, cols)]
+            plgpu.copy_smem_to_gmem(smem.at[pl.ds(i, height)], target, commit_group=False)
+
         return
     itemsize = smem.dtype.itemsize
-    swizzle = cols * itemsize
+    swizzle, unit = cols * itemsize, _VECTOR // itemsize
+    width = 1 if gmem.shape[2] % unit else unit
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), SCALAR, SCALAR, SCALAR)
-    )
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), *[SCALAR] * 4))
     def store(_: Any, source: Any, target: Any, *position: Any) -> None:
-        matrix, row, col = (index(x.registers.item()) for x in position)
-        part, j = thread_position(cols)
-        # A thread takes whole groups of 8 rows, the period of the swizzle, so its pattern is static.
-        share = rows * cols // THREADS
-        first = arith.muli(part, index(share))
+        matrix, row, col, last = (index(x.registers.item()) for x in position)
+        part, j = thread_position(cols // width)
+        share = rows * cols // width // THREADS
+        first, j = arith.muli(part, index(share)), arith.muli(j, index(width))
         values = []
         for i in range(share):
-            swizzled = (i * swizzle // 128) % (swizzle // 16) * (16 // itemsize)
-            values.append(memref.load(source, [arith.addi(first, index(i)), arith.xori(j, index(swizzled))]))
+            own = arith.addi(first, index(i))
+            # With whole groups of 8 rows, the period of the swizzle, a thread's pattern is static.
+            line = arith.divui(own if share % 8 else index(i), index(128 // swizzle))
+            place = [own, arith.xori(j, arith.muli(arith.remui(line, index(cols // unit)), index(unit)))]
+            register = ir.VectorType.get((width,), source.type.element_type)
+            values.append(vector.load(register, source, place, alignment=width * itemsize))
         row, col = arith.addi(row, first), arith.addi(col, j)
 
         start, pitch = _address(target, matrix, row, col), gmem.shape[2] * itemsize
-        inside = arith.andi(below(col, gmem.shape[2]), below(row, gmem.shape[1]))
+        inside = below(col, gmem.shape[2])
         for i, value in enumerate(values):
-            if i and i == gmem.shape[1] % share:  # the one place where a thread's rows can end
-                inside = arith.andi(inside, below(arith.addi(row, index(i)), gmem.shape[1]))
+            if end is not None or i in (0, gmem.shape[1] % share):  # where a thread's rows can end
+                inside = arith.andi(inside, below(arith.addi(row, index(i)), last))
             store_global(value, start, i * pitch, inside)
 
-    store(smem, gmem, matrix, row, col)
+    store(smem, gmem, matrix, row, col, jnp.int32(gmem.shape[1]) if end is None else end)
+
+
+def clear_outside(blocks: Ref, low: jax.Array, high: jax.Array, *, k_major: bool, interpret: bool) -> None:
+    """Zeroes a stack of swizzled blocks, one swizzle wide, wherever k is not in `range(low, high)`."""
+    count, rows, cols = blocks.shape
+    if interpret:
+        k = lax.broadcasted_iota(jnp.int32, blocks.shape, 2 if k_major else 1)
+        blocks[...] = jnp.where((low <= k) & (k < high), blocks[...], 0)
+        return
+    itemsize = blocks.dtype.itemsize
+    unit = _VECTOR // itemsize
+    width = 1 if k_major else unit
+    pitch = THREADS * width // cols  # the rows that the threads cover at once
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((Swizzle(cols * itemsize),)), SCALAR, SCALAR))
+    def clear(_: Any, smem: Any, *bounds: Any) -> None:
+        low, high = (index(x.registers.item()) for x in bounds)
+        first, j = thread_position(cols // width)
+        j = arith.muli(j, index(width))
+        start = _address(smem, index(0), first, j)
+        for row in range(0, count * rows, pitch):
+            k = arith.addi(first, index(row % rows))
+            if k_major:
+                k = arith.xori(j, arith.muli(arith.remui(k, index(8)), index(unit)))
+            is_outside = arith.cmpi(arith.CmpIPredicate.uge, arith.subi(k, low), arith.subi(high, low))
+            form, zeros = (f"b{8 * itemsize}", "0") if k_major else ("v4.b32", "{0,0,0,0}")
+            ptx(f"@$0 st.shared.{form} [$1+{row * cols * itemsize}], {zeros};", "b,l", [is_outside, start])
+
+    clear(blocks, low, high)
+
+
+def warp_sum(values: jax.Array, limit: int, layout: Any, *, interpret: bool) -> jax.Array:
+    """Of one value for each thread, the same in every warp and none above `limit`. It saturates there."""
+    if interpret:
+        return lax.associative_scan(lambda x, y: x + jnp.minimum(y, limit - x), values[:32])[-1]
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), values.dtype, SCALAR))
+    def add(_: Any, values: Any) -> Any:
+        total = element(values.registers.item(), 0)
+        for distance in 1, 2, 4, 8, 16:
+            other = ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", "=r,r", [total], total.type)
+            total = arith.minui(arith.addi(total, other), mgpu.c(limit, total.type))
+        return mgpu.FragmentedArray.splat(total, (), is_signed=True)
+
+    return add(values)
 
 
 def store_transposed(

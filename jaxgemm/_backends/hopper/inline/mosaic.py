@@ -49,8 +49,8 @@ def address_of(ref: Any) -> Any:
     return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
 
 
-def below(value: Any, limit: int) -> Any:
-    return arith.cmpi(arith.CmpIPredicate.ult, value, index(limit))
+def below(value: Any, limit: Any) -> Any:
+    return arith.cmpi(arith.CmpIPredicate.ult, value, index(limit) if isinstance(limit, int) else limit)
 
 
 def unchecked_if(in_bounds: Any) -> Callable[[Callable[[bool], None]], None]:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxgemm._backends.pallas import EMULATED
 from jaxgemm._core.problem import BF16, F16, F32
-from jaxgemm._core.program import OPERATIONS, Builder, Program, Step
+from jaxgemm._core.program import OPERATIONS, Builder, Inputs, Program, Step
 
 # Mosaic switches all approximate instructions on together. These ones can lose more than 16-bit rounding
 # does: near a root, for large arguments, or on subnormals.
@@ -122,5 +122,5 @@ class Arithmetic:
             return cls(precise, approximate=False)
         return cls(_Rewriter(approximate=True).rewrite(precise), approximate=True)
 
-    def __call__(self, accumulator: jax.Array, inputs: Sequence[jax.Array] = ()) -> list[jax.Array]:
+    def __call__(self, accumulator: jax.Array, inputs: Inputs = ()) -> list[jax.Array]:
         return self.program.evaluate(accumulator, inputs, _OPERATIONS)

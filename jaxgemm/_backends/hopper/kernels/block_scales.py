@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.geometry import WGMMA_ROWS, Geometry
 from jaxgemm._backends.hopper.inline.mosaic import Ref
-from jaxgemm._backends.hopper.kernels.epilogue import Tile, pad_last
-from jaxgemm._backends.hopper.kernels.launch import divide, matrix_index
+from jaxgemm._backends.hopper.kernels.epilogue import pad_last
+from jaxgemm._backends.hopper.kernels.launch import Tile, divide, matrix_index
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import F32
 
@@ -70,10 +70,15 @@ class BlockScales:
             ]
         return factors
 
+    def combine(self, factors: Factors) -> Factors:
+        """A scalar joins the other side's scales, so that each sum is multiplied once."""
+        if len(factors) < 2 or min(values[0].ndim for values in factors.values()) > 0:
+            return factors
+        side = int(factors[1][0].ndim == 1)
+        return {side: [x * factors[1 - side][0] for x in factors[side]]}
+
     def apply(self, factors: Factors, part: int, sums: jax.Array) -> jax.Array:
         own = {side: values[min(part, len(values) - 1)] for side, values in factors.items()}
-        if len(own) == 2 and min(x.ndim for x in own.values()) == 0:  # so that each sum is multiplied once
-            own = {int(own[1].ndim == 1): own[0] * own[1]}
         result: Any = sums.astype(F32)
         for side, factor in own.items():
             if factor.ndim:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,8 @@ from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometr
 from jaxgemm._backends.hopper.inline.memory import store_chunk, store_transposed
 from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
-from jaxgemm._backends.hopper.kernels.launch import matrix_index
+from jaxgemm._backends.hopper.kernels.launch import Tile, matrix_index
 from jaxgemm._core.problem import F32, INT32, Input
-
-
-class Tile(NamedTuple):
-    batch: jax.Array
-    split: jax.Array
-    row: jax.Array
-    col: jax.Array
 
 
 def pad_last(x: jax.Array, *sizes: int) -> jax.Array:
@@ -41,6 +34,8 @@ def prepare_inputs(geometry: Geometry, arrays: Sequence[jax.Array]) -> dict[int,
         array, (rows, cols) = arrays[i].astype(input_type(x)), arrays[i].shape[-2:]
         if x.kind == "matrix":
             prepared[i] = pad_last(array.reshape(-1, rows, cols), aligned_row(cols, array.dtype.itemsize))
+        elif i in geometry.direct_columns:  # a tile may start on the last row
+            prepared[i] = pad_last(array.reshape(-1, rows), rows + geometry.config.tile_m * geometry.config.cluster_m)
         elif x.kind == "scalar" or array.size == rows * cols:
             prepared[i] = array.reshape(-1)
         else:
@@ -57,7 +52,7 @@ def scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
         shape = (geometry.consumers * geometry.slots, rows, cols)
         return plgpu.SMEM(shape, dtype, transforms=(Swizzle(cols * dtype.itemsize),) if swizzled else ())
 
-    matrices, vectors = geometry.inputs("matrix"), geometry.inputs("row", "column")
+    matrices, vectors = geometry.inputs("matrix"), geometry.staged_vectors
     staged = () if geometry.stores_directly and not interpret else geometry.result_dtypes
     types: dict[str, Any] = {
         "results_smem": [chunks(dtype) for dtype in staged],
@@ -99,7 +94,7 @@ class Epilogue:
         }
         for chunk in range(geometry.slots):  # to prefetch the others into L2 costs up to 9%
             self._start_loading_matrices(tile, chunk)
-        for i, x in geometry.inputs("row", "column").items():
+        for i, x in geometry.staged_vectors.items():
             gmem = self.inputs_gmem[i]
             vector = gmem if gmem.ndim == 1 else gmem.at[self._matrix(tile, x)]
             plgpu.copy_gmem_to_smem(
@@ -117,7 +112,7 @@ class Epilogue:
         for chunk, (row, col, cols) in enumerate(geometry.chunks):
             if self.matrices_loaded is not None:
                 plgpu.barrier_wait(self.matrices_loaded.at[self._slot(chunk)])
-            inputs = [scalars[i] if i in scalars else self._load(i, chunk) for i in sorted(self.inputs_gmem)]
+            inputs = {i: scalars[i] if i in scalars else self._load(i, tile, chunk) for i in self.inputs_gmem}
             sums = accumulator[row // height][row % height : row % height + WGMMA_ROWS, col : col + cols]
             values = self.arithmetic(sums if INT32 in geometry.result_dtypes else sums.astype(F32), inputs)
             pairs = zip(values, geometry.result_dtypes, strict=True)
@@ -135,15 +130,18 @@ class Epilogue:
                 self.matrices_loaded.at[self._slot(chunk)],
             )
 
-    def _load(self, i: int, chunk: int) -> jax.Array:
-        """Input i from shared memory, in the chunk's shape."""
-        kind, place = self.geometry.problem.inputs[i].kind, self.geometry.chunks[chunk]
+    def _load(self, i: int, tile: Tile, chunk: int) -> jax.Array:
+        """Input i, in the chunk's shape."""
+        x, place = self.geometry.problem.inputs[i], self.geometry.chunks[chunk]
         wgmma = plgpu.Layout.WGMMA
-        if kind == "matrix":
+        if x.kind == "matrix":
             staged = self._like_accumulator(self.inputs_smem[i], chunk)
             return plgpu.load(staged, layout=wgmma, optimized=False)
-        axis, shape = int(kind == "row"), (WGMMA_ROWS, place.cols)
-        part = self.inputs_smem[i].at[self.consumer, pl.ds(place[axis], shape[axis])]
+        axis, shape = int(x.kind == "row"), (WGMMA_ROWS, place.cols)
+        if i in self.geometry.direct_columns:
+            part = self.inputs_gmem[i].at[self._matrix(tile, x), self._window(tile, chunk)[0]]
+        else:
+            part = self.inputs_smem[i].at[self.consumer, pl.ds(place[axis], shape[axis])]
         vector = plgpu.load(part, layout=wgmma.reduce(1 - axis), optimized=False).astype(jnp.float32)
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), wgmma)
 
@@ -163,12 +161,25 @@ class Epilogue:
             self._like_accumulator(smem, chunk)[...] = result
         plgpu.commit_smem()
         for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
-            staged = self._staged(smem, chunk)
-            if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT == 0:
-                plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)
-            else:
-                store_chunk(staged, gmem, matrix, rows.start, cols.start, interpret=self.interpret)
+            self._write(self._staged(smem, chunk), gmem, matrix, rows, cols, tile.end)
         plgpu.commit_smem_to_gmem_group()
+
+    def _write(self, staged: Ref, gmem: Ref, matrix: jax.Array, rows: Any, cols: Any, end: Any) -> None:
+        """TMA stops at the edges of the array, but not at the end of a group."""
+
+        def by_tma() -> None:
+            plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)
+
+        def by_threads() -> None:
+            store_chunk(staged, gmem, matrix, rows.start, cols.start, end, interpret=self.interpret)
+
+        if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT:
+            by_threads()
+        elif end is None:
+            by_tma()
+        else:
+            pl.when(rows.start + rows.size <= end)(by_tma)
+            pl.when((rows.start < end) & (end < rows.start + rows.size))(by_threads)
 
     def _matrix(self, tile: Tile, x: Input) -> jax.Array:
         return matrix_index(tile.batch, self.geometry.problem.batch, x.batch)

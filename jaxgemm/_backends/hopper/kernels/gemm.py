@@ -1,7 +1,7 @@
 """The Hopper GEMM: a persistent kernel of one producer warpgroup and up to three consumers.
 
-The producer fills a ring of shared-memory stages by TMA. The consumers multiply the stages by wgmma, and hand
-their accumulators to epilogue.py.
+For each tile that scheduler.py deals out, the producer fills a ring of shared-memory stages by TMA. The consumers
+multiply the stages by wgmma, and hand their accumulators to epilogue.py.
 """
 
 import itertools
@@ -20,18 +20,19 @@ from jaxgemm._backends.hopper.choice.quantized import as_read
 from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry, aligned_row
 from jaxgemm._backends.hopper.inline import wgmma
+from jaxgemm._backends.hopper.inline.memory import clear_outside
 from jaxgemm._backends.hopper.inline.mosaic import Ref, RefUnion, Swizzle, Tiles
 from jaxgemm._backends.hopper.inline.transposing import load_transposed
 from jaxgemm._backends.hopper.kernels import epilogue
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.block_scales import BlockScales, prepare_scales
-from jaxgemm._backends.hopper.kernels.epilogue import Tile
-from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, gather_results, launch, matrix_index
+from jaxgemm._backends.hopper.kernels.launch import divide, gather_results, launch
+from jaxgemm._backends.hopper.kernels.scheduler import CLUSTER_M, CLUSTER_N, GroupScheduler, TileScheduler, Work
 from jaxgemm._backends.hopper.kernels.split_f32 import split_operands
 from jaxgemm._core.blocks import INT8, from_bytes
 from jaxgemm._core.problem import INT32, Product
 
-WARPGROUP_AXIS, CLUSTER_M, CLUSTER_N = "warpgroup", "cluster_m", "cluster_n"
+WARPGROUP_AXIS = "warpgroup"
 
 
 def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Array) -> list[jax.Array]:
@@ -46,13 +47,14 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         a_gmem: Ref,
         b_gmem: Ref,
         scales_gmem: Ref,
+        sizes_gmem: Sequence[Ref],
         inputs_gmem: Ref,
         *results_gmem: Ref,
         ring: dict[str, Ref],
         staging: Ref,
     ) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
-        scheduler = TileScheduler(geometry)
+        scheduler = GroupScheduler(geometry, *sizes_gmem) if problem.grouped else TileScheduler(geometry)
         main_loop = MainLoop(geometry, interpret, **ring)
 
         def produce() -> None:
@@ -66,21 +68,19 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
             output = epilogue.Epilogue(
                 geometry, arithmetic, warpgroup, interpret, inputs_gmem, results_gmem, **staging
             )
-            # In ping-pong, one consumer's epilogue overlaps the other's main loop.
-            first_wave, stride = (warpgroup, 2) if config.ping_pong else (jnp.int32(0), 1)
             first_row = 0 if config.ping_pong else warpgroup * geometry.consumer_rows
 
-            @pl.loop(first_wave, scheduler.waves, step=stride)
-            def _(wave: jax.Array) -> None:
-                tile = scheduler.tile(wave)
-                tile = tile._replace(row=tile.row + first_row)
+            def compute(work: Work) -> None:
+                tile = work.tile._replace(row=work.tile.row + first_row)
                 scalars = output.prefetch(tile)
                 if geometry.promotes:
-                    sums = main_loop.sum_promoted(wave, first_row, BlockScales(geometry, tile, scales_gmem))
+                    sums = main_loop.sum_promoted(work, first_row, BlockScales(geometry, tile, scales_gmem))
                 else:
-                    sums = [main_loop.multiply(wave, first_row)]
+                    sums = [main_loop.multiply(work, first_row)]
                 output.finish(tile, sums, scalars)
 
+            # In ping-pong, one consumer's epilogue overlaps the other's main loop.
+            scheduler.for_each(compute, warpgroup if config.ping_pong else None)
             plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
         lax.cond(warpgroup >= geometry.consumers, produce, consume)
@@ -90,6 +90,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         jaxgemm_gemm,
         *_prepare_operands(geometry, (a, b), interpret),
         prepare_scales(geometry, (a_scale, b_scale)),
+        [inputs[0].reshape(-1)] if problem.grouped else [],
         epilogue.prepare_inputs(geometry, inputs),
         out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
         scratch_types={
@@ -124,33 +125,6 @@ def _prepare_operands(geometry: Geometry, arrays: Sequence[jax.Array], interpret
         epilogue.pad_last(lax.reduce_precision(x.mT, 8, 10) if staged.transposed else x, *staged.shape)
         for x, staged in zip(stacks, geometry.operands, strict=True)
     ]
-
-
-class TileScheduler:
-    """Cluster i takes tiles i, i + clusters, i + 2 clusters and so on: one in each wave."""
-
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.clusters = geometry, geometry.clusters
-        self.first = lax.axis_index(GRID_AXIS)
-        self.waves, _ = divide(geometry.tiles + self.clusters - 1 - self.first, self.clusters)
-
-    def tile(self, wave: jax.Array) -> Tile:
-        geometry, config = self.geometry, self.geometry.config
-        matrix, index = divide(self.first + wave * self.clusters, geometry.tiles_m * geometry.tiles_n)
-        batch, split = divide(matrix, config.splits)
-        # Rasterization: tiles in flight together form a compact patch, whose operands stay in L2.
-        group = min(config.group, geometry.tiles_m)
-        band, index = divide(index, group * geometry.tiles_n)
-        height = jnp.minimum(group, geometry.tiles_m - band * group) if geometry.tiles_m % group else group
-        j, i = divide(index, height)
-        # Odd bands run backwards, so each starts on the columns that the last one left in L2.
-        j = jnp.where((band & 1) == 1, geometry.tiles_n - 1 - j, j)
-        i = band * group + i
-        if config.cluster_m > 1:
-            i = i * config.cluster_m + lax.axis_index(CLUSTER_M)
-        if config.cluster_n > 1:
-            j = j * config.cluster_n + lax.axis_index(CLUSTER_N)
-        return Tile(batch, split, i * config.tile_m, j * config.tile_n)
 
 
 def _ring(geometry: Geometry, dtype: np.dtype, lines: int, parts: int, k_major: bool, interpret: bool) -> Any:
@@ -194,56 +168,53 @@ def _lines(start: jax.Array, count: int, size: int) -> Any:
 
 
 class MainLoop:
-    """Steps are numbered through all of a block's waves; step s uses stage `s % stages`."""
-
     def __init__(
         self, geometry: Geometry, interpret: bool, a_ring: Ref, b_ring: Ref, filled: Ref, emptied: Ref
     ) -> None:
         self.geometry, self.interpret, self.filled, self.emptied = geometry, interpret, filled, emptied
         views = list(a_ring), list(b_ring)
         self.destinations, self.sources = [view[0] for view in views], [view[-1] for view in views]
-        self.steps_per_tile = geometry.steps
 
-    def _filled(self, wave: jax.Array, stage: jax.Array) -> Ref:
+    def _filled(self, work: Work, stage: jax.Array) -> Ref:
         if self.geometry.config.ping_pong:
-            return self.filled.at[(wave & 1) * self.geometry.stages + stage]
+            return self.filled.at[(work.wave & 1) * self.geometry.stages + stage]
         return self.filled.at[stage]
 
     def _next(self, stage: jax.Array) -> jax.Array:
         """Counted along, because the compiler makes `step % stages` into 64-bit loop state, which spills."""
         return jnp.where(stage == self.geometry.stages - 1, 0, stage + 1)
 
+    def _has_steps(self, work: Work) -> Any:
+        return work.k_steps > 0 if self.geometry.problem.grouped else None
+
+    def _locate(self, work: Work, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Where along k a tile's step starts, and the matrices of a and b that it reads."""
+        a, b = work.a_matrix, work.b_matrix
+        if self.geometry.exact:
+            step, a_term, b_term = self.geometry.exact_order(work.k_steps).locate(step)
+            a, b = a * bf16x6.TERMS + a_term, b * bf16x6.TERMS + b_term
+        return work.first_k + step * self.geometry.step_k, a, b
+
     def produce(self, scheduler: TileScheduler, a_gmem: Ref, b_gmem: Ref) -> None:
-        geometry, problem = self.geometry, self.geometry.problem
+        geometry = self.geometry
 
-        def load_tile(wave: jax.Array, stage: jax.Array) -> jax.Array:
-            tile = scheduler.tile(wave)
-            a_index = matrix_index(tile.batch, problem.batch, problem.a.batch)
-            b_index = matrix_index(tile.batch, problem.batch, problem.b.batch)
-            first_k_step = tile.split * geometry.k_steps
-
+        def load_tile(work: Work) -> None:
             def load_step(i: jax.Array, stage: jax.Array) -> jax.Array:
-                k_step, a, b = i, a_index, b_index
-                if geometry.exact:
-                    k_step, a_term, b_term = geometry.exact_order.locate(i)
-                    a, b = a * bf16x6.TERMS + a_term, b * bf16x6.TERMS + b_term
-                in_use = wave * self.steps_per_tile + i >= geometry.stages
+                k, a, b = self._locate(work, i)
+                in_use = work.earlier_steps + i >= geometry.stages
                 pl.when(in_use)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
-                k = (first_k_step + k_step) * geometry.step_k
-                self._load(a_gmem.at[a], b_gmem.at[b], tile, k, stage, self._filled(wave, stage))
+                self._load(a_gmem.at[a], b_gmem.at[b], work, k, stage)
                 return self._next(stage)
 
-            return lax.fori_loop(0, self.steps_per_tile, load_step, stage)
-
-        lax.fori_loop(0, scheduler.waves, load_tile, jnp.int32(0))
+            lax.fori_loop(0, work.k_steps * geometry.passes, load_step, work.stage)
 
         # The other blocks of a cluster signal this one, which therefore must outlive its last stages.
-        @pl.loop(0, jnp.minimum(scheduler.waves * self.steps_per_tile, geometry.stages))
+        @pl.loop(0, jnp.minimum(scheduler.for_each(load_tile), geometry.stages))
         def _(stage: jax.Array) -> None:
             plgpu.barrier_wait(self.emptied.at[stage])
 
-    def _load(self, a_gmem: Ref, b_gmem: Ref, tile: Tile, k: jax.Array, stage: jax.Array, done: Ref) -> None:
-        geometry, config = self.geometry, self.geometry.config
+    def _load(self, a_gmem: Ref, b_gmem: Ref, work: Work, k: jax.Array, stage: jax.Array) -> None:
+        geometry, config, tile, done = self.geometry, self.geometry.config, work.tile, self._filled(work, stage)
         rows, cols = geometry.loaded_rows // geometry.a_strips, geometry.loaded_cols // geometry.b_strips
         a_ring, b_ring = self.destinations
         for block in range(config.depth):
@@ -272,43 +243,64 @@ class MainLoop:
             plgpu.commit_smem()
             plgpu.barrier_arrive(done)
 
-    def multiply(self, wave: jax.Array, first_row: jax.Array | int) -> jax.Array:
-        """The accumulator of a consumer's rows of the tile of this wave."""
-        geometry, stage = self.geometry, self._first_stage(wave)
+    def _wait(self, work: Work, step: jax.Array, stage: jax.Array) -> None:
+        """Until the stage is full. Other groups' terms are cleared from both operands, since 0 * NaN is NaN."""
+        plgpu.barrier_wait(self._filled(work, stage))
+        if work.terms is None:
+            return
+        geometry, k = self.geometry, self._locate(work, step)[0]
+        low, high = (bound - k for bound in work.terms)
+        sides = (geometry.a_strips, geometry.a_k_major), (geometry.b_strips, geometry.b_k_major)
+
+        @pl.when((low > 0) | (high < geometry.step_k))
+        def _() -> None:
+            for block in range(geometry.config.depth):
+                bounds = [jnp.clip(x - block * geometry.block_k, 0, geometry.block_k) for x in (low, high)]
+                for ring, (strips, k_major) in zip(self.destinations, sides, strict=True):
+                    blocks = ring.at[pl.ds((stage * geometry.config.depth + block) * strips, strips)]
+                    clear_outside(blocks, *bounds, k_major=k_major, interpret=self.interpret)
+            plgpu.commit_smem()
+
+    def multiply(self, work: Work, first_row: jax.Array | int) -> jax.Array:
+        """The accumulator of a consumer's rows of the tile."""
+        geometry, order = self.geometry, self.geometry.exact_order(work.k_steps)
         if geometry.a_in_registers or geometry.cuts_b:
-            return self._sum_inline(wave, first_row, stage)
+            return self._sum_inline(work, first_row)
         if not geometry.exact:
-            return self._sum_run(wave, first_row, stage, self.steps_per_tile)[0]
+            return self._sum_run(work, first_row, work.stage, 0, work.k_steps)[0]
 
         # One loop serves all runs. Given a copy for each kind, the compiler overlaps them and spills.
-        def add_run(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            total, stage = state
-            steps, scale = geometry.exact_order.run(index)
-            acc, stage = self._sum_run(wave, first_row, stage, steps)
+        def add_run(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            total, stage, done = state
+            steps, scale = order.run(index)
+            acc, stage = self._sum_run(work, first_row, stage, done, steps)
             # An infinite operand makes the lower sums NaN, while the leading ones have the right answer.
-            return jnp.where((jnp.abs(acc) < jnp.inf) | (scale == 1), total + acc * scale, total), stage
+            total = jnp.where((jnp.abs(acc) < jnp.inf) | (scale == 1), total + acc * scale, total)
+            return total, stage, done + steps
 
         zeros = jnp.zeros((geometry.consumer_rows, geometry.config.tile_n), jnp.float32)
         zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
-        return lax.fori_loop(0, geometry.exact_order.runs, add_run, (zeros, stage))[0]
+        return lax.fori_loop(0, order.runs, add_run, (zeros, work.stage, jnp.int32(0)))[0]
 
     def sum_promoted(
-        self, wave: jax.Array, first_row: jax.Array | int, scales: BlockScales
+        self, work: Work, first_row: jax.Array | int, scales: BlockScales
     ) -> list[jax.Array]:
         """`multiply`, by 64 rows and one block. While a consumer adds those up, the other multiplies."""
         geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.destinations
         shape, rows = (WGMMA_ROWS, config.tile_n), range(0, geometry.consumer_rows, WGMMA_ROWS)
 
         def step(i: jax.Array, state: Any) -> Any:
-            before, sums, factors, stage = state
-            totals = list(before)
+            before, sums, loaded, stage = state
+            totals, factors = list(before), loaded
+            self._wait(work, i, stage)
             for block in range(config.depth):
-                following, place = scales.load(i * config.depth + block + 1), stage * config.depth + block
-                if block == 0:
-                    plgpu.barrier_wait(self._filled(wave, stage))
+                place = stage * config.depth + block
                 for part, row in enumerate(rows):
                     a = a_ring.at[place].at[pl.ds(first_row + row, WGMMA_ROWS)]
                     sums = wgmma.start_afresh(sums, a, b_ring.at[place], interpret=self.interpret)
+                    if part == 0 and loaded:  # into registers that are free by now, or a move would wait for the load
+                        factors = lax.optimization_barrier(scales.combine(loaded))
+                        loaded = scales.load(i * config.depth + block + 1)
                     plgpu.wgmma_wait(0)
                     sums = lax.optimization_barrier(sums)
                     if block == config.depth - 1 and row == rows[-1]:
@@ -318,16 +310,12 @@ class MainLoop:
                     scaled = scales.apply(factors, part, plgpu.layout_cast(sums, plgpu.Layout.WGMMA))
                     # The barrier keeps the compiler from starting the next wgmma first, which would spill.
                     totals[part] = lax.optimization_barrier(totals[part] + scaled)
-                factors = following
-            return totals, sums, factors, self._next(stage)
+            return totals, sums, loaded, self._next(stage)
 
         zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA) for _ in rows]
         sums = jnp.zeros(shape, INT32 if geometry.dtype == INT8 else jnp.float32)
-        state = zeros, plgpu.layout_cast(sums, wgmma.ACC_LAYOUT), scales.load(0), self._first_stage(wave)
-        return lax.fori_loop(0, self.steps_per_tile, step, state)[0]
-
-    def _first_stage(self, wave: jax.Array) -> jax.Array:
-        return divide(wave * (self.steps_per_tile % self.geometry.stages), self.geometry.stages)[1]
+        state = zeros, plgpu.layout_cast(sums, wgmma.ACC_LAYOUT), scales.load(0), work.stage
+        return lax.fori_loop(0, work.k_steps, step, state)[0]
 
     def _start_block(self, acc_ref: Ref, first_row: jax.Array | int, place: jax.Array) -> int:
         """Starts to multiply the blocks at one place in the rings. Returns how many wgmmas that takes."""
@@ -364,19 +352,19 @@ class MainLoop:
         ks = range(part * geometry.block_k // 2, (part + 1) * geometry.block_k // 2)
         return wgmma.start_from_registers(acc, *a, b_ring.at[place], ks, interpret=self.interpret)
 
-    def _sum_inline(self, wave: jax.Array, first_row: jax.Array | int, first: jax.Array) -> jax.Array:
+    def _sum_inline(self, work: Work, first_row: jax.Array | int) -> jax.Array:
         """An a in registers goes by half blocks, so that one half is loaded while the other is multiplied."""
         geometry, config = self.geometry, self.geometry.config
         parts = 2 if geometry.a_in_registers else 1
 
-        def release(stage: jax.Array, **options: jax.Array) -> None:
+        def release(stage: jax.Array, predicate: Any) -> None:
             if geometry.a_in_registers or self.interpret:
                 plgpu.commit_smem()  # orders the threads' reads before TMA's next write
-            plgpu.barrier_arrive(self.emptied.at[stage], **options)
+            plgpu.barrier_arrive(self.emptied.at[stage], predicate=predicate)
 
         def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             acc, previous, stage = state
-            plgpu.barrier_wait(self._filled(wave, stage))
+            self._wait(work, i, stage)
             for block, part in itertools.product(range(config.depth), range(parts)):
                 acc = self._start_inline(acc, first_row, stage * config.depth + block, part)
                 plgpu.wgmma_wait(1)
@@ -387,21 +375,21 @@ class MainLoop:
         zeros = jnp.zeros((geometry.consumer_rows, config.tile_n), jnp.float32)
         # These barriers keep the compiler from touching the accumulator while a wgmma runs.
         zeros = lax.optimization_barrier(plgpu.layout_cast(zeros, wgmma.ACC_LAYOUT))
-        acc, last, _ = lax.fori_loop(0, self.steps_per_tile, step, (zeros, first, first))
+        acc, last, _ = lax.fori_loop(0, work.k_steps, step, (zeros, work.stage, work.stage))
         plgpu.wgmma_wait(0)
-        release(last)
+        release(last, predicate=self._has_steps(work))
         return plgpu.layout_cast(lax.optimization_barrier(acc), plgpu.Layout.WGMMA)
 
     def _sum_run(
-        self, wave: jax.Array, first_row: jax.Array | int, first: jax.Array, steps: jax.Array | int
+        self, work: Work, first_row: jax.Array | int, first: jax.Array, done: Any, steps: Any
     ) -> tuple[jax.Array, jax.Array]:
-        """Multiplies `steps` stages from `first` on. Returns the sums and the stage that follows."""
+        """Multiplies `steps` stages from `first` on, after `done` others. Returns the sums and the next stage."""
         geometry, config = self.geometry, self.geometry.config
 
         def run(acc_ref: Ref) -> tuple[jax.Array, jax.Array]:
             def step(i: jax.Array, stages: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
                 previous, stage = stages
-                plgpu.barrier_wait(self._filled(wave, stage))
+                self._wait(work, done + i, stage)
                 places = [stage * config.depth + block for block in range(config.depth)]
                 started = sum(self._start_block(acc_ref, first_row, place) for place in places)
                 # This step stays in flight, so the stage that is now free is the one before.
@@ -411,7 +399,7 @@ class MainLoop:
 
             last, following = lax.fori_loop(0, steps, step, (first, first))
             acc = acc_ref[...]
-            plgpu.barrier_arrive(self.emptied.at[last])
+            plgpu.barrier_arrive(self.emptied.at[last], predicate=self._has_steps(work))
             return acc, following
 
         return pl.run_scoped(run, plgpu.ACC((geometry.consumer_rows, config.tile_n), geometry.sum_dtype))

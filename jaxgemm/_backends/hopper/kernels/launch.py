@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,14 @@ from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core.problem import Product
 
 GRID_AXIS = "grid"
+
+
+class Tile(NamedTuple):
+    batch: jax.Array
+    split: jax.Array
+    row: jax.Array
+    col: jax.Array
+    end: jax.Array | None = None  # of its group's rows. Those after it belong to another tile
 
 
 def launch(

@@ -5,25 +5,26 @@ warps share one tile and take steps of k in turn. The values are multiplied as t
 each step's sums are scaled in f32. The warps' sums meet in shared memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.choice.quantized import as_read, lane_words, step_length
 from jaxgemm._backends.hopper.config import WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import input_type, is_exact_f32
 from jaxgemm._backends.hopper.inline import mma
-from jaxgemm._backends.hopper.inline.memory import fill, gather, scatter
+from jaxgemm._backends.hopper.inline.memory import fill, gather, scatter, warp_sum
 from jaxgemm._backends.hopper.inline.mma import PER_THREAD
 from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
-from jaxgemm._backends.hopper.kernels.epilogue import Tile, pad_last
-from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide, gather_results, launch, matrix_index
+from jaxgemm._backends.hopper.kernels.epilogue import pad_last
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, Tile, divide, gather_results, launch, matrix_index
 from jaxgemm._core.blocks import INT4
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import F32, Input, Operand, Product
@@ -40,7 +41,9 @@ def weight_only(
     (a,), (b, *scales), inputs = problem.sort(given.arguments_for(problem, arguments))
     in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
     arithmetic = Arithmetic.of(in_kernel.program, in_kernel.result_dtypes)
-    tiles_down, tiles_across = ceil_div(problem.m, config.rows), ceil_div(problem.n, config.cols)
+    # In a grouped product a block takes all of a group's rows. Those after the last group count as one more.
+    tiles_down = problem.groups + 1 if problem.grouped else ceil_div(problem.m, config.rows)
+    tiles_across, first_input = ceil_div(problem.n, config.cols), bool(problem.grouped)
 
     def jaxgemm_weight_only(
         a_gmem: Ref,
@@ -51,23 +54,46 @@ def weight_only(
         met: Ref,
     ) -> None:
         matrix, index = divide(lax.axis_index(GRID_AXIS), tiles_down * tiles_across)
-        across, down = divide(index, tiles_down)
-        tile = Tile(*divide(matrix, splits), down * config.rows, across * config.cols)
-        block = Block(problem, config, tile, lax.axis_index(_WARPGROUP_AXIS), interpret)
+        across, down = divide(index, tiles_across)[::-1] if problem.grouped else divide(index, tiles_down)
+        (batch, split), col = divide(matrix, splits), across * config.cols
+        warpgroup = lax.axis_index(_WARPGROUP_AXIS)
 
         def own(gmem: Ref, x: Operand | Input) -> Ref:
-            return gmem.at[matrix_index(tile.batch, problem.batch, x.batch)]
+            return gmem.at[matrix_index(batch, problem.batch, x.batch)]
 
-        def load_inputs() -> list[jax.Array]:
-            return [
-                block.load(own(gmem, x), x) for gmem, x in zip(inputs_gmem, in_kernel.inputs, strict=True)
-            ]
+        def compute(tile: Tile, multiply: Callable[[Block], list[jax.Array]]) -> None:
+            block = Block(problem, config, tile, warpgroup, interpret)
 
-        early = load_inputs() if block.share <= 2 else None  # while there are registers to wait in
-        sums = block.multiply(own(a_gmem, problem.a), *(own(gmem, problem.b) for gmem in b_gmem))
-        totals = block.add_up(sums, smem, met)
-        for gmem, result in zip(results_gmem, arithmetic(totals, early or load_inputs()), strict=True):
-            block.store(gmem.at[matrix], result)
+            def load_inputs() -> dict[int, jax.Array]:
+                read = list(enumerate(in_kernel.inputs))[first_input:]
+                return {i: block.load(own(inputs_gmem[i], x), x) for i, x in read}
+
+            early = load_inputs() if block.share <= 2 else None  # while there are registers to wait in
+            totals = block.add_up(multiply(block), smem, met)
+            for gmem, result in zip(results_gmem, arithmetic(totals, early or load_inputs()), strict=True):
+                block.store(gmem.at[matrix], result)
+
+        a = own(a_gmem, problem.a)
+        if not problem.grouped:
+            b = [own(gmem, problem.b) for gmem in b_gmem]
+            compute(Tile(batch, split, down * config.rows, col), lambda block: block.multiply(a, *b))
+            return
+        groups, shape = problem.groups, (*problem.batch[:-1], problem.groups)
+        sizes = inputs_gmem[0].at[matrix_index(batch, problem.batch[:-1], problem.inputs[0].batch[:-1])]
+        start, end = _bounds(sizes, down, problem.m, interpret)
+        expert = matrix_index(batch * groups + jnp.minimum(down, groups - 1), shape, problem.b.batch)
+        b = [gmem.at[expert] for gmem in b_gmem]
+
+        @pl.loop(start, end, step=config.rows)
+        def _(row: jax.Array) -> None:
+            @pl.when(row > start)  # every warp must have read the last tile's sums
+            def _() -> None:
+                _meet(met)
+
+            compute(
+                Tile(batch, split, row, col, end),
+                lambda block: lax.cond(down < groups, lambda: block.multiply(a, *b), block.zeros),
+            )
 
     def flat(x: jax.Array) -> jax.Array:
         return x.reshape(-1, x.shape[-2] * x.shape[-1])
@@ -77,7 +103,10 @@ def weight_only(
         jaxgemm_weight_only,
         flat(pad_last(a, k)),
         [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)],
-        [flat(array.astype(input_type(x))) for array, x in zip(inputs, in_kernel.inputs, strict=False)],
+        [
+            array.reshape(-1, problem.groups) if i < first_input else flat(array.astype(input_type(x)))
+            for i, (array, x) in enumerate(zip(inputs, in_kernel.inputs, strict=False))
+        ],
         product=given,
         out_type=[
             jax.ShapeDtypeStruct((problem.batch_size * splits, problem.m * problem.n), dtype)
@@ -94,6 +123,27 @@ def weight_only(
         interpret=interpret,
     )
     return gather_results(problem, splits, results, inputs)
+
+
+def _bounds(sizes: Ref, group: jax.Array, rows: int, interpret: bool) -> tuple[jax.Array, jax.Array]:
+    """Of a group's rows. Each lane adds up every 32nd of the sizes before it."""
+    (groups,), lane = sizes.shape, plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=PER_THREAD) & 31
+
+    def add(chunk: jax.Array, total: jax.Array) -> jax.Array:
+        index = lane + 32 * chunk
+        size = gather(sizes, jnp.minimum(index, groups - 1), PER_THREAD, interpret=interpret)
+        return total + jnp.minimum(jnp.where(index < group, jnp.maximum(size, 0), 0), rows - total)
+
+    size = jnp.where(group < groups, jnp.maximum(sizes[jnp.minimum(group, groups - 1)], 0), rows)
+    totals = lax.fori_loop(0, ceil_div(groups, 32), add, lane * 0, unroll=groups <= 512)
+    start = warp_sum(totals, rows, PER_THREAD, interpret=interpret)
+    return start, start + jnp.minimum(size, rows - start)
+
+
+def _meet(barrier: Ref) -> None:
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
 
 
 @dataclass
@@ -113,6 +163,10 @@ class Block:
         self.rows = min(self.config.rows, self.problem.m)
         self.share = ceil_div(self.rows * self.config.cols, THREADS * self.config.warpgroups)
         self.layout = plgpu.Layout.WG_STRIDED((self.share * THREADS,), vec_size=1)
+
+    def zeros(self) -> list[jax.Array]:
+        zero = plgpu.layout_cast(jnp.zeros(THREADS, F32), PER_THREAD)
+        return [zero] * (self.config.rows * self.config.cols // 32)
 
     def multiply(self, a_gmem: Ref, b_gmem: Ref, *scales_gmem: Ref) -> list[jax.Array]:
         """The warp's sums, in the order of `mma.multiply`'s."""
@@ -138,7 +192,7 @@ class Block:
         def fetch(trip: Any) -> Any:
             step = step_of(trip)
             group = _quotient(step, ceil_div(block_k, length))
-            once = words > 1 and problem.m <= config.rows
+            once = words > 1 and problem.typical_group().m <= config.rows
             return (
                 [
                     mma.load_words(b_gmem, i + step * (16 * words), words, once=once, interpret=interpret)
@@ -177,8 +231,7 @@ class Block:
             following = fetch(trip + 1)  # under way while this step is multiplied
             return following, add(trip, *state)
 
-        zero = plgpu.layout_cast(jnp.zeros(THREADS, F32), PER_THREAD)
-        state = fetch(0), [zero] * (2 * len(rows) * len(cols))
+        state = fetch(0), self.zeros()
         return add(trips - 1, *(lax.fori_loop(0, trips - 1, go_on, state) if trips > 1 else state))
 
     def add_up(self, sums: Sequence[jax.Array], smem: Ref, met: Ref) -> jax.Array:
@@ -194,9 +247,7 @@ class Block:
                     PER_THREAD,
                     interpret=self.interpret,
                 )
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(met)
-        plgpu.barrier_wait(met)
+        _meet(met)
         own_row, own_col = self._own_places()
         place = jnp.minimum(own_row, self.rows - 1) * pitch + own_col
         parts = [
@@ -217,7 +268,8 @@ class Block:
 
     def store(self, gmem: Ref, result: jax.Array) -> None:
         (row, col), tile, problem = self._own_places(), self.tile, self.problem
-        is_inside = (row < jnp.minimum(self.rows, problem.m - tile.row)) & (col < problem.n - tile.col)
+        end = problem.m if tile.end is None else tile.end
+        is_inside = (row < jnp.minimum(self.rows, end - tile.row)) & (col < problem.n - tile.col)
         targets = jnp.where(is_inside, (tile.row + row) * problem.n + tile.col + col, -1)
         result = plgpu.layout_cast(result, self.layout).astype(gmem.dtype)
         scatter(gmem, targets, result, self.layout, interpret=self.interpret)

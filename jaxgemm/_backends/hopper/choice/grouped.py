@@ -1,0 +1,50 @@
+"""The configs for grouped products. Sizes are not known while tracing, so a typical group decides."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxgemm._backends.hopper.chip import Chip
+from jaxgemm._backends.hopper.config import GemmConfig
+from jaxgemm._backends.hopper.geometry import THREAD_LOADED_COLS, Geometry, is_exact_f32
+from jaxgemm._core.layout import round_up
+from jaxgemm._core.problem import F32, Product
+
+_WIDE = GemmConfig(tile_m=128, tile_n=256)
+_ALTERNATING = GemmConfig(tile_m=128, tile_n=128, ping_pong=True, stages=5)
+_SHORT = GemmConfig(tile_m=64, tile_n=128, stages=8)
+_NARROW = GemmConfig(tile_m=64, tile_n=64, depth=2)
+_OTHERS = (
+    _ALTERNATING,
+    GemmConfig(tile_m=128, tile_n=128, stages=6),
+    _WIDE,
+    GemmConfig(tile_m=128, tile_n=192, ping_pong=True),
+    GemmConfig(tile_m=64, tile_n=256, ping_pong=True),
+    GemmConfig(tile_m=192, tile_n=192),
+    _SHORT,
+    _NARROW,
+)
+
+
+def _preferred(problem: Product) -> Iterator[GemmConfig]:
+    rows = problem.typical_group().m
+    if problem.grouped == "k":
+        return
+    # TMA could read these weights only from a copy of them all.
+    if not problem.transpose_b and not is_exact_f32(problem) and (problem.dtype == F32 or problem.n % 8):
+        tall = rows > 64
+        yield GemmConfig(tile_m=64 << tall, tile_n=THREAD_LOADED_COLS, threads_load_b=True, depth=1 + tall)
+    if rows <= 32:
+        yield _SHORT
+    if round_up(problem.n, _WIDE.tile_n) <= 1.1 * round_up(problem.n, _ALTERNATING.tile_n):
+        yield _WIDE
+
+
+def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
+    """The default first."""
+
+    def fits(config: GemmConfig) -> bool:
+        return Geometry(problem, config, chip).misfit() is None
+
+    tilings = list(filter(fits, dict.fromkeys((*_preferred(problem), *_OTHERS, replace(_NARROW, depth=1)))))
+    shared = [replace(config, cluster_n=2) for config in tilings[:2]] + [replace(tilings[0], cluster_m=2)]
+    return filter(fits, tilings + shared)
