@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
+from jaxgemm._core.stacks import take
 
 # A frozen dataclass of ints, bools, strings and tuples, so that a tuning record can hold its fields.
 # It refuses senseless fields with a ValueError when constructed.
@@ -40,6 +41,7 @@ class Kernel:
     candidates: Callable[[Any, Any], Iterable[Config]] = lambda backend, problem: ()
     variant: Callable[[Config], str] = lambda config: ""  # added to the name
     quantized: bool = False  # it takes the products with a quantized operand, and no others
+    reads_stacks: bool = False  # its arguments may be `Picked`
 
     def takes(self, problem: Problem) -> bool:
         is_quantized = isinstance(problem, Product) and problem.is_quantized
@@ -101,7 +103,10 @@ class Backend(ABC):
         return itertools.chain.from_iterable(offer(self, problem) for offer in offers)
 
     def launch(self, problem: Problem, config: Config | None, *arguments: jax.Array) -> Sequence[jax.Array]:
-        return self._kernel(problem, config).launch(self, problem, config, *arguments)
+        kernel = self._kernel(problem, config)
+        return kernel.launch(
+            self, problem, config, *(arguments if kernel.reads_stacks else map(take, arguments))
+        )
 
     def beats_xla(self, problem: Problem) -> bool:
         """Whether `backend=None` should come here."""

@@ -62,6 +62,7 @@ class Operand:
     batch: Shape = ()
     origin: Origin | None = None  # it is this very array, which the device may hold already
     scales: Scales | None = None
+    picked: bool = False  # it is one layer of a stack, which XLA would copy out first
 
     @property
     def is_quantized(self) -> bool:

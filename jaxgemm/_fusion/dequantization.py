@@ -50,7 +50,11 @@ def find(value: Value, *, as_values: bool = False) -> Dequantization | None:
     while True:
         if value.aval.dtype in VALUE_TYPES:
             starts.append((value, len(steps)))
-        if (node := value.maker) is None or (index := _continuation(node)) is None:
+        if (
+            (node := value.maker) is None
+            or (value.pick and value.aval.dtype in VALUE_TYPES)
+            or (index := _continuation(node)) is None
+        ):
             break
         steps.append((node, index))
         value = node.inputs[index]

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxgemm._core import stacks
 from jaxgemm._core.blocks import VALUE_TYPES
 from jaxgemm._core.jax_compat import open_jaxpr
 from jaxgemm._core.problem import BOOL
@@ -81,6 +82,13 @@ class Unpacking(NamedTuple):
     source: "Value"
 
 
+class Pick(NamedTuple):
+    """A value has the elements of `stack[index]`, in their order."""
+
+    stack: "Value"
+    position: "Value"
+
+
 @dataclass(eq=False, repr=False)  # which would print every path through the graph
 class Value:
     aval: Any
@@ -88,6 +96,7 @@ class Value:
     constant: Any = None  # of a literal or a closed-over array
     scalar: Any = None  # what every element is known to be
     unpacking: Unpacking | None = None
+    pick: Pick | None = None
     origin: Origin | None = None
     users: list["Node"] = field(default_factory=list)
     is_result: bool = False
@@ -148,10 +157,7 @@ class Node:
 
     @property
     def only_reshapes(self) -> bool:
-        if self.name not in RESHAPES or self.outputs[0].aval.size != self.inputs[0].aval.size:
-            return False
-        order = self.eqn.params.get("dimensions" if self.name == "reshape" else "broadcast_dimensions") or ()
-        return list(order) == sorted(order)
+        return stacks.only_reshapes(self.eqn)
 
     @property
     def variable_dtypes(self) -> list[Any]:
@@ -186,12 +192,13 @@ class Graph:
         eager: bool = False,
         substitute: Callable[[Node], Substitute | None] = lambda _: None,
         folds: bool = False,
+        picks: bool = False,
     ) -> None:
         """`packed` says which inputs are packed weights. If `eager`, a `jit` with products stays whole.
 
-        With `folds`, values that are known while tracing are marked.
+        With `folds`, values that are known while tracing are marked; with `picks`, slices of a stack are.
         """
-        self._folds, self._within = folds, tuple[JaxprEqn, ...]()
+        self._folds, self._picks, self._within = folds, picks, tuple[JaxprEqn, ...]()
         self._eager, self._scope, self._last_effect, self._substitute = eager, scope, None, substitute
         self.has_substitutes = False
         self._marked: list[tuple[Value, bool]] = []
@@ -268,6 +275,10 @@ class Graph:
             node.outputs[0].origin = origin
         elif len(node.outputs) == 1 and node.inputs:
             node.outputs[0].scalar, node.outputs[0].unpacking = _fold(node), _unpacking(node)
+            node.outputs[0].pick = _pick(node) if self._picks else None
+        elif self._picks and node.name == "unstack" and node.eqn.params["axis"] == 0:
+            for index, value in enumerate(node.outputs):
+                value.pick = _fixed_pick(node.inputs[0], index) if _is_stack(node.inputs[0]) else None
         return node.outputs
 
     def _constant(self, x: Any, aval: Any) -> Value:
@@ -290,7 +301,7 @@ class Graph:
                 return None
             if not (
                 self._folds
-                or _is_elementwise(eqn)
+                or _is_elementwise(eqn, slices=self._picks)
                 or is_quantized
                 or (holds_products(eqn) and not self._eager)
             ):
@@ -323,9 +334,11 @@ def holds_products(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in (*PRODUCTS, CONVOLUTION) or any(map(holds_products, inner))
 
 
-def _is_elementwise(eqn: JaxprEqn) -> bool:
+def _is_elementwise(eqn: JaxprEqn, slices: bool) -> bool:
     if (name := eqn.primitive.name) in _CALLS:
-        return all(map(_is_elementwise, open_jaxpr(eqn.params[_CALLS[name]])[0].eqns))
+        return all(_is_elementwise(x, slices) for x in open_jaxpr(eqn.params[_CALLS[name]])[0].eqns)
+    if name in ("slice", "dynamic_slice"):
+        return slices
     return name in ELEMENTWISE or name in IDENTITIES or name in RESHAPES or name == "transpose"
 
 
@@ -352,6 +365,33 @@ def _fold(node: Node) -> Any:
         return _as(scalars[0], dtype)
     with np.errstate(all="ignore"):
         return _FOLDED[node.name](*scalars) if node.name in _FOLDED and dtype == np.float64 else None
+
+
+def _is_stack(x: Value) -> bool:
+    """Not one that XLA would have to compute in full for the sake of one slice."""
+    while x.maker and x.maker.only_reshapes:
+        x = x.maker.inputs[0]
+    is_stored = x.maker is None or x.maker.reads_memory
+    return (
+        is_stored and not x.aval.sharding.mesh.explicit_axes and not jax.export.is_symbolic_dim(x.aval.size)
+    )
+
+
+def _fixed_pick(stack: Value, index: int) -> Pick:
+    return Pick(stack, Value(jax.typeof(np.int32(index)), constant=np.int32(index)))
+
+
+def _pick(node: Node) -> Pick | None:
+    x = node.inputs[0]
+    if node.only_reshapes:
+        return x.pick
+    if node.name not in ("slice", "dynamic_slice") or node.outputs[0].aval.shape != (1, *x.aval.shape[1:]):
+        return None
+    if not x.aval.size or not _is_stack(x):
+        return None
+    if node.name == "slice":
+        return _fixed_pick(x, node.eqn.params["start_indices"][0])
+    return Pick(x, node.inputs[1])
 
 
 def _unpacking(node: Node) -> Unpacking | None:

@@ -116,7 +116,7 @@ def place(x: Value, placement: Iterable[int | None]) -> Placement:
 
 
 def _is_in_memory(value: Value) -> bool:
-    if value.is_known:
+    if value.is_known or value.pick:
         return True
     if (node := value.maker) is None:
         return not value.is_residual

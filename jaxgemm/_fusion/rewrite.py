@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._core import checks
+from jaxgemm._core import checks, stacks
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import E4M3, E5M2, VALUE_TYPES
 from jaxgemm._core.problem import F16, F64, Product
 from jaxgemm._core.target import Site
-from jaxgemm._fusion import constants, decomposition, dequantization, nested, sinking
+from jaxgemm._fusion import constants, decomposition, dequantization, in_place, nested, sinking
 from jaxgemm._fusion.dequantization import Dequantization
 from jaxgemm._fusion.epilogue import Finder, Fusion
 from jaxgemm._fusion.graph import (
@@ -38,7 +38,7 @@ from jaxgemm._planning.coverage import (
     multiplies_bytes,
 )
 from jaxgemm._planning.planner import Plan
-from jaxgemm._primitives import operation, sharding
+from jaxgemm._primitives import operation, picked, sharding
 from jaxgemm._primitives.gemm import gemm_p
 from jaxgemm._primitives.grouped import GroupedGemm, label_ragged_dot
 from jaxgemm._primitives.labels import reorder, shape_of
@@ -50,10 +50,11 @@ class Rewrite:
 
     def __init__(self, jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackings = ()) -> None:
         """With no `site`, as in an eager call, every product is fused, and planned where it lands."""
-        self.site = site
+        self.site, self._in_place = site, not self.folds and in_place.applies(scope, site)
         options: dict[str, Any] = {"eager": site is None, "substitute": self._substitute, "folds": self.folds}
-        self.graph = graph = Graph(jaxpr, scope, packed, **options)
+        self.graph = graph = Graph(jaxpr, scope, packed, picks=self._in_place, **options)
         self._quantized: dict[Node, list[Dequantization | None]] = {}
+        self._read: dict[Node, list[Value]] = {}  # by each kernel
         self.plans: dict[Node, Plan] = {}
         self.fusions: dict[Node, Fusion] = {}  # the other products stay as they were written
         # jaxgemm's own products that go to XLA, with parameters that keep them from being planned again.
@@ -91,8 +92,14 @@ class Rewrite:
         return list(map(read, self.graph.results))
 
     def _substitute(self, node: Node) -> Substitute | None:
+        def pays(test: Callable[[Product], bool]) -> Callable[[Any], bool]:
+            return lambda jaxpr: any(map(test, _on_kernels(jaxpr, node.scope, self.site)))
+
         with node.eqn.ctx.manager:
-            return sinking.substitute(node, lambda jaxpr: _reads_quantized(jaxpr, node.scope, self.site))
+            found = sinking.substitute(node, pays(lambda x: x.is_quantized))
+            if found is None and self._in_place:
+                return in_place.indexed_scan(node, pays(lambda x: x.a.picked or x.b.picked))
+            return found
 
     def _units(self) -> Sequence[Any]:
         return self.steps()
@@ -158,7 +165,11 @@ class Rewrite:
     def _decide(self, node: Node, op: Gemm, site: Site | None) -> None:
         dtype = _operand_type(node)
         op, factors = _read_packed(op, node.inputs[:2], dtype)
+        if self._in_place and op.request.config is None:
+            op, factors = in_place.before_transposes(op, factors)
         op, quantized = _read_quantized(op, factors, dtype)
+        sources = [own.sources if own else [x] for x, own in zip(factors, quantized, strict=True)]
+        op = replace(op, picked=(bool(sources[0][0].pick), bool(sources[1][0].pick)))
         if op.request.half_sums and dtype == F16 and not any(quantized):
             op = replace(op, half_sums=True)
         (a, *a_scales), (b, *b_scales) = (
@@ -195,25 +206,33 @@ class Rewrite:
             fusion.op = replace(fusion.op, decided=plan)
         self.fusions[node] = fusion
         self._quantized[node] = quantized
-        sources = (own.sources if own else [x] for x, own in zip(factors, quantized, strict=True))
-        self._operands[node] = [*itertools.chain(*sources), *(leaf.value for leaf in fusion.inputs)]
+        self._read[node] = [*itertools.chain(*sources), *(leaf.value for leaf in fusion.inputs)]
+        self._operands[node] = in_place.sources(self._read[node])
         for value in fusion.stored:
             value.kernel = node
 
     def _launch(self, node: Node, arrays: list[Any]) -> dict[Value, jax.Array]:
         fusion, dtype = self.fusions[node], _operand_type(node)
-        op, given = fusion.op, iter(arrays)
-        a, b = (
-            own.arrays([next(given) for _ in own.sources]) if own else [_converted(next(given), dtype)]
-            for own in self._quantized[node]
-        )
-        factors = [a[0], b[0], *a[1:], *b[1:]]
-        sizes = op.sizes(factors)
-        inputs = [
-            jnp.asarray(x, value.aval.dtype).reshape(shape_of(labels, sizes))
-            for x, (value, labels) in zip(given, fusion.inputs, strict=True)
-        ]
-        results = operation.bind(gemm_p, op, *factors, *inputs, wanted=_wanted(fusion))
+        op = fusion.op
+
+        def as_operands(*arrays: Any) -> list[jax.Array]:
+            given = iter(arrays)
+            a, b = (
+                own.arrays([next(given) for _ in own.sources]) if own else [_converted(next(given), dtype)]
+                for own in self._quantized[node]
+            )
+            factors = [a[0], b[0], *a[1:], *b[1:]]
+            sizes = op.sizes(factors)
+            return factors + [
+                jnp.asarray(x, value.aval.dtype).reshape(shape_of(labels, sizes))
+                for x, (value, labels) in zip(given, fusion.inputs, strict=True)
+            ]
+
+        operands = stacks.through(as_operands, in_place.paired(self._read[node], iter(arrays)))
+        if any(map(stacks.is_picked, operands)):
+            results = picked.bind(op, *operands)
+        else:
+            results = operation.bind(gemm_p, op, *operands, wanted=_wanted(fusion))
         return {
             x: sharding.reshard(reorder(results[index], op.out, order).reshape(shape), x.aval.sharding)
             for x, (index, (order, shape)) in fusion.stored.items()
@@ -245,11 +264,11 @@ def _plans(rewrite: Rewrite) -> Iterator[Any]:
             yield from _plans(Rewrite(body, nested.inner_scope(found), rewrite.site, unpackings))
 
 
-def _reads_quantized(jaxpr: Any, scope: Scope, site: Site | None) -> bool:
+def _on_kernels(jaxpr: Any, scope: Scope, site: Site | None) -> Iterator[Product]:
     site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "explain")
     plans = _plans(Rewrite(jaxpr, replace(scope, marks_results=False), site))
     problems = (plan._problem for plan in plans if isinstance(plan, Plan) and plan.backend != "xla")
-    return any(isinstance(problem, Product) and problem.is_quantized for problem in problems)
+    return (problem for problem in problems if isinstance(problem, Product))
 
 
 def _converted(x: Any, dtype: Any) -> jax.Array:

@@ -215,7 +215,10 @@ def _named(problem: Problem, request: Request, backend: Backend) -> Plan:
 
 
 def _fastest(problem: Problem, target: Target, get_backend: Callable[[str], Backend]) -> Plan:
-    if (tuned := records.lookup(problem, get_backend)) and not is_interpreter(tuned[0]):
+    tuned = records.lookup(problem, get_backend)
+    is_picked = isinstance(problem, Product) and (problem.a.picked or problem.b.picked)
+    # The tuner timed XLA without the copy out of a stack.
+    if tuned and not is_interpreter(tuned[0]) and not (is_picked and tuned[0].name == "xla"):
         return _on(tuned[0], problem, tuned[1], "fastest in a tuning record")
     if target.kind is None:
         return on_xla(f"the {target.platform} device is not known")

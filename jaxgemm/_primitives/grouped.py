@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching
 from jaxgemm._core.groups import Side, as_int32
 from jaxgemm._core.problem import INT32, Product
 from jaxgemm._core.program import Program
+from jaxgemm._core.stacks import take
 from jaxgemm._core.target import Target
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives import operation, sharding
@@ -60,7 +61,7 @@ class GroupedGemm(Gemm):
         if 0 in (sizes := self.sizes(operands)).values():
             return [jnp.zeros(self.results(operands)[0], self.out_dtype)]
         first = len(self.without_inputs(operands))
-        operands = (*operands[:first], as_int32(operands[first]), *operands[first + 1 :])
+        operands = (*operands[:first], as_int32(take(operands[first])), *operands[first + 1 :])
         if plan.backend == "xla":
             return self._on_kernel(operands, self._arrangement(sizes), plan, target)
         return super().run(plan, target, *operands)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.xla import XlaBackend
-from jaxgemm._core import jax_compat
+from jaxgemm._core import jax_compat, stacks
 from jaxgemm._core.backend import UnsupportedError, launch_once
 from jaxgemm._core.blocks import INT8, Quantization, Shape
 from jaxgemm._core.layout import Packing
@@ -93,6 +93,7 @@ class Gemm(Operation):
     precision: lax.Precision = lax.Precision.DEFAULT
     half_sums: bool = False
     in_place: bool = False
+    picked: tuple[bool, bool] = False, False  # whether a and b are layers of a stack
     weak_type: bool = False
     activation: str = ""  # for `explain`: the name of the one that follows
     unfused: str = ""  # for `explain`: why part of the epilogue runs after the kernel
@@ -286,7 +287,7 @@ class Gemm(Operation):
         return self._on_kernel(operands, self._arrangement(sizes), plan, target)
 
     def _run_expanded(self, plan: Plan, target: Target, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        op, (*factors, inputs) = self._one_expanded(), self.sort(operands)
+        op, (*factors, inputs) = self._one_expanded(), self.sort([*map(stacks.take, operands)])
         a, b = (
             [form.assemble(*arrays).expand(self.expanded_dtype or form.dtype)]
             if form and not kept
@@ -298,7 +299,7 @@ class Gemm(Operation):
     def _finish(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, outside the kernel."""
         program, labels, dtypes, _ = self.epilogue
-        aligned = [align(x, own, self.out) for x, own in zip(inputs, labels, strict=True)]
+        aligned = [align(stacks.take(x), own, self.out) for x, own in zip(inputs, labels, strict=True)]
         is_widened = product.dtype == INT32 and dtypes != (INT32,)
         results = program.evaluate(product.astype(F32) if is_widened else product, aligned)
         return [x.astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
@@ -358,12 +359,13 @@ class Gemm(Operation):
             return Operand(form.dtype, major, batch, scales=scales)
 
         inputs = zip(self.epilogue.inputs, input_avals, strict=True)
+        a_picked, b_picked = self.picked[:: -1 if arrangement.swapped else 1]
         return Product(
             m=arrangement.size(arrangement.m),
             n=arrangement.size(arrangement.n),
             k=arrangement.size(arrangement.k),
-            a=operand(a, a_avals, arrangement.m, k_first=False),
-            b=operand(b, b_avals, arrangement.n, k_first=True),
+            a=replace(operand(a, a_avals, arrangement.m, k_first=False), picked=a_picked),
+            b=replace(operand(b, b_avals, arrangement.n, k_first=True), picked=b_picked),
             result_dtypes=self.epilogue.result_dtypes,
             batch=arrangement.shape(self.out, arrangement.batch),
             program=self.epilogue.program,
@@ -403,12 +405,15 @@ class Gemm(Operation):
             x = factor.packing.unpack(own[0]) if factor.packing else own[0]
             return [arrangement.merge(x, factor.labels, groups)]
 
-        *arrays, inputs = self.sort(operands)
-        first, second = list(zip(arrays, self.factors, strict=True))[:: -1 if arrangement.swapped else 1]
-        a, b = stack(*first, arrangement.m, problem.a), stack(*second, arrangement.n, problem.b)
-        arguments = [a[0], b[0], *a[1:], *b[1:]]
-        for x, labels in zip(inputs, self.epilogue.inputs, strict=True):
-            arguments.append(arrangement.merge(x, labels, arrangement.result_groups))
+        def as_arguments(*operands: jax.Array) -> list[jax.Array]:
+            *arrays, inputs = self.sort(operands)
+            first, second = list(zip(arrays, self.factors, strict=True))[:: -1 if arrangement.swapped else 1]
+            a, b = stack(*first, arrangement.m, problem.a), stack(*second, arrangement.n, problem.b)
+            pairs = zip(inputs, self.epilogue.inputs, strict=True)
+            merged = (arrangement.merge(x, labels, arrangement.result_groups) for x, labels in pairs)
+            return [a[0], b[0], *a[1:], *b[1:], *merged]
+
+        arguments = stacks.through(as_arguments, operands)
         if backend.reads_layouts:
             problem = self._with_origin(problem, arrangement)
         results = launch_once(backend, problem, plan.config, *arguments)

@@ -87,13 +87,14 @@ def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kerne
     )
 
 
-_QUANTIZED: dict[str, Any] = {"quantized": True, "candidates": _quantized_candidates}
+_QUANTIZED: dict[str, Any] = {"quantized": True, "reads_stacks": True, "candidates": _quantized_candidates}
 _GEMV = {
     "config_type": GemvConfig,
     "candidates": lambda hopper, p: heuristics.gemv_candidates(p, hopper.chip),
 }
 _GEMM = {
     "config_type": GemmConfig,
+    "reads_stacks": True,
     "candidates": lambda hopper, p: (grouped if p.grouped else heuristics).gemm_candidates(p, hopper.chip),
 }
 

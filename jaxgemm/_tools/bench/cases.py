@@ -47,7 +47,7 @@ class Case:
     output: RandomArray
     ours: Callable[..., Any]
     xla: Callable[..., Any] | None
-    check: Callable[[Sequence[np.ndarray], Any], Error]  # of a result, given the operands
+    check: Callable[[Sequence[Any], Any], Error]  # of a result, given the operands
     tolerance: float
     flops: int = 0  # 0 for work that only moves bytes
     libraries: Mapping[str, Library] = field(default_factory=dict)  # one named "jaxgemm" is timed for `ours`
@@ -55,6 +55,7 @@ class Case:
     extra_bytes: Callable[[], int] | None = None
     move: tuple[Problem, str | None] | None = None  # the work and its backend, where it is not a product
     prepare: Callable[..., Sequence[Any]] = lambda *operands: operands  # untimed, for `ours` alone
+    checks_on_device: bool = False  # `check` gets the operands as they are, since a model's are gigabytes
     copies: int = 1  # of the operands after the first, which calls take in turn so that no cache holds them
 
     def abstract_arguments(self) -> Sequence[Any]:

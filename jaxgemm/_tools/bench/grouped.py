@@ -11,6 +11,7 @@ from jax import lax
 
 import jaxgemm
 from jaxgemm._tools.accuracy import Error, GroupSizes, RandomArray, compare, sample, spread, tolerance
+from jaxgemm._tools.bench import libraries
 from jaxgemm._tools.bench.cases import Bound, Case, bind_jax
 from jaxgemm._tools.timing import wall_time
 
@@ -112,6 +113,7 @@ def product(
         check=check,
         tolerance=tolerance(dtype, max(rows, *layer)),
         flops=2 * rows * layer.k * layer.n,
+        libraries=libraries.grouped_mm(dtype, part),
     )
 
 

@@ -88,6 +88,19 @@ def scaled_mm(dtype: str) -> dict[str, Library]:
     return {"torch": bind}
 
 
+def grouped_mm(dtype: str, part: str) -> dict[str, Library]:
+    """PyTorch's grouped product, for one of `grouped.PARTS`."""
+    if dtype != "bfloat16" or not (torch := _torch_on_cuda()):
+        return {}
+
+    def bind(*operands: jax.Array) -> Bound:
+        a, b, sizes = map(torch.from_dlpack, operands)
+        a, b = {"forward": (a, b), "input gradient": (a, b.mT), "weight gradient": (a.T, b)}[part]
+        return _bind_torch(torch, torch._grouped_mm, a, b, offs=sizes.cumsum(0, dtype=torch.int32))
+
+    return {"torch": bind}
+
+
 def onnx_runtime() -> dict[str, Library]:
     """`MatMulNBits` on f32 rows and 4-bit weights, where ONNX Runtime and onnx are installed."""
     present = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))

@@ -30,6 +30,7 @@ class Measurement:
     seconds: float | None = None
     error: float | None = None  # against float64, relative in the 2-norm
     first_call_s: float = 0.0  # tracing, compiling and the first run, beside other cases unless jobs is 1
+    scratch_bytes: int | None = None  # that XLA sets aside, beyond the arguments and the results
     failure: str | None = None
 
 
@@ -132,7 +133,8 @@ class _Trial:
             with self._attempt(name, is_first_call=True):
                 # The jitted function finds this in JAX's cache. It is what users call, and what is timed:
                 # a `Compiled` with a host callback is dispatched more slowly.
-                lowered.compile()
+                memory: Any = lowered.compile().memory_analysis()
+                self.result.contenders[name].scratch_bytes = memory and memory.temp_size_in_bytes
 
     def check(self) -> None:
         contenders, inputs = self._bind()
@@ -143,7 +145,8 @@ class _Trial:
                 output = compute()
             if not self.result.contenders[name].failure:
                 with self._attempt(name):
-                    error = self.case.check([np.asarray(array) for array in inputs], output)
+                    given = inputs if self.case.checks_on_device else [np.asarray(x) for x in inputs]
+                    error = self.case.check(given, output)
                     relative = error.relative if np.isfinite(error.relative) else None
                     self.result.contenders[name].error = relative
                     if not error.worst <= self.case.tolerance:

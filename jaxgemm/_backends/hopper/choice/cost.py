@@ -123,7 +123,9 @@ def estimated_time(geometry: Geometry) -> float:
     waves = ceil_div(geometry.tiles, geometry.wave)
     main_loop = geometry.steps * config.depth * _block_time(geometry, waves)
     if geometry.exact:
-        main_loop += geometry.exact_order(geometry.k_steps).runs * terms.promotion * config.tile_m * config.tile_n
+        main_loop += (
+            geometry.exact_order(geometry.k_steps).runs * terms.promotion * config.tile_m * config.tile_n
+        )
     epilogue = _epilogue_time(geometry)
     if config.ping_pong and not config.tiles_per_block:
         alone = terms.lone_epilogue * epilogue
@@ -160,6 +162,15 @@ def _xla_arithmetic_time(problem: Product, chip: Chip) -> float:
 
 
 def xla_time(problem: Product, chip: Chip) -> float:
+    """With the copies of layers out of their stacks."""
+    terms, pairs = chip.terms, zip((problem.a, problem.b), problem.arguments, strict=False)
+    copied = (like.size * like.dtype.itemsize for x, like in pairs if x.picked)
+    return _xla_product_time(problem, chip) + sum(
+        terms.small_kernel + 2 * x / terms.memory_rate for x in copied
+    )
+
+
+def _xla_product_time(problem: Product, chip: Chip) -> float:
     """XLA at its best: on aligned rows every SM is busy, and no time is lost to partial tiles."""
     terms = chip.terms
     memory = terms.streaming * _memory_time(problem, chip)

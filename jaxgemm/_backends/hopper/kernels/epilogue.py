@@ -35,7 +35,9 @@ def prepare_inputs(geometry: Geometry, arrays: Sequence[jax.Array]) -> dict[int,
         if x.kind == "matrix":
             prepared[i] = pad_last(array.reshape(-1, rows, cols), aligned_row(cols, array.dtype.itemsize))
         elif i in geometry.direct_columns:  # a tile may start on the last row
-            prepared[i] = pad_last(array.reshape(-1, rows), rows + geometry.config.tile_m * geometry.config.cluster_m)
+            prepared[i] = pad_last(
+                array.reshape(-1, rows), rows + geometry.config.tile_m * geometry.config.cluster_m
+            )
         elif x.kind == "scalar" or array.size == rows * cols:
             prepared[i] = array.reshape(-1)
         else:

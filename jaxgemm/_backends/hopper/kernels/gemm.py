@@ -1,7 +1,7 @@
 """The Hopper GEMM: a persistent kernel of one producer warpgroup and up to three consumers.
 
-For each tile that scheduler.py deals out, the producer fills a ring of shared-memory stages by TMA. The consumers
-multiply the stages by wgmma, and hand their accumulators to epilogue.py.
+For each tile that scheduler.py deals out, the producer fills a ring of shared-memory stages by TMA. The
+consumers multiply the stages by wgmma, and hand their accumulators to epilogue.py.
 """
 
 import itertools
@@ -27,18 +27,27 @@ from jaxgemm._backends.hopper.kernels import epilogue
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.block_scales import BlockScales, prepare_scales
 from jaxgemm._backends.hopper.kernels.launch import divide, gather_results, launch
-from jaxgemm._backends.hopper.kernels.scheduler import CLUSTER_M, CLUSTER_N, GroupScheduler, TileScheduler, Work
+from jaxgemm._backends.hopper.kernels.scheduler import (
+    CLUSTER_M,
+    CLUSTER_N,
+    GroupScheduler,
+    TileScheduler,
+    Work,
+)
 from jaxgemm._backends.hopper.kernels.split_f32 import split_operands
 from jaxgemm._core.blocks import INT8, from_bytes
 from jaxgemm._core.problem import INT32, Product
+from jaxgemm._core.stacks import through
 
 WARPGROUP_AXIS = "warpgroup"
 
 
 def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Array) -> list[jax.Array]:
-    if problem.is_quantized:
-        problem, arguments = as_read(problem), tuple(problem.arguments_for(as_read(problem), arguments))
-    (a, *a_scale), (b, *b_scale), inputs = problem.sort(arguments)
+    if (given := problem).is_quantized:
+        problem, arguments = (
+            as_read(problem),
+            through(lambda *x: given.arguments_for(as_read(given), x), arguments),
+        )
     geometry, interpret = Geometry(problem, config, hopper.chip), hopper.interpret
     arithmetic = Arithmetic.of(geometry.program, geometry.result_dtypes)
     share_registers = geometry.consumers > 1 and not interpret
@@ -85,13 +94,19 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
 
         lax.cond(warpgroup >= geometry.consumers, produce, consume)
 
+    def prepare(*arrays: jax.Array) -> list[Any]:
+        (a, *a_scale), (b, *b_scale), inputs = problem.sort(arrays)
+        return [
+            *_prepare_operands(geometry, (a, b), interpret),
+            prepare_scales(geometry, (a_scale, b_scale)),
+            [inputs[0].reshape(-1)] if problem.grouped else [],
+            epilogue.prepare_inputs(geometry, inputs),
+        ]
+
     shape = (problem.batch_size * config.splits, problem.m, problem.n)
     results = launch(
         jaxgemm_gemm,
-        *_prepare_operands(geometry, (a, b), interpret),
-        prepare_scales(geometry, (a_scale, b_scale)),
-        [inputs[0].reshape(-1)] if problem.grouped else [],
-        epilogue.prepare_inputs(geometry, inputs),
+        *through(prepare, arguments),
         out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
         scratch_types={
             "ring": _scratch_types(geometry, interpret),
@@ -106,7 +121,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         approximate=arithmetic.approximate,
         interpret=interpret,
     )
-    return gather_results(problem, config.splits, results, inputs)
+    return gather_results(problem, config.splits, results, problem.sort(arguments)[2])
 
 
 def _prepare_operands(geometry: Geometry, arrays: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
@@ -214,7 +229,12 @@ class MainLoop:
             plgpu.barrier_wait(self.emptied.at[stage])
 
     def _load(self, a_gmem: Ref, b_gmem: Ref, work: Work, k: jax.Array, stage: jax.Array) -> None:
-        geometry, config, tile, done = self.geometry, self.geometry.config, work.tile, self._filled(work, stage)
+        geometry, config, tile, done = (
+            self.geometry,
+            self.geometry.config,
+            work.tile,
+            self._filled(work, stage),
+        )
         rows, cols = geometry.loaded_rows // geometry.a_strips, geometry.loaded_cols // geometry.b_strips
         a_ring, b_ring = self.destinations
         for block in range(config.depth):
@@ -244,7 +264,7 @@ class MainLoop:
             plgpu.barrier_arrive(done)
 
     def _wait(self, work: Work, step: jax.Array, stage: jax.Array) -> None:
-        """Until the stage is full. Other groups' terms are cleared from both operands, since 0 * NaN is NaN."""
+        """Until the stage is full. Other groups' terms leave both operands, since 0 * NaN is NaN."""
         plgpu.barrier_wait(self._filled(work, stage))
         if work.terms is None:
             return
@@ -282,9 +302,7 @@ class MainLoop:
         zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
         return lax.fori_loop(0, order.runs, add_run, (zeros, work.stage, jnp.int32(0)))[0]
 
-    def sum_promoted(
-        self, work: Work, first_row: jax.Array | int, scales: BlockScales
-    ) -> list[jax.Array]:
+    def sum_promoted(self, work: Work, first_row: jax.Array | int, scales: BlockScales) -> list[jax.Array]:
         """`multiply`, by 64 rows and one block. While a consumer adds those up, the other multiplies."""
         geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.destinations
         shape, rows = (WGMMA_ROWS, config.tile_n), range(0, geometry.consumer_rows, WGMMA_ROWS)
@@ -298,7 +316,9 @@ class MainLoop:
                 for part, row in enumerate(rows):
                     a = a_ring.at[place].at[pl.ds(first_row + row, WGMMA_ROWS)]
                     sums = wgmma.start_afresh(sums, a, b_ring.at[place], interpret=self.interpret)
-                    if part == 0 and loaded:  # into registers that are free by now, or a move would wait for the load
+                    if (
+                        part == 0 and loaded
+                    ):  # into registers that are free by now, or a move would wait for the load
                         factors = lax.optimization_barrier(scales.combine(loaded))
                         loaded = scales.load(i * config.depth + block + 1)
                     plgpu.wgmma_wait(0)
@@ -383,7 +403,7 @@ class MainLoop:
     def _sum_run(
         self, work: Work, first_row: jax.Array | int, first: jax.Array, done: Any, steps: Any
     ) -> tuple[jax.Array, jax.Array]:
-        """Multiplies `steps` stages from `first` on, after `done` others. Returns the sums and the next stage."""
+        """Of `steps` stages from `first` on, after `done` others: the sums, and the next stage."""
         geometry, config = self.geometry, self.geometry.config
 
         def run(acc_ref: Ref) -> tuple[jax.Array, jax.Array]:

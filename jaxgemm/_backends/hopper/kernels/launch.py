@@ -1,6 +1,8 @@
 """What the Hopper kernels share: the settings that they are compiled with, and index arithmetic."""
 
+import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT
 from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core.problem import Product
+from jaxgemm._core.stacks import Picked, is_picked, take
 
 GRID_AXIS = "grid"
 
@@ -31,7 +35,16 @@ def launch(
     product: Product | None = None,
     **options: Any,
 ) -> Any:
-    """Runs `body` through `plgpu.kernel`; `interpret` runs it on the CPU, checking for races."""
+    """Runs `body` through `plgpu.kernel`; `interpret` runs it on the CPU, checking for races.
+
+    For an operand that is `Picked`, the body gets a reference to that layer of the stack.
+    """
+    operands = jax.tree.map(_as_read, operands, is_leaf=is_picked)
+
+    @functools.wraps(body)
+    def on_layers(*refs: Any, **scratch: Any) -> None:
+        body(*jax.tree.map(_layer, refs, is_leaf=is_picked), **scratch)
+
     params = plgpu.CompilerParams(
         # Explicit register layouts, which also lower faster than inferred ones.
         lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -45,8 +58,19 @@ def launch(
     # Indices and constants in kernels are 32-bit, whatever the caller's settings.
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         return plgpu.kernel(
-            body, compiler_params=params, interpret=interpreter, grid_names=(GRID_AXIS,), **options
+            on_layers, compiler_params=params, interpret=interpreter, grid_names=(GRID_AXIS,), **options
         )(*operands)
+
+
+def _as_read(x: Any) -> Any:
+    """Every layer must start where TMA and the widest loads can."""
+    if is_picked(x) and math.prod(x.shape) * x.dtype.itemsize % TMA_ALIGNMENT == 0:
+        return Picked(x.stack, x.index.reshape(1))
+    return take(x)
+
+
+def _layer(ref: Any) -> Any:
+    return ref.stack.at[jnp.clip(ref.index[0], 0, ref.stack.shape[0] - 1)] if is_picked(ref) else ref
 
 
 def divide(index: jax.Array, size: int | jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -70,7 +94,6 @@ def gather_results(
 ) -> list[jax.Array]:
     """Split-K ends in one small XLA fusion. It sums in a fixed order, where atomics would differ by run."""
     if splits > 1:
-        return problem.finish(
-            stored[0].reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3), inputs
-        )
+        total = stored[0].reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3)
+        return problem.finish(total, list(map(take, inputs)))
     return [result.reshape(problem.out_shape) for result in stored]

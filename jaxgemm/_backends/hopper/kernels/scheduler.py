@@ -93,7 +93,9 @@ class GroupScheduler(TileScheduler):
             matrix = batch * groups + jnp.minimum(group, groups - 1)
             size = self.sizes_gmem[matrix_index(matrix, shape, problem.inputs[0].batch)]
             start = jnp.where(group == 0, 0, end)
-            end = start + jnp.minimum(jnp.where(group == groups, length, jnp.maximum(size, 0)), length - start)
+            end = start + jnp.minimum(
+                jnp.where(group == groups, length, jnp.maximum(size, 0)), length - start
+            )
             if along_m:
                 tiles_m, first_k = _parts(end - start, config.tile_m * config.cluster_m), jnp.int32(0)
                 k_steps = jnp.where(group == groups, 0, geometry.k_steps)

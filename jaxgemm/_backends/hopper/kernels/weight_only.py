@@ -24,10 +24,18 @@ from jaxgemm._backends.hopper.inline.mma import PER_THREAD
 from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.epilogue import pad_last
-from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, Tile, divide, gather_results, launch, matrix_index
+from jaxgemm._backends.hopper.kernels.launch import (
+    GRID_AXIS,
+    Tile,
+    divide,
+    gather_results,
+    launch,
+    matrix_index,
+)
 from jaxgemm._core.blocks import INT4
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import F32, Input, Operand, Product
+from jaxgemm._core.stacks import through
 
 _WARPGROUP_AXIS = "warpgroup"
 _WARPS = 4  # in a warpgroup
@@ -38,7 +46,7 @@ def weight_only(
     hopper: Any, given: Product, config: WeightOnlyConfig, *arguments: jax.Array
 ) -> list[jax.Array]:
     problem, interpret, splits = as_read(given), hopper.interpret, config.splits
-    (a,), (b, *scales), inputs = problem.sort(given.arguments_for(problem, arguments))
+    arguments = through(lambda *arrays: given.arguments_for(problem, arrays), arguments)
     in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
     arithmetic = Arithmetic.of(in_kernel.program, in_kernel.result_dtypes)
     # In a grouped product a block takes all of a group's rows. Those after the last group count as one more.
@@ -98,15 +106,20 @@ def weight_only(
     def flat(x: jax.Array) -> jax.Array:
         return x.reshape(-1, x.shape[-2] * x.shape[-1])
 
-    k = round_up(problem.k, step_length(problem))
+    def prepare(*arrays: jax.Array) -> list[Any]:
+        ((a,), (b, *scales), inputs), k = problem.sort(arrays), round_up(problem.k, step_length(problem))
+        return [
+            flat(pad_last(a, k)),
+            [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)],
+            [
+                array.reshape(-1, problem.groups) if i < first_input else flat(array.astype(input_type(x)))
+                for i, (array, x) in enumerate(zip(inputs, in_kernel.inputs, strict=False))
+            ],
+        ]
+
     results = launch(
         jaxgemm_weight_only,
-        flat(pad_last(a, k)),
-        [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)],
-        [
-            array.reshape(-1, problem.groups) if i < first_input else flat(array.astype(input_type(x)))
-            for i, (array, x) in enumerate(zip(inputs, in_kernel.inputs, strict=False))
-        ],
+        *through(prepare, arguments),
         product=given,
         out_type=[
             jax.ShapeDtypeStruct((problem.batch_size * splits, problem.m * problem.n), dtype)
@@ -122,7 +135,7 @@ def weight_only(
         approximate=arithmetic.approximate,
         interpret=interpret,
     )
-    return gather_results(problem, splits, results, inputs)
+    return gather_results(problem, splits, results, problem.sort(arguments)[2])
 
 
 def _bounds(sizes: Ref, group: jax.Array, rows: int, interpret: bool) -> tuple[jax.Array, jax.Array]:
@@ -158,6 +171,8 @@ class Block:
 
     def __post_init__(self) -> None:
         thread = plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=PER_THREAD)
+        if self.problem.grouped:  # or all that derives from it waits in registers through the loop over rows
+            thread = lax.optimization_barrier(thread)
         self.warp, self.g, self.t = thread >> 5, thread >> 2 & 7, thread & 3
         # The results that each thread finishes.
         self.rows = min(self.config.rows, self.problem.m)

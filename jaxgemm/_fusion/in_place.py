@@ -1,0 +1,87 @@
+"""Lets kernels read operands where they lie, when XLA would copy out a transpose or a layer's slice."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._core import jax_compat
+from jaxgemm._core.groups import as_int32
+from jaxgemm._core.stacks import Picked, take
+from jaxgemm._core.target import Site
+from jaxgemm._fusion import nested
+from jaxgemm._fusion.graph import Node, Scope, Substitute, Value
+from jaxgemm._primitives.product import Gemm
+
+
+def applies(scope: Scope, site: Site | None) -> bool:
+    """On Hopper, and to the interpreter that stands in for it. A stack must not be gathered from a mesh."""
+    if site is None or scope.request is None or site.platform == "tpu":
+        return False
+    is_local = site.devices == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual
+    return is_local and (site.platform == "cuda" or scope.request.backend == "pallas")
+
+
+def before_transposes(op: Gemm, factors: Sequence[Value]) -> tuple[Gemm, list[Value]]:
+    """As in `x @ w.T`. What a kernel has stored is in the order that its users asked for."""
+    found = []
+    for name, (labels, packing, _), x in zip("ab", op.factors, factors, strict=True):
+        while not (packing or x.kernel or x.quantized_size) and x.maker and x.maker.name == "transpose":
+            order = list(x.maker.eqn.params["permutation"])
+            labels, x = tuple(labels[order.index(axis)] for axis in range(len(order))), x.maker.inputs[0]
+        op = replace(op, axes=op.axes._replace(**{name: labels}))
+        found.append(x)
+    return op, found
+
+
+def sources(values: Sequence[Value]) -> list[Value]:
+    """With a stack and an index in the place of each slice."""
+    return [y for x in values for y in x.pick or [x]]
+
+
+def paired(values: Sequence[Value], arrays: Iterator[Any]) -> list[Any]:
+    """The arrays of `sources(values)`, as one for each value."""
+
+    def picked(x: Value, stack: Any, index: Any) -> Picked:
+        return Picked(jnp.reshape(stack, (len(stack), *x.aval.shape)), as_int32(jnp.asarray(index)))
+
+    return [picked(x, next(arrays), next(arrays)) if x.pick else next(arrays) for x in values]
+
+
+def indexed_scan(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
+    """A `scan` that counts its trips and indexes its stacks, so that its body can see them whole."""
+    if node.name != "scan" or not nested.is_entered(node):
+        return None
+    (carried, sliced), params = nested.roles(node), node.eqn.params
+    stacks = [i for i in sliced if _is_plain(node.inputs[i])]
+    if not stacks:
+        return None
+
+    def loop(*args: Any) -> list[Any]:
+        def step(state: Any, slices: dict[int, Any]) -> Any:
+            index, carry = state
+            slices = slices | {i: take(Picked(args[i], index)) for i in stacks}
+            operands = *args[: carried.start], *carry, *(slices[i] for i in sliced)
+            results = jax.core.eval_jaxpr(*jax_compat.open_jaxpr(params["jaxpr"]), *operands)
+            following = index - 1 if params["reverse"] else index + 1
+            return (following, list(results[: len(carried)])), list(results[len(carried) :])
+
+        first = jnp.int32(params["length"] - 1 if params["reverse"] else 0), [args[i] for i in carried]
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        (_, carry), stacked = lax.scan(
+            step, first, {i: args[i] for i in sliced if i not in stacks}, **options
+        )
+        return [*carry, *stacked]
+
+    jaxpr = jax.make_jaxpr(loop)(*(x.aval for x in node.inputs))
+    return Substitute(jaxpr, node.inputs) if pays(jaxpr) else None
+
+
+def _is_plain(x: Value) -> bool:
+    if type(x.aval) is not jax.core.ShapedArray or x.unpacking or jax.export.is_symbolic_dim(x.aval.size):
+        return False
+    return isinstance(x.aval.dtype, np.dtype) and x.aval.size > 0 and not x.aval.sharding.mesh.explicit_axes
