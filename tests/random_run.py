@@ -28,7 +28,7 @@ def draw_case(backend, seed, index, largest, quantized=False, grouped=False):
         problems.draw_grouped if grouped else problems.draw_quantized if quantized else problems.draw_product
     )
     problem = kind(draw, largest)
-    while quantized and not problems.runs_on(backend, problem):
+    while (quantized or grouped) and not problems.runs_on(backend, problem):
         problem = kind(draw, largest)
     candidates = list(itertools.islice(backend.candidates(problem), 40))
     return problem, draw.choice(candidates) if candidates and draw.random() < 0.6 else None

@@ -176,10 +176,12 @@ class Quantized:
             raise ValueError(f"This Quantized has version {state['version']}, from a newer jaxgemm.")
         self._leaves, self._format = state["leaves"], _Format(*state["format"])
 
+    def tree_flatten(self) -> tuple[Any, tuple[Any, ...]]:
+        """`jit` calls this for every weight at every step."""
+        return self._leaves, self._format
+
     def tree_flatten_with_keys(self) -> tuple[Any, tuple[Any, ...]]:
-        return tuple(zip(map(jax.tree_util.GetAttrKey, _LEAVES), self._leaves, strict=True)), tuple(
-            self._format
-        )
+        return tuple(zip(map(jax.tree_util.GetAttrKey, _LEAVES), self._leaves, strict=True)), self._format
 
     @classmethod
     def tree_unflatten(cls, form: tuple[Any, ...], leaves: Any) -> "Quantized":

@@ -15,6 +15,7 @@ from jaxgemm._core.stacks import Picked, take
 from jaxgemm._core.target import Site
 from jaxgemm._fusion import nested
 from jaxgemm._fusion.graph import Node, Scope, Substitute, Value
+from jaxgemm._fusion.translate import IDENTITIES
 from jaxgemm._primitives.product import Gemm
 
 
@@ -50,6 +51,19 @@ def paired(values: Sequence[Value], arrays: Iterator[Any]) -> list[Any]:
         return Picked(jnp.reshape(stack, (len(stack), *x.aval.shape)), as_int32(jnp.asarray(index)))
 
     return [picked(x, next(arrays), next(arrays)) if x.pick else next(arrays) for x in values]
+
+
+def would_be_repeated(stored: Sequence[Value]) -> bool:
+    """XLA lets a kernel write into a slice of a stack by running it again for all its other uses."""
+
+    def uses(x: Value) -> Iterator[bool]:
+        yield from [True] * x.is_result  # which a loop may stack
+        for user in x.users:
+            is_alias = user.only_reshapes or user.name in IDENTITIES
+            yield from uses(user.outputs[0]) if is_alias else [user.name == "dynamic_update_slice"]
+
+    into_stack = [use for x in stored for use in uses(x)]
+    return len(into_stack) > 1 and any(into_stack)
 
 
 def indexed_scan(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:

@@ -233,6 +233,8 @@ class Rewrite:
             results = picked.bind(op, *operands)
         else:
             results = operation.bind(gemm_p, op, *operands, wanted=_wanted(fusion))
+        if self._in_place and in_place.would_be_repeated(list(fusion.stored)):
+            results = lax.optimization_barrier(results)
         return {
             x: sharding.reshard(reorder(results[index], op.out, order).reshape(shape), x.aval.sharding)
             for x, (index, (order, shape)) in fusion.stored.items()

@@ -42,7 +42,7 @@ class Terms:
     cluster_refill: float  # from a stage's release until every block of a large cluster has it full again
 
     register_row: float  # a block of one row of a, on its way through registers
-    lone_consumer: float  # nobody multiplies while it loads those registers
+    lone_consumer: float  # nobody multiplies while it loads those registers, or promotes 8-bit sums
     thread_load_step: float  # where threads load b: a step's latency,
     thread_load_row: float  # each row of b in it,
     thread_load_contention: float  # and what a block of it takes from wgmma

@@ -110,6 +110,8 @@ def _block_time(geometry: Geometry, waves: int) -> float:
     if geometry.a_in_registers:
         alone = terms.lone_consumer if geometry.consumers_per_tile == 1 else 1
         time = _slower(chip, time, terms.register_row * config.tile_m * alone)
+    if geometry.promotes and geometry.consumers_per_tile == 1:
+        time = max(time, terms.lone_consumer * terms.multiply * config.tile_m * config.tile_n)
     if geometry.threads_load_b:
         load = terms.thread_load_step / config.depth + terms.thread_load_row * geometry.block_k
         time = _slower(chip, time + terms.thread_load_contention, load) * math.sqrt(geometry.residents)

@@ -9,15 +9,17 @@ from jaxgemm._backends.hopper.geometry import THREAD_LOADED_COLS, Geometry, is_e
 from jaxgemm._core.layout import round_up
 from jaxgemm._core.problem import F32, Product
 
+_LARGE_GROUP = 1024  # rows. Smaller groups are bound by the memory, and wide tiles gain them nothing
 _WIDE = GemmConfig(tile_m=128, tile_n=256)
 _ALTERNATING = GemmConfig(tile_m=128, tile_n=128, ping_pong=True, stages=5)
+_WIDE_ALTERNATING = GemmConfig(tile_m=128, tile_n=192, ping_pong=True)
 _SHORT = GemmConfig(tile_m=64, tile_n=128, stages=8)
 _NARROW = GemmConfig(tile_m=64, tile_n=64, depth=2)
 _OTHERS = (
     _ALTERNATING,
     GemmConfig(tile_m=128, tile_n=128, stages=6),
     _WIDE,
-    GemmConfig(tile_m=128, tile_n=192, ping_pong=True),
+    _WIDE_ALTERNATING,
     GemmConfig(tile_m=64, tile_n=256, ping_pong=True),
     GemmConfig(tile_m=192, tile_n=192),
     _SHORT,
@@ -26,8 +28,14 @@ _OTHERS = (
 
 
 def _preferred(problem: Product) -> Iterator[GemmConfig]:
-    rows = problem.typical_group().m
-    if problem.grouped == "k":
+    typical, rows = problem.typical_group(), problem.typical_group().m
+
+    def pads_little(config: GemmConfig) -> bool:
+        return round_up(problem.n, config.tile_n) <= 1.05 * round_up(problem.n, _ALTERNATING.tile_n)
+
+    if problem.grouped == "k":  # short sums are bound by their stores, which get the fifth stage's memory
+        is_long = typical.k >= _LARGE_GROUP and pads_little(_WIDE_ALTERNATING)
+        yield _WIDE_ALTERNATING if is_long else replace(_ALTERNATING, stages=4)
         return
     # TMA could read these weights only from a copy of them all.
     if not problem.transpose_b and not is_exact_f32(problem) and (problem.dtype == F32 or problem.n % 8):
@@ -35,7 +43,7 @@ def _preferred(problem: Product) -> Iterator[GemmConfig]:
         yield GemmConfig(tile_m=64 << tall, tile_n=THREAD_LOADED_COLS, threads_load_b=True, depth=1 + tall)
     if rows <= 32:
         yield _SHORT
-    if round_up(problem.n, _WIDE.tile_n) <= 1.1 * round_up(problem.n, _ALTERNATING.tile_n):
+    if rows >= _LARGE_GROUP and pads_little(_WIDE):
         yield _WIDE
 
 

@@ -90,6 +90,10 @@ class _Rewriter(Builder):
         if op == "add" and known and known[0] == 1 and self.steps[known[1]].op == "tanh":
             # GELU's 1 + tanh(u) is 2 logistic(2u), which is cheaper and does not cancel.
             return self.scale(2.0, self.apply("logistic", self.scale(2.0, *self.steps[known[1]].args)))
+        if op == "sub" and self.steps[args[1]].op == "tanh" and args[0] == self.constant(1):
+            # Its slope's 1 - tanh(u) then shares that logistic function.
+            share = self.apply("logistic", self.scale(2.0, *self.steps[args[1]].args))
+            return self.scale(2.0, self.apply("sub", args[0], share))
         if op == "logistic" and self.approximate:
             # Division is a long exact sequence, while the reciprocal square root is one instruction.
             power = self.apply("exp2", self.by_horner(self.scale(-math.log2(math.e), *args)))
