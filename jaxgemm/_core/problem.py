@@ -160,6 +160,8 @@ class Product:
     half_sums: bool = False  # f16 operands may be summed in f16
     in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
     grouped: Side | None = None
+    parts: tuple[int, ...] = ()  # a kernel may give its one result as arrays of so many columns each
+    as_written: bool = False  # it is a model's own product, which XLA would run among its other steps
 
     @classmethod
     def plain(cls, m: int, n: int, k: int, dtype: DTypeLike) -> "Product":

@@ -1,6 +1,8 @@
-"""Lets kernels read operands where they lie, when XLA would copy out a transpose or a layer's slice."""
+"""Spares XLA's copies around a kernel: of a transpose, of a layer's slice, and of a result's parts."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +14,23 @@ from jax import lax
 from jaxgemm._core import jax_compat
 from jaxgemm._core.groups import as_int32
 from jaxgemm._core.stacks import Picked, take
-from jaxgemm._core.target import Site
+from jaxgemm._core.target import Site, find_target
 from jaxgemm._fusion import nested
+from jaxgemm._fusion.epilogue import Fusion
 from jaxgemm._fusion.graph import Node, Scope, Substitute, Value
 from jaxgemm._fusion.translate import IDENTITIES
+from jaxgemm._primitives.labels import Sizes
 from jaxgemm._primitives.product import Gemm
 
 
-def applies(scope: Scope, site: Site | None) -> bool:
+def applies(jaxpr: Any, scope: Scope, site: Site | None) -> bool:
     """On Hopper, and to the interpreter that stands in for it. A stack must not be gathered from a mesh."""
-    if site is None or scope.request is None or site.platform == "tpu":
+    if site is None or scope.request is None:
         return False
-    is_local = site.devices == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual
-    return is_local and (site.platform == "cuda" or scope.request.backend == "pallas")
+    platform, inputs = find_target(site.platform).platform, jax_compat.open_jaxpr(jaxpr)[0].invars
+    shardings = (x.aval.sharding for x in inputs if type(x.aval) is jax.core.ShapedArray)
+    is_local = site.devices == 1 or any(x.mesh.are_all_axes_manual for x in shardings)
+    return is_local and (platform == "cuda" or (platform == "cpu" and scope.request.backend == "pallas"))
 
 
 def before_transposes(op: Gemm, factors: Sequence[Value]) -> tuple[Gemm, list[Value]]:
@@ -53,11 +59,49 @@ def paired(values: Sequence[Value], arrays: Iterator[Any]) -> list[Any]:
     return [picked(x, next(arrays), next(arrays)) if x.pick else next(arrays) for x in values]
 
 
-def would_be_repeated(stored: Sequence[Value]) -> bool:
+def in_parts(fusion: Fusion, sizes: Sizes) -> Fusion:
+    """Stores the parts instead, if all that reads the one result cuts it into runs of columns: q, k and v."""
+    (whole, (_, frame)), *others = fusion.stored.items()
+    if others or not frame.order or whole.aval.sharding.mesh.explicit_axes:
+        return fusion
+    pieces = list(_pieces(whole, columns := sizes[frame.order[-1]]))
+    runs = sorted({run for _, run in pieces})
+    edges = [0, *(end for _, end in runs)]
+    if (
+        len(runs) < 2
+        or runs != list(itertools.pairwise(edges))
+        or edges[-1] != columns
+        or len(set(edges)) < len(edges)
+    ):
+        return fusion
+    op = replace(fusion.op, parts=tuple(end - start for start, end in runs))
+    stored = {x: (runs.index(run), frame._replace(shape=x.aval.shape)) for x, run in pieces}
+    return replace(fusion, op=op, stored=stored)
+
+
+def _pieces(x: Value, columns: int) -> Iterator[tuple[Value, tuple[int, int]]]:
+    """Each with its columns. Any other use reads them all."""
+    yield from [(x, (0, columns))] * x.is_result
+    for user in x.users:
+        shape, params = x.aval.shape, user.eqn.params
+        if user.only_reshapes:
+            yield from _pieces(user.outputs[0], columns)
+            continue
+        is_cut = user.name == "split" or (user.name == "slice" and set(params["strides"] or [1]) == {1})
+        axes = [i for i, size in enumerate(user.outputs[0].aval.shape) if size != shape[i]] if is_cut else []
+        if len(axes) != 1 or math.prod(shape[axes[0] :]) != columns:
+            yield x, (0, columns)
+            continue
+        start = params["start_indices"][axes[0]] * (columns // shape[axes[0]]) if user.name == "slice" else 0
+        for piece in user.outputs:
+            yield piece, (start, start := start + math.prod(piece.aval.shape[axes[0] :]))
+
+
+def would_be_repeated(stored: Iterable[Value], results: Sequence[Value]) -> bool:
     """XLA lets a kernel write into a slice of a stack by running it again for all its other uses."""
 
     def uses(x: Value) -> Iterator[bool]:
-        yield from [True] * x.is_result  # which a loop may stack
+        yield from [True] * results.count(x)  # which a loop may stack
         for user in x.users:
             is_alias = user.only_reshapes or user.name in IDENTITIES
             yield from uses(user.outputs[0]) if is_alias else [user.name == "dynamic_update_slice"]

@@ -95,7 +95,9 @@ class Placement:
             return Work(taps=node.outputs[0].aval.size * math.prod(node.eqn.params["window_dimensions"]) // 8)
         if node in self.anchors:
             return Work(taps=node.inputs[0].aval.size)
-        return Work() if node.name in ELEMENTWISE or node.name in REDUCTIONS else None
+        if node.name in REDUCTIONS:  # a pass of its own, which elementwise steps join
+            return Work(nbytes=_nbytes(node.inputs[0]))
+        return Work() if node.name in ELEMENTWISE else None
 
     def _product_work(self, node: Node) -> Work:
         problem, factors = self.rewrite.plans[node]._problem, node.inputs[:2]

@@ -38,7 +38,7 @@ from jaxgemm._planning.coverage import (
     multiplies_bytes,
 )
 from jaxgemm._planning.planner import Plan
-from jaxgemm._primitives import operation, picked, sharding
+from jaxgemm._primitives import operation, sharding, uncopied
 from jaxgemm._primitives.gemm import gemm_p
 from jaxgemm._primitives.grouped import GroupedGemm, label_ragged_dot
 from jaxgemm._primitives.labels import reorder, shape_of
@@ -50,7 +50,7 @@ class Rewrite:
 
     def __init__(self, jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackings = ()) -> None:
         """With no `site`, as in an eager call, every product is fused, and planned where it lands."""
-        self.site, self._in_place = site, not self.folds and in_place.applies(scope, site)
+        self.site, self._in_place = site, not self.folds and in_place.applies(jaxpr, scope, site)
         options: dict[str, Any] = {"eager": site is None, "substitute": self._substitute, "folds": self.folds}
         self.graph = graph = Graph(jaxpr, scope, packed, picks=self._in_place, **options)
         self._quantized: dict[Node, list[Dequantization | None]] = {}
@@ -167,6 +167,7 @@ class Rewrite:
         op, factors = _read_packed(op, node.inputs[:2], dtype)
         if self._in_place and op.request.config is None:
             op, factors = in_place.before_transposes(op, factors)
+            op = replace(op, as_written=node.name not in OWN_PRODUCTS)
         op, quantized = _read_quantized(op, factors, dtype)
         sources = [own.sources if own else [x] for x, own in zip(factors, quantized, strict=True)]
         op = replace(op, picked=(bool(sources[0][0].pick), bool(sources[1][0].pick)))
@@ -204,6 +205,8 @@ class Rewrite:
                     self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
                 return
             fusion.op = replace(fusion.op, decided=plan)
+            if self._in_place and plan.backend == "pallas":
+                fusion = in_place.in_parts(fusion, sizes)
         self.fusions[node] = fusion
         self._quantized[node] = quantized
         self._read[node] = [*itertools.chain(*sources), *(leaf.value for leaf in fusion.inputs)]
@@ -229,11 +232,11 @@ class Rewrite:
             ]
 
         operands = stacks.through(as_operands, in_place.paired(self._read[node], iter(arrays)))
-        if any(map(stacks.is_picked, operands)):
-            results = picked.bind(op, *operands)
+        if op.parts or any(map(stacks.is_picked, operands)):
+            results = uncopied.bind(op, *operands)
         else:
             results = operation.bind(gemm_p, op, *operands, wanted=_wanted(fusion))
-        if self._in_place and in_place.would_be_repeated(list(fusion.stored)):
+        if self._in_place and in_place.would_be_repeated(fusion.stored, self.graph.results):
             results = lax.optimization_barrier(results)
         return {
             x: sharding.reshard(reorder(results[index], op.out, order).reshape(shape), x.aval.sharding)

@@ -48,6 +48,10 @@ class Operation(ABC):
     @abstractmethod
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]: ...
 
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
+        shape, dtypes = self.results(avals)
+        return [(shape, dtype) for dtype in dtypes]
+
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         pairs = zip(self.operand_labels, avals, strict=True)
         return {label: size for labels, aval in pairs for label, size in zip(labels, aval.shape, strict=True)}
@@ -133,12 +137,14 @@ def _split(op: Operation, avals: Sequence[Any], wanted: Any = None) -> sharding.
 def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
     if not op.decided and planner.is_for_this_machine(op.request):
         _plan(op, avals, Site())  # to refuse while tracing, and not only when lowering
-    shape, dtypes = op.results(avals)
     placement = {
         "sharding": _split(op, avals).sharding(op.result_labels),
         "manual_axis_type": avals[0].manual_axis_type,
     }
-    return [jax.core.ShapedArray(shape, dtype, op.weak_result, **placement) for dtype in dtypes]
+    return [
+        jax.core.ShapedArray(shape, dtype, op.weak_result, **placement)
+        for shape, dtype in op.result_types(avals)
+    ]
 
 
 @usual_promotion()

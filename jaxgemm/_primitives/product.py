@@ -94,6 +94,8 @@ class Gemm(Operation):
     half_sums: bool = False
     in_place: bool = False
     picked: tuple[bool, bool] = False, False  # whether a and b are layers of a stack
+    parts: tuple[int, ...] = ()  # `run` may give its one result cut along the last axis, to these sizes
+    as_written: bool = False
     weak_type: bool = False
     activation: str = ""  # for `explain`: the name of the one that follows
     unfused: str = ""  # for `explain`: why part of the epilogue runs after the kernel
@@ -168,7 +170,9 @@ class Gemm(Operation):
     def bare(self, out_dtype: np.dtype, *, keep_alpha: bool = False) -> "Gemm":
         """The product without its epilogue."""
         axes = Axes(self.axes.a, self.axes.b, alpha=self.axes.alpha if keep_alpha else None)
-        return replace(self, axes=axes, out_dtype=out_dtype, fused=None, weak_type=False, activation="")
+        return replace(
+            self, axes=axes, out_dtype=out_dtype, fused=None, weak_type=False, activation="", parts=()
+        )
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         """The epilogue's inputs may be left out."""
@@ -375,6 +379,7 @@ class Gemm(Operation):
             precision=self.precision,
             half_sums=self.half_sums,
             in_place=self.in_place,
+            as_written=self.as_written,
         )
 
     def _with_origin(self, problem: Product, arrangement: Arrangement) -> Product:
@@ -416,7 +421,11 @@ class Gemm(Operation):
         arguments = stacks.through(as_arguments, operands)
         if backend.reads_layouts:
             problem = self._with_origin(problem, arrangement)
+        if arrangement.n == self.out[-1:] and arrangement.is_in_order(self.out, arrangement.result_groups):
+            problem = replace(problem, parts=self.parts)
         results = launch_once(backend, problem, plan.config, *arguments)
+        if len(results) == len(problem.parts):
+            return [x.reshape(*shape_of(self.out[:-1], arrangement.sizes), -1) for x in results]
         return [arrangement.unmerge(x, self.out) for x in results]
 
     def _detour(self, sizes: Sizes, acc_dtype: np.dtype) -> Detour | None:

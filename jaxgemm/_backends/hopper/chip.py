@@ -17,6 +17,7 @@ class Terms:
 
     launch: float  # with filling the pipeline
     small_kernel: float
+    host_call: float  # what XLA's runtime spends on each of our kernels in a step, beyond one of its own
     memory_rate: float  # bytes
     l2_rate: float
     l2_share: float  # of the cache that a product's arrays may fill and still be read at that rate
@@ -55,6 +56,7 @@ class Terms:
     narrow_misaligned_chunks: float
     program_step: float  # for each element of the tile
     lone_epilogue: float  # in ping-pong, one warpgroup does all of it
+    swapped_epilogue: float  # its chunks are transposed on their way in and out
     swap: float  # results leave in shorter runs
 
     split_kernels: float  # the two that make bf16x6's terms, however small

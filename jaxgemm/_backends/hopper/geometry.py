@@ -342,6 +342,13 @@ class Geometry:
         return next(cols for cols in (64, 32, 16) if cols <= widest and self.config.tile_n % cols == 0)
 
     @property
+    def parts(self) -> tuple[int, ...]:
+        """The columns of each array that a result is stored as. No chunk may lie in two."""
+        parts, unit = self.original.parts, WGMMA_ROWS if self.config.swap else self.chunk_cols
+        is_whole = not parts or self.config.splits > 1 or self.stores_directly or any(x % unit for x in parts)
+        return (self.original.n,) if is_whole else parts
+
+    @property
     def chunks(self) -> list[Chunk]:
         tile_n, cols = self.config.tile_n, self.chunk_cols
         rows = range(0, self.consumer_rows, WGMMA_ROWS)

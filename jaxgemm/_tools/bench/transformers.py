@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ def cases(backend: str | None) -> Iterator[Case]:
     for name, sizes in {"1.9 GB": (16, 2048, 8192), "14 GB": (32, 4096, 14336)}.items():
         for stacked in True, False:
             yield forward(decoder(name, *sizes, stacked), backend)
-    yield int4_decoding(decoder("14 GB", 32, 4096, 14336, stacked=False), backend)
+    for stacked in True, False:
+        yield int4_decoding(decoder("14 GB", 32, 4096, 14336, stacked), backend)
 
 
 # The models.
@@ -197,12 +199,13 @@ def training(model: Model, backend: str | None) -> Iterator[Case]:
 
 
 def int4_decoding(model: Model, backend: str | None) -> Case:
-    """The peer is plain JAX on the same weights, expanded to bf16."""
+    """The peer is plain JAX on the same weights, expanded to bf16 and unrolled."""
 
     def stored(x: RandomArray) -> Any:
-        if len(x.shape) == 1:
+        if x.scale == 1:  # a norm's gains
             return x
-        scales = RandomArray((x.shape[0] // _GROUP, x.shape[1]), "f4", x.scale / spread("int4"))
+        *batch, k, n = x.shape
+        scales = RandomArray((*batch, k // _GROUP, n), "f4", x.scale / spread("int4"))
         return RandomArray(x.shape, np.dtype("int4")), scales
 
     def quantized(weights: Any) -> Any:
@@ -218,7 +221,10 @@ def int4_decoding(model: Model, backend: str | None) -> Case:
         return jax.tree.map(lambda x: function(x) if is_quantized(x) else x, weights, is_leaf=is_quantized)
 
     def expanded(weights: Any) -> Any:
-        return each(jax.jit(jaxgemm.Quantized.dequantize), quantized(weights))
+        layers = quantized(weights)["layers"]
+        if not isinstance(layers, list):
+            layers = [jax.tree.map(operator.itemgetter(i), layers) for i in range(len(layers["norm 1"]))]
+        return each(jax.jit(jaxgemm.Quantized.dequantize), {"layers": layers})
 
     model = model._replace(
         name=f"{model.name}, int4", weights=jax.tree.map(stored, model.weights, is_leaf=_is_array)

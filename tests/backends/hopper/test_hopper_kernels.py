@@ -10,14 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import random_arguments
-from problems import check, hopper, needs_kernels, on_hopper, product, quantized, run, with_epilogue
+from oracle import assert_right, random_arguments
+from problems import (
+    check,
+    grouped,
+    hopper,
+    needs_kernels,
+    on_hopper,
+    product,
+    quantized,
+    run,
+    sum_error,
+    with_epilogue,
+)
 
 import jaxgemm
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
 from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import BOOL, F16, Addition, Input, Rearrangement
+from jaxgemm._core.stacks import Picked
 
 pytestmark = needs_kernels
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
@@ -248,6 +260,56 @@ def test_several_inputs_and_results(problem, chosen):
     check(hopper(), problem, chosen)
 
 
+GROUPED = {
+    "rows, with a column and a ragged tile": grouped(product(150, 72, 70, c=(150, 1)), "m", 4),
+    "terms": grouped(product(40, 136, 150, "bf16", "tn"), "k", 4),
+    "terms with k contiguous": grouped(product(20, 24, 150, "tf32", "nt"), "k", 4),
+    "int4 experts": grouped(quantized(product(21, 16, 64, "bf16", "nt", out_dtype=F32), (INT4,)), "m", 4),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+@pytest.mark.slow
+def test_groups_keep_their_nans_and_sizes_stay_in_bounds(name):
+    problem = GROUPED[name]
+    arguments = a, b, sizes, *_ = random_arguments(problem)
+    sizes[:, 0, 0] = 9, -5, 3, 2**31 - 1
+    clean = run(hopper(), problem, None, arguments)
+    assert_right(problem, arguments, clean, sum_error(hopper(), problem))
+    if problem.grouped == "m":
+        a[:, 9:12], spoilt = np.nan, np.s_[:, 9:12]
+    else:
+        (a if problem.transpose_a else a.mT)[:, 9:12] = (b.mT if problem.transpose_b else b)[:, 9:12] = np.nan
+        spoilt = 2
+    expected = np.array(clean[0], F32)
+    expected[spoilt] = np.nan
+    np.testing.assert_array_equal(np.float32(run(hopper(), problem, None, arguments)[0]), expected)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        product(70, 128, 72, c=(70, 128)),
+        quantized(product(3, 16, 128, "bf16", "nt", c=(1, 16)), (INT4, 1, 64)),
+        pytest.param(product(9, 21, 13, c=(1, 21)), marks=pytest.mark.slow),  # which XLA slices and pads
+    ],
+    ids=lambda problem: problem.summary,
+)
+def test_every_argument_can_be_a_layer_of_a_stack(problem):
+    layers = [random_arguments(problem, seed) for seed in range(2)]
+    stacks = [Picked(np.stack(arrays), np.int32(5)) for arrays in zip(*layers, strict=True)]
+    assert_right(problem, layers[1], run(hopper(), problem, None, stacks), sum_error(hopper(), problem))
+
+
+@pytest.mark.parametrize("chosen", [config(64, 128), config(128, 40, swap=True)], ids=["plain", "swapped"])
+@pytest.mark.sampled(2)
+def test_a_result_is_stored_in_parts(chosen):
+    problem = replace(product(70, 320, 40, c=(1, 320)), parts=(64, 192, 64))
+    parts = run(hopper(), problem, chosen, arguments := random_arguments(problem))
+    assert [x.shape[1] for x in parts] == [64, 192, 64]
+    assert_right(problem, arguments, [np.concatenate(parts, 1)], sum_error(hopper(), problem))
+
+
 def move(dtype, rows, cols):
     return Rearrangement(batch=1, rows=rows, cols=cols, dtype=np.dtype(dtype)), None
 
@@ -262,6 +324,10 @@ def with_default(*sides):
     return problem, hopper().choose(problem).config
 
 
+def with_groups(name):
+    return GROUPED[name], hopper().choose(GROUPED[name]).config
+
+
 # For each piece of inline code, a kernel that uses it.
 PIECES = {
     "store_chunk": lambda: case("odd sizes, both transposed, whole c"),
@@ -273,6 +339,8 @@ PIECES = {
     "start_on_strips": lambda: case("a tile that ends inside a strip"),
     "load_transposed": lambda: case("TF32, b loaded by threads"),
     "transpose_square": lambda: move("uint8", 144, 16),
+    "clear_outside": lambda: with_groups("terms"),
+    "warp_sum": lambda: with_groups("int4 experts"),
     "load_words": lambda: with_default((INT8,)),
     "multiply": lambda: with_default((INT4,)),
     "start_afresh": lambda: with_default((INT8, 1, 128), (INT8, 1, 128)),

@@ -16,6 +16,7 @@ from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import HALF_TYPES, Product
 from jaxgemm._core.program import Program
 
+FEW_ROWS = 32
 _SECTOR = 32  # bytes, the least that L2 reads or writes
 
 
@@ -68,7 +69,8 @@ def _epilogue_time(geometry: Geometry) -> float:
         * sum(x.dtype.itemsize for x in geometry.inputs("matrix").values())
     )
     time = time * narrow + terms.program_step * geometry.program.activation_length
-    return time * config.tile_m * config.tile_n
+    is_long = config.swap and has_epilogue(geometry.problem)
+    return time * config.tile_m * config.tile_n * (terms.swapped_epilogue if is_long else 1)
 
 
 def _alignment(geometry: Geometry, *offsets: int) -> int:
@@ -179,10 +181,12 @@ def _xla_product_time(problem: Product, chip: Chip) -> float:
     if problem.n == 1:  # a reduction, which takes the epilogue with it
         return terms.launch + memory
     time = terms.launch + _slower(chip, _xla_arithmetic_time(problem, chip), memory)
+    if problem.as_written and problem.m <= FEW_ROWS:  # the epilogue joins a kernel that XLA has anyway
+        return time
     one_row = problem.m == 1 and not problem.transpose_b
     if problem.dtype in HALF_TYPES and (problem.program != Program() or one_row):
         time *= terms.xla_wide_result
-    elif problem.m <= 32 or not has_epilogue(problem):
+    elif problem.m <= FEW_ROWS or not has_epilogue(problem):
         return time
     # The product goes through memory, in f32, on its way to the epilogue.
     time = max(time, terms.launch + min(problem.k / 64 * terms.xla_shortest_block, terms.launch))

@@ -1,5 +1,7 @@
 """The epilogue of gemm.py: loads a program's inputs, runs it and stores its results, chunk by chunk."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -162,8 +164,15 @@ class Epilogue:
         for smem, result in zip(self.results_smem, results, strict=True):
             self._like_accumulator(smem, chunk)[...] = result
         plgpu.commit_smem()
-        for smem, gmem in zip(self.results_smem, self.results_gmem, strict=True):
-            self._write(self._staged(smem, chunk), gmem, matrix, rows, cols, tile.end)
+        parts, targets = self.geometry.parts, iter(self.results_gmem)
+        for smem, (start, end) in itertools.product(
+            self.results_smem, itertools.pairwise(np.cumsum([0, *parts]).tolist())
+        ):
+            place = matrix, rows, pl.ds(cols.start - start, cols.size), tile.end
+            is_inside = len(parts) == 1 or (start <= cols.start) & (cols.start < end)
+            pl.when(is_inside)(
+                functools.partial(self._write, self._staged(smem, chunk), next(targets), *place)
+            )
         plgpu.commit_smem_to_gmem_group()
 
     def _write(self, staged: Ref, gmem: Ref, matrix: jax.Array, rows: Any, cols: Any, end: Any) -> None:

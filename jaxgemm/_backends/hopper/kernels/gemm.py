@@ -103,11 +103,15 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
             epilogue.prepare_inputs(geometry, inputs),
         ]
 
-    shape = (problem.batch_size * config.splits, problem.m, problem.n)
+    rows = problem.batch_size * config.splits, problem.m
     results = launch(
         jaxgemm_gemm,
         *through(prepare, arguments),
-        out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in geometry.result_dtypes],
+        out_type=[
+            jax.ShapeDtypeStruct((*rows, n), dtype)
+            for dtype in geometry.result_dtypes
+            for n in geometry.parts
+        ],
         scratch_types={
             "ring": _scratch_types(geometry, interpret),
             "staging": epilogue.scratch_types(geometry, interpret),

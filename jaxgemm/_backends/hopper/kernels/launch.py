@@ -96,4 +96,4 @@ def gather_results(
     if splits > 1:
         total = stored[0].reshape(*problem.batch, -1, problem.m, problem.n).sum(axis=-3)
         return problem.finish(total, list(map(take, inputs)))
-    return [result.reshape(problem.out_shape) for result in stored]
+    return [result.reshape(*problem.out_shape[:-1], -1) for result in stored]

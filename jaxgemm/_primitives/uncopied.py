@@ -1,4 +1,4 @@
-"""A planned product that gets some operands as stacks, each with the index of the one to read."""
+"""A planned product whose operands may be layers of stacks, and whose result may come in parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxgemm._core.blocks import Shape
 from jaxgemm._core.stacks import Picked, is_picked
@@ -16,12 +17,12 @@ from jaxgemm._primitives.labels import Labels, new_label
 from jaxgemm._primitives.operation import Operation
 from jaxgemm._primitives.product import Gemm
 
-picked_p = operation.define("picked")  # it appears only while lowering, so it has no other rules
+uncopied_p = operation.define("uncopied")  # it appears only while lowering, so it has no other rules
 
 
 @dataclass(frozen=True)
-class FromStacks(Operation):
-    """The indices follow the product's operands. Nothing is split over devices."""
+class Uncopied(Operation):
+    """The operands at `positions` are stacks, and their indices come last. Nothing is split over devices."""
 
     product: Gemm
     positions: tuple[int, ...]
@@ -46,22 +47,27 @@ class FromStacks(Operation):
         return self.product.weak_result
 
     def _paired(self, operands: Sequence[Any]) -> list[Any]:
-        count = len(self.positions)
-        indices = dict(zip(self.positions, operands[-count:], strict=True))
-        return [Picked(x, indices[i]) if i in indices else x for i, x in enumerate(operands[:-count])]
+        count = len(operands) - len(self.positions)
+        indices = dict(zip(self.positions, operands[count:], strict=True))
+        return [Picked(x, indices[i]) if i in indices else x for i, x in enumerate(operands[:count])]
 
     def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
         return self.product.results(self._paired(avals))
+
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
+        (shape, dtype), *_ = whole = super().result_types(avals)
+        return [((*shape[:-1], size), dtype) for size in self.product.parts] or whole
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
         return self.product.plan(self._paired(avals), target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
-        return self.product.run(plan, target, *self._paired(operands))
+        results, parts = self.product.run(plan, target, *self._paired(operands)), self.product.parts
+        return lax.split(results[0], parts, results[0].ndim - 1) if len(results) < len(parts) else results
 
 
 def bind(product: Gemm, *operands: Any) -> Sequence[jax.Array]:
     picks = {position: x for position, x in enumerate(operands) if is_picked(x)}
     arrays = (x.stack if is_picked(x) else x for x in operands)
-    op = FromStacks(product, tuple(picks))
-    return operation.bind(picked_p, op, *arrays, *(x.index for x in picks.values()))
+    op = Uncopied(product, tuple(picks))
+    return operation.bind(uncopied_p, op, *arrays, *(x.index for x in picks.values()))

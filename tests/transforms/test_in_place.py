@@ -1,0 +1,143 @@
+"""Under `accelerate`, XLA copies nothing around a Hopper kernel. On a CPU, values are the interpreter's."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from inspection import H100, lowered_for, on_abstract
+from jax import lax
+from oracle import assert_close, normal, wide
+from problems import needs_kernels
+
+import jaxgemm
+from jaxgemm import accelerate
+
+X, W, BIAS = normal((2, 5, 12), (3, 12, 12), (3, 12))
+W = W / 4
+
+
+def layer(x, w, bias, xp=jnp):
+    return x + xp.tanh(x @ w + bias)
+
+
+def in_float64(order):
+    x = wide(X)
+    for i in order:
+        x = layer(x, wide(W[i]), wide(BIAS[i]), np)
+    return x
+
+
+def scanned(x, w, bias, **options):
+    return lax.scan(lambda x, own: (layer(x, *own), x), x, (w, bias), **options)[0]
+
+
+LOOPS = {
+    "scan": (scanned, [0, 1, 2]),
+    "reversed": (lambda *args: scanned(*args, reverse=True, unroll=2), [2, 1, 0]),
+    "indexed": (
+        lambda x, w, b: lax.fori_loop(-1, 5, lambda i, x: layer(x, w[i], b[i]), x),
+        [2, 0, 1, 2, 2, 2],
+    ),
+    "unrolled": (lambda x, w, b: layer(layer(x, w[2], b[2]), w[0], b[0]), [2, 0]),
+    "unstacked": (lambda x, w, b: layer(x, jnp.unstack(w)[1], jnp.unstack(b)[1]), [1]),
+}
+
+
+def fast(function):
+    return jax.jit(accelerate(function, backend="pallas"))
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_layers_of_a_stack(name):
+    function, order = LOOPS[name]
+    assert_close(fast(function)(X, W, BIAS), in_float64(order))
+    assert all(plan._problem.b.picked for plan in jaxgemm.explain(fast(function), X, W, BIAS))
+
+
+def test_gradients_of_a_scan_in_either_order():
+    def loss(*args):
+        return jnp.square(scanned(*args)).sum()
+
+    with jax.enable_x64(True):
+        expected = jax.grad(loss, (0, 1, 2))(*map(wide, (X, W, BIAS)))
+    for gradients in fast(jax.grad(loss, (0, 1, 2))), jax.jit(jax.grad(fast(loss), (0, 1, 2))):
+        assert_close(gradients(X, W, BIAS), expected)
+
+
+def test_stacks_of_quantized_weights_and_of_experts():
+    experts, rows, sizes = normal((2, 3, 32, 32)) / 6, normal((7, 32)), np.int32([[2, 0, 5], [1, 3, 3]])
+    weights = jaxgemm.quantize(experts, "int4", block=(32, 1))
+
+    def model(x, weights):
+        return lax.scan(lambda x, own: (lax.ragged_dot(x, *own) @ own[0][1], None), x, (weights, sizes))[0]
+
+    expected = wide(rows)
+    for w, own in zip(wide(weights.dequantize()), sizes, strict=True):
+        expected = np.einsum("mk,mkn->mn", expected, w.repeat(own, 0)) @ w[1]
+    assert_close(fast(model)(rows, weights), expected)
+
+
+def test_a_stack_under_shard_map():
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("rows",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(
+        scanned, mesh=mesh, in_specs=(jax.P("rows"), jax.P(), jax.P()), out_specs=jax.P("rows")
+    )
+    assert_close(fast(sharded)(X, W, BIAS), in_float64([0, 1, 2]))
+
+
+CUTS = {
+    "split": lambda y, xp: xp.split(y, [2, 8], -1),
+    "slices": lambda y, xp: [y[..., 4:], y[..., :4], y[..., :4] * 2],
+    "heads": lambda y, xp: [y.reshape(2, 5, 3, 2, 2)[:, :, i] for i in range(3)],
+    "after a step on heads": lambda y, xp: xp.split(xp.tanh(y.reshape(2, 5, 3, 4)), 2, -1),
+    "rows": lambda y, xp: xp.split(y, 2),
+    "a gap": lambda y, xp: [y[..., :4], y[..., 5:]],
+    "the whole too": lambda y, xp: [*xp.split(y, 2, -1), y],
+    "transposed": lambda y, xp: xp.split(y.transpose(2, 0, 1), [2], -1),
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_parts_of_a_result(name):
+    parts = fast(lambda x, w, bias: CUTS[name](x @ w.T + bias, jnp))(X, W[0], BIAS[0])
+    assert_close(list(parts), list(CUTS[name](wide(X) @ wide(W[0]).T + wide(BIAS[0]), np)))
+
+
+def on_h100(function, *shapes):
+    likes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+    return lowered_for(H100, accelerate(function), *likes)
+
+
+@needs_kernels
+def test_hopper_reads_a_transpose_and_writes_parts_without_copies():
+    text = on_h100(lambda x, w, b: jnp.split(x @ w.T + b, 3, -1), (8192, 768), (2304, 768), (2304,))
+    assert text.count("custom_call @mosaic_gpu") == 1
+    assert not re.search(r"stablehlo\.(transpose|slice|dot_general)", text)
+
+
+@needs_kernels
+def test_hopper_gets_a_scans_whole_stack():
+    text = on_h100(lambda x, w: lax.scan(lambda x, w: (x @ w, None), x, w)[0], (8, 2048), (16, 2048, 2048))
+    (call,) = re.findall(r"custom_call @mosaic_gpu.*", text)
+    assert "tensor<16x1x2048x2048xbf16>" in call
+
+
+@needs_kernels
+@pytest.mark.parametrize("is_used_twice", [False, True])
+def test_a_barrier_keeps_xla_from_running_a_kernel_once_for_a_stack_and_again_for_other_uses(is_used_twice):
+    def step(x, w):
+        y = jax.nn.gelu(x @ w)
+        return y if is_used_twice else x, y
+
+    text = on_h100(lambda x, w: lax.scan(step, x, w), (4096, 1024), (4, 1024, 1024))
+    assert ("optimization_barrier" in text) == is_used_twice
+
+
+@needs_kernels
+def test_few_rows_stay_on_xla_outside_a_loop_where_each_of_our_calls_costs_the_host_more():
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 4096), (4096, 4096)))
+    with on_abstract(H100):
+        (plan,) = jaxgemm.explain(accelerate(lambda x, w: x + x @ w), x, w)
+    assert plan.reason.startswith("pallas is not known to be faster on NVIDIA")
