@@ -158,7 +158,12 @@ def test_quantized_experts(kernels, prepacked):
     assert "by int4" in jaxgemm.explain(ours(kernels), x, w)[0].product
     step = jaxgemm.accelerate(lambda x, w: gradients(ours(None), x, w)[:2], backend=kernels)
     assert_close(jax.jit(step)(x, w), exact_gradients(x, expanded)[:2])
-    assert all("by int4" in plan.product for plan in jaxgemm.explain(step, x, w))
+    forward, backward = jaxgemm.explain(step, x, w)
+    assert "by int4" in forward.product
+    # The gradient's scales change with every term of a sum, so Hopper's kernel gets the experts expanded.
+    assert (
+        "bf16x6" if backward.kernel.startswith("hopper") else "by int4"
+    ) in backward.kernel + backward.product
 
 
 def test_prepacked_experts(backend):

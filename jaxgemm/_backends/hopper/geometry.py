@@ -354,6 +354,11 @@ class Geometry:
         rows = range(0, self.consumer_rows, WGMMA_ROWS)
         return [Chunk(row, col, min(cols, tile_n - col)) for row in rows for col in range(0, tile_n, cols)]
 
+    @property
+    def refills_early(self) -> bool:
+        """Whether a chunk's matrix inputs can wait in registers, so that their slot is refilled meanwhile."""
+        return 0 < sum(input_type(x).itemsize for x in self.inputs("matrix").values()) <= 2
+
     # Shared memory.
 
     def _stages_beside(self, slots: int) -> int:

@@ -117,13 +117,17 @@ class Epilogue:
             if self.matrices_loaded is not None:
                 plgpu.barrier_wait(self.matrices_loaded.at[self._slot(chunk)])
             inputs = {i: scalars[i] if i in scalars else self._load(i, tile, chunk) for i in self.inputs_gmem}
+            is_followed = chunk + geometry.slots < len(geometry.chunks)
+            if is_followed and geometry.refills_early:
+                plgpu.commit_smem()  # all warps have read the slot
+                self._start_loading_matrices(tile, chunk + geometry.slots)
             sums = accumulator[row // height][row % height : row % height + WGMMA_ROWS, col : col + cols]
             values = self.arithmetic(sums if INT32 in geometry.result_dtypes else sums.astype(F32), inputs)
             pairs = zip(values, geometry.result_dtypes, strict=True)
             self._store(
                 tile, chunk, [plgpu.layout_cast(x, plgpu.Layout.WGMMA).astype(dtype) for x, dtype in pairs]
             )
-            if chunk + geometry.slots < len(geometry.chunks):
+            if is_followed and not geometry.refills_early:
                 self._start_loading_matrices(tile, chunk + geometry.slots)
 
     def _start_loading_matrices(self, tile: Tile, chunk: int) -> None:
