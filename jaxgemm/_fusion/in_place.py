@@ -74,6 +74,8 @@ def in_parts(fusion: Fusion, sizes: Sizes) -> Fusion:
         or len(set(edges)) < len(edges)
     ):
         return fusion
+    if any(x.pick for x, _ in pieces):  # a later kernel may read the whole as a stack
+        return fusion
     op = replace(fusion.op, parts=tuple(end - start for start, end in runs))
     stored = {x: (runs.index(run), frame._replace(shape=x.aval.shape)) for x, run in pieces}
     return replace(fusion, op=op, stored=stored)

@@ -105,6 +105,33 @@ def test_parts_of_a_result(name):
     assert_close(list(parts), list(CUTS[name](wide(X) @ wide(W[0]).T + wide(BIAS[0]), np)))
 
 
+def test_a_result_that_is_both_cut_into_parts_and_read_as_a_stack():
+    def gates(v, w, xp):
+        first, second = (xp.tanh(v @ w).reshape(2, 6)[i] for i in range(2))
+        plain = (v @ w.T).reshape(2, 6)
+        return first @ w[:6] + second @ w[6:] + plain[0] @ w[:6] + plain[1] @ w[6:]
+
+    assert_close(fast(lambda v, w: gates(v, w, jnp))(BIAS[0], W[0]), gates(wide(BIAS[0]), wide(W[0]), np))
+
+
+def test_a_scan_keeps_its_keys_references_and_effects():
+    def model(x, w, keys):
+        total = jax.new_ref(0.0)
+
+        def step(x, own):
+            w, key, number = own
+            jax.debug.callback(lambda i: seen.append(int(i)), number, ordered=True)
+            total[...] += x.sum()
+            return x @ w + jax.random.normal(key, x.shape), number * 2
+
+        return *lax.scan(step, x, (w, keys, jnp.arange(3.0)), reverse=True), total[...]
+
+    seen, keys = [], jax.random.split(jax.random.key(0), 3)
+    assert_close(fast(model)(X, W, keys), jax.jit(model)(X, W, keys))
+    jax.effects_barrier()
+    assert seen == [2, 1, 0] * 2
+
+
 def on_h100(function, *shapes):
     likes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
     return lowered_for(H100, accelerate(function), *likes)
