@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
 from jaxgemm._core.stacks import take
+from jaxgemm._core.target import Purpose
 
 # A frozen dataclass of ints, bools, strings and tuples, so that a tuning record can hold its fields.
 # It refuses senseless fields with a ValueError when constructed.
@@ -112,7 +113,7 @@ class Backend(ABC):
         """Whether `backend=None` should come here."""
         return False
 
-    def obstacle(self, problem: Problem, config: Config | None, *, may_run: bool) -> str | None:
+    def obstacle(self, problem: Problem, config: Config | None, purpose: Purpose) -> str | None:
         """Why a kernel that nobody demanded would fail here after all. Unlike planning, this tries it out."""
         return None
 
@@ -129,6 +130,11 @@ class Backend(ABC):
             ):
                 return kernel
         raise ValueError(f"{config} is not a config for the kernels of {self.device}.")
+
+
+def why_not_lowered(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"its kernel does not lower on JAX {jax.__version__} ({type(error).__name__}: {first_line})"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

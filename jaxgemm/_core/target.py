@@ -9,6 +9,9 @@ import jax
 import platformdirs
 from jax.extend.backend import get_default_device
 
+# To "run" may build OpenCL programs, and to "explain" may lower kernels. To "estimate" does neither.
+Purpose = Literal["run", "export", "explain", "estimate"]
+
 
 @dataclass(frozen=True)
 class Target:
@@ -26,7 +29,8 @@ class Site:
 
     platform: str | None = None  # None: that of JAX's default device
     devices: int = 1  # that the enclosing `jit` spans
-    purpose: Literal["run", "export", "explain"] = "run"
+    purpose: Purpose = "run"
+    failed: tuple[Any, ...] = ()  # the problems whose kernels did not lower here
 
 
 def find_target(platform: str | None = None, mesh: Any = None) -> Target:

@@ -191,7 +191,7 @@ class Regional(Rewrite):
         if op.request.backend in (None, "opencl") and why is None and not is_wide:
             self._offered[node] = op.request
             request = replace(op.request, backend="opencl", strict=op.request.must_use_kernel)
-            super()._decide(node, replace(op, request=request), replace(site, purpose="explain"))
+            super()._decide(node, replace(op, request=request), replace(site, purpose="estimate"))
         elif op.request.backend == "opencl" and why == _BESIDE_ITS_DATA:
             super()._decide(node, replace(op, request=Request("xla")), site)
             self.plans[node] = replace(self.plans[node], reason=why)

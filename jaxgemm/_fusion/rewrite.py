@@ -270,7 +270,7 @@ def _plans(rewrite: Rewrite) -> Iterator[Any]:
 
 
 def _on_kernels(jaxpr: Any, scope: Scope, site: Site | None) -> Iterator[Product]:
-    site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "explain")
+    site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "estimate")
     plans = _plans(Rewrite(jaxpr, replace(scope, marks_results=False), site))
     problems = (plan._problem for plan in plans if isinstance(plan, Plan) and plan.backend != "xla")
     return (problem for problem in problems if isinstance(problem, Product))

@@ -17,7 +17,7 @@ from jaxgemm._core import jax_compat
 from jaxgemm._core.target import Site
 from jaxgemm._fusion import constants, regions
 from jaxgemm._fusion.graph import RESULT, SCOPE, Scope
-from jaxgemm._primitives import operation
+from jaxgemm._primitives import fallback, operation
 
 
 def enter(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
@@ -42,9 +42,11 @@ def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequ
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, scope: Scope, **_: Any) -> Any:
-    site = operation.site_of(ctx)
-    run = functools.partial(_run, call_jaxpr, scope=scope, site=site if site.platform else None)
-    return mlir.lower_fun(run)(ctx, *args)
+    def lower(site: Site) -> Any:
+        run = functools.partial(_run, call_jaxpr, scope=scope, site=site if site.platform else None)
+        return mlir.lower_fun(run)(ctx, *args)
+
+    return fallback.retrying(ctx, operation.site_of(ctx), lower)
 
 
 scope_p = jax_compat.call_primitive(SCOPE, _run)

@@ -17,7 +17,7 @@ from jaxgemm._backends.xla import XlaBackend
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._core.problem import Problem, Product
-from jaxgemm._core.target import Target, find_target
+from jaxgemm._core.target import Site, Target, find_target
 from jaxgemm._planning import records
 
 BACKENDS = ("pallas", "opencl", "xla")
@@ -162,17 +162,24 @@ def plan(
     return replace(chosen, _problem=problem, _request=request)
 
 
-def try_out(chosen: Plan, target: Target, *, may_run: bool) -> Plan:
+def try_out(chosen: Plan, target: Target, site: Site) -> Plan:
     """The plan, or XLA in its place if a kernel that nobody demanded would fail."""
     if chosen.backend == "xla" or chosen._problem is None or chosen._request.must_use_kernel:
         return chosen
+    if chosen._problem in site.failed:
+        return _giving_way(chosen, "its kernel does not lower")
     backend = open_backend(chosen.backend, target)
-    obstacle = backend.obstacle(as_seen_by(backend, chosen._problem), chosen.config, may_run=may_run)
+    obstacle = backend.obstacle(as_seen_by(backend, chosen._problem), chosen.config, site.purpose)
     if obstacle is None:
         return chosen
-    reason = f"{backend.name} cannot run it: {obstacle}"
-    if may_run:
-        warnings.warn(f"jaxgemm leaves a product to XLA, since {reason}.", stacklevel=2)
+    instead = _giving_way(chosen, obstacle)
+    if site.purpose == "run":
+        warnings.warn(f"jaxgemm leaves a product to XLA, since {instead.reason}.", stacklevel=2)
+    return instead
+
+
+def _giving_way(chosen: Plan, obstacle: str) -> Plan:
+    reason = f"{chosen.backend} cannot run it: {obstacle}"
     return replace(chosen, backend="xla", kernel="reference", config=None, fused=False, reason=reason)
 
 

@@ -20,7 +20,7 @@ from jaxgemm._core.blocks import Shape
 from jaxgemm._core.target import Site, Target, find_target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
-from jaxgemm._primitives import sharding
+from jaxgemm._primitives import fallback, sharding
 from jaxgemm._primitives.labels import Labels, Sizes
 
 
@@ -118,7 +118,7 @@ def plan_for(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None
     if op.decided:
         return op.decided
     chosen, target = _plan(op, avals, site, wanted)
-    return planner.try_out(chosen, target, may_run=site.purpose == "run")
+    return planner.try_out(chosen, target, site)
 
 
 def _plan(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None) -> tuple[Plan, Target]:
@@ -150,6 +150,12 @@ def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
 @usual_promotion()
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
     site = replace(site_of(ctx), platform=(ctx.platforms or ctx.module_context.platforms)[0])
+    lower = functools.partial(_lower_at, ctx, args, op)
+    # Whatever decided the plan must decide again: a scope then leaves the steps as they were written.
+    return lower(site) if op.decided else fallback.retrying(ctx, site, lower)
+
+
+def _lower_at(ctx: mlir.LoweringRuleContext, args: Sequence[Any], op: Operation, site: Site) -> Any:
     split, plan = _split(op, ctx.avals_in), plan_for(op, ctx.avals_in, site)
     run = functools.partial(op.on_shard(split).run, plan, find_target(site.platform, split.mesh))
     results = [op.result_labels] * len(ctx.avals_out)
@@ -157,7 +163,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
     # Kernels and callbacks do not track which mesh axes their values vary over; `_abstract_eval` has.
     untyped = {"manual_axis_type": jax.sharding.ManualAxisType(), "weak_type": False}
     avals = [aval.update(**untyped) for aval in ctx.avals_in]
-    return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *args)
+    with fallback.lowering(plan):
+        return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *args)
 
 
 def as_arrays(operands: Sequence[Any]) -> list[Any]:

@@ -13,8 +13,9 @@ from jaxgemm._backends.hopper.chip import Chip, find_chip
 from jaxgemm._backends.hopper.choice import grouped, heuristics, quantized
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
-from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once
+from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once, why_not_lowered
 from jaxgemm._core.problem import BF16, F16, F32, HALF_TYPES, Addition, Problem, Product, Rearrangement
+from jaxgemm._core.target import Purpose
 
 _OLDEST_JAX = (0, 11, 2)
 _INDEX_LIMIT = 2**31 - 2**16  # kernels index with 32 bits, and tiles overhang the edges
@@ -151,15 +152,14 @@ class HopperBackend(Backend):
             problem.is_quantized and not problem.b.k_major
         )
 
-    def obstacle(self, problem: Problem, config: Config, *, may_run: bool) -> str | None:
-        """Mosaic GPU is experimental, so a later JAX may not take the kernel."""
+    def obstacle(self, problem: Problem, config: Config, purpose: Purpose) -> str | None:
+        """A later JAX may not take the kernel. Only `explain` needs a trial: a real lowering finds out."""
+        if purpose != "explain":
+            return None
 
         def lower() -> None:
             launch_once.trace(self, problem, config, *problem.arguments).lower(lowering_platforms=("cuda",))
 
         with ThreadPoolExecutor(1) as outside_any_trace:
             error = outside_any_trace.submit(lower).exception()
-        if error is None:
-            return None
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        return f"its kernel does not lower on JAX {jax.__version__} ({cause})"
+        return None if error is None else why_not_lowered(error)

@@ -23,6 +23,7 @@ from jaxgemm._core.backend import Backend, Config, Kernel
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import FAMILIES, OpenCLConfig, rhs_layout
 from jaxgemm._core.problem import Addition, Problem, Product, Rearrangement
+from jaxgemm._core.target import Purpose
 
 # For this platform a launch is only noted, as an equation that the region around it takes in.
 IN_REGION = "region"
@@ -133,8 +134,9 @@ class OpenCLBackend(Backend):
         on_host = self.platform == "cpu" and isinstance(problem, Product)
         return on_host and defaults.worth_the_trip(problem, self.runtime.description)  # type: ignore[arg-type]
 
-    def obstacle(self, problem: Problem, config: Config, *, may_run: bool) -> str | None:
-        return self.job_obstacle(schedule(problem, config, self.runtime.description) if may_run else None)
+    def obstacle(self, problem: Problem, config: Config, purpose: Purpose) -> str | None:
+        job = schedule(problem, config, self.runtime.description) if purpose == "run" else None
+        return self.job_obstacle(job)
 
     def job_obstacle(self, job: Job | None) -> str | None:
         if self.runtime.failure or job is None:
