@@ -9,6 +9,7 @@ import pytest
 from inspection import run_python
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
+from problems import needs_kernels
 
 import jaxgemm
 from jaxgemm import UnsupportedError
@@ -19,9 +20,6 @@ HOPPER, AMPERE = (
     AbstractDevice("NVIDIA A100", 108, "gpu"),
 )
 TPU = AbstractDevice("TPU v5 lite", 1, "tpu")
-needs_hopper_kernels = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="the Hopper kernels need JAX 0.11.2"
-)
 
 
 def on(device, size=1, axis_type=AxisType.Explicit):
@@ -74,7 +72,7 @@ def test_the_default_is_never_the_interpreter():
         assert jaxgemm.explain(layer(), A, B, C)[0].backend != "pallas"
 
 
-@needs_hopper_kernels
+@needs_kernels
 def test_hopper_gets_its_kernel_once_for_equal_layers():
     def layers(a, b, c):
         return [jaxgemm.gemm(a + i, b, c, activation=lambda x: jax.nn.gelu(x)) for i in range(3)]
@@ -90,7 +88,7 @@ def test_hopper_gets_its_kernel_once_for_equal_layers():
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
 @pytest.mark.parametrize(
     ("device", "platform", "call"),
-    [pytest.param(HOPPER, "cuda", "mosaic_gpu", marks=needs_hopper_kernels), (TPU, "tpu", "tpu_custom_call")],
+    [pytest.param(HOPPER, "cuda", "mosaic_gpu", marks=needs_kernels), (TPU, "tpu", "tpu_custom_call")],
     ids=["hopper", "tpu"],
 )
 def test_mosaic_kernels_lower_on_meshes(device, platform, call, axis_type, manual):
@@ -161,7 +159,7 @@ def test_a_default_product_on_x86_touches_no_driver_and_no_variable():
     assert run_python(code, os.environ | {"JAX_PLATFORMS": "cpu"}).split() == ["True", "False", "False"]
 
 
-@needs_hopper_kernels
+@needs_kernels
 def test_a_kernel_that_does_not_lower_gives_way_to_xla(monkeypatch):
     def gone(*args, **kwargs):
         raise AttributeError("module has no attribute 'wgmma'")
@@ -180,7 +178,7 @@ def test_a_kernel_that_does_not_lower_gives_way_to_xla(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("device", "platform"), [pytest.param(HOPPER, "cuda", marks=needs_hopper_kernels), (TPU, "tpu")]
+    ("device", "platform"), [pytest.param(HOPPER, "cuda", marks=needs_kernels), (TPU, "tpu")]
 )
 def test_kernels_tell_xla_their_cost(device, platform):
     if device is HOPPER and jax.__version_info__ < (0, 12):

@@ -8,6 +8,7 @@ from inspection import H100, lowered_for
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from problems import needs_kernels
 
 import jaxgemm
 from jaxgemm._backends.hopper.backend import HopperBackend
@@ -15,9 +16,6 @@ from jaxgemm._backends.interpreter import InterpreterBackend
 from jaxgemm._planning import planner
 
 BROKEN = 24, 40  # the widths of the products whose kernels fail
-needs_hopper_kernels = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="the Hopper kernels need JAX 0.11.2"
-)
 unlowerable_p = Primitive("unlowerable")
 unlowerable_p.def_abstract_eval(lambda x: x)
 
@@ -130,7 +128,7 @@ def stacked_layers(x, weights):
 STACKED = jax.ShapeDtypeStruct((8192, 1024), "bfloat16"), jax.ShapeDtypeStruct((4, 1024, 1024), "bfloat16")
 
 
-@needs_hopper_kernels
+@needs_kernels
 def test_a_hopper_kernel_is_lowered_once(monkeypatch):
     launch, counted_p, lowerings = HopperBackend.launch, Primitive("counted"), []
     counted_p.def_abstract_eval(lambda x: x)
@@ -140,7 +138,7 @@ def test_a_hopper_kernel_is_lowered_once(monkeypatch):
     assert len(lowerings) == 1
 
 
-@needs_hopper_kernels
+@needs_kernels
 def test_a_kernel_that_mosaic_refuses_only_as_a_reader_of_stacks_gives_way(monkeypatch):
     launch = HopperBackend.launch
 
