@@ -1,9 +1,11 @@
 """Ways to look at what JAX makes of a function, and at another process."""
 
+import gc
 import re
 import subprocess
 import sys
 import textwrap
+import time
 from unittest import mock
 
 import jax
@@ -42,6 +44,20 @@ def on_abstract(device):
 def lowered_for(device, fn, *args):
     with on_abstract(device):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=(device.platform,)).as_text()
+
+
+def is_freed(leftovers):
+    """Whether `leftovers()` comes to be empty.
+
+    XLA's thread holds an executable until just after its results are ready. JAX then drops the executable's
+    Python objects in the next collection, so a single one may come too soon.
+    """
+    for _ in range(200):
+        gc.collect()
+        if not leftovers():
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def run_python(code, env=None):

@@ -1,6 +1,5 @@
 """Whatever is done to an accelerated function, it does what the plain one does."""
 
-import gc
 import re
 import warnings
 import weakref
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inspection import H100, lowered_for, on_abstract
+from inspection import H100, is_freed, lowered_for, on_abstract
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import checkify, io_callback, jet
@@ -245,8 +244,7 @@ def test_nothing_is_kept_alive(wrap, backend):
     run(w)
     alive = weakref.ref(w)
     del w
-    gc.collect()
-    assert alive() is None
+    assert is_freed(lambda: alive() is not None)
 
 
 def test_no_tracer_leaks():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import os
 import signal
 import weakref
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pyopencl as cl
 import pytest
+from inspection import is_freed
 from jax import lax
 from oracle import assert_close, convolve, normal, wide
 
@@ -147,8 +147,7 @@ def test_known_weights_are_uploaded_once_never_go_stale_and_die_with_the_functio
     assert_close(fast(X), EXPECTED)
     assert copies == [X.nbytes] * 2
     del fast
-    gc.collect()
-    assert not any(job() for job in jobs)
+    assert is_freed(lambda: any(job() for job in jobs))
 
 
 def test_a_closed_over_reference_is_no_constant(opencl):

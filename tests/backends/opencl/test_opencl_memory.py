@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inspection import equations
+from inspection import equations, is_freed
 from opencl_harness import F32, check_product, config, disguised, product
 
 import jaxgemm
@@ -90,8 +90,7 @@ def test_weights_that_a_function_closes_over_are_uploaded_once(board, uploads, m
             np.testing.assert_array_equal(multiply(A, weights[scale]), scale * A @ W)
     assert uploads.count(W.nbytes) == 2
     del layers, weights
-    gc.collect()
-    assert not board.retained._copies
+    assert is_freed(lambda: board.retained._copies)
 
 
 def test_a_closure_outlives_the_deletion_of_its_weights(board):
