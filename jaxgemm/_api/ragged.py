@@ -18,7 +18,8 @@ from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_grouped_kernels, kernel_precision
 from jaxgemm._planning.planner import Request
 from jaxgemm._primitives import grouped
-from jaxgemm._primitives.grouped import GROUP, ROWS, GroupedGemm, K, N
+from jaxgemm._primitives.grouped import GroupedGemm
+from jaxgemm._primitives.labels import GROUP, ROWS, K, N
 from jaxgemm._primitives.product import Axes
 
 

@@ -113,6 +113,10 @@ class Backend(ABC):
         """Whether `backend=None` should come here."""
         return False
 
+    def copies_b(self, problem: Product, config: Config | None) -> bool:
+        """Whether the launch first makes a padded, transposed or split copy of b."""
+        return False
+
     def obstacle(self, problem: Problem, config: Config | None, purpose: Purpose) -> str | None:
         """Why a kernel that nobody demanded would fail here after all. Unlike planning, this tries it out."""
         return None

@@ -323,5 +323,7 @@ class Quantization:
         return (*units[:-1], math.lcm(units[-1], 2 if self.dtype == INT4 else 1))
 
     def shard(self, parts: Sequence[int]) -> "Quantization":
-        shape = tuple(size // count for size, count in zip(self.shape, parts, strict=True))
+        return self.resized(tuple(size // count for size, count in zip(self.shape, parts, strict=True)))
+
+    def resized(self, shape: Shape) -> "Quantization":
         return replace(self, shape=shape, block=tuple(map(min, self.block, shape)))

@@ -38,6 +38,15 @@ def take(x: Any) -> Any:
     return lax.dynamic_index_in_dim(x.stack, x.index, keepdims=False, allow_negative_indices=False)
 
 
+def take_slice(x: Any, start: jax.Array, size: int, axis: int) -> jax.Array:
+    """Along one axis of `take(x)`, without the rest of the layer."""
+    if is_picked(x):
+        starts, shape = [lax.full_like(start, 0)] * len(x.shape), list(x.shape)
+        starts[axis], shape[axis] = start, size
+        return lax.dynamic_slice(x.stack, [x.index, *starts], [1, *shape], allow_negative_indices=False)[0]
+    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+
 def through(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
     """`function(*arrays)`. A result that is only a reshape of a `Picked` is one too."""
     if not any(map(is_picked, arrays)):

@@ -5,6 +5,7 @@ So it is closed under transposition, which lax's is not. Further labels are batc
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +19,30 @@ from jaxgemm._core.problem import INT32, Product
 from jaxgemm._core.program import Program
 from jaxgemm._core.stacks import take
 from jaxgemm._core.target import Target
+from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives import operation, sharding
-from jaxgemm._primitives.labels import Labels, Sizes, among, insert_label, new_label, sum_to, without
+from jaxgemm._primitives.labels import (
+    GROUP,
+    ROWS,
+    K,
+    Labels,
+    N,
+    Sizes,
+    among,
+    insert_label,
+    new_label,
+    reorder,
+    shape_of,
+    sum_to,
+    without,
+)
 from jaxgemm._primitives.matricize import Arrangement
 from jaxgemm._primitives.operation import is_zero
 from jaxgemm._primitives.product import Axes, Epilogue, Gemm
+from jaxgemm._primitives.windows import Windows, experts_in_window
 
-ROWS, GROUP, K, N = _CORE = 0, 1, 2, 3
+_CORE = ROWS, GROUP, K, N
 _WHOLE = 1 << 62  # a unit in which nothing can be shared out
 
 grouped_p = operation.define("grouped")
@@ -64,7 +81,54 @@ class GroupedGemm(Gemm):
         operands = (*operands[:first], as_int32(take(operands[first])), *operands[first + 1 :])
         if plan.backend == "xla":
             return self._on_kernel(operands, self._arrangement(sizes), plan, target)
+        if (experts := self._experts_at_once(plan, target, sizes)) < self.groups:
+            windows = Windows(sizes, experts, without(self.size_labels, (GROUP,)))
+            return self._run_in(windows, plan, target, operands)
         return super().run(plan, target, *operands)
+
+    def _experts_at_once(self, plan: Plan, target: Target, sizes: Sizes) -> int:
+        """All, unless the kernel reads a copy of them."""
+        backend = planner.open_backend(plan.backend, target)
+        assert isinstance(plan._problem, Product)
+        problem = planner.as_seen_by(backend, plan._problem)
+        is_expanded = self.b_quantization and not problem.is_quantized
+        is_unpacked = self.b_packing and not problem.b.layout
+        if self._can_be_cut and (is_expanded or is_unpacked or backend.copies_b(problem, plan.config)):
+            nbytes = math.prod(shape_of(self.axes.b, sizes)) * problem.b.dtype.itemsize
+            return experts_in_window(self.groups, nbytes)
+        return self.groups
+
+    @property
+    def _can_be_cut(self) -> bool:
+        """Into windows. Not if experts or rows share a scale, a byte or a packed block."""
+        is_packed = self.a_packing or (self.b_packing and GROUP in self.axes.b[-2:])
+        return self.side == "m" and not is_packed and super().split_units().get(GROUP, 1) == 1
+
+    def _run_in(
+        self, windows: Windows, plan: Plan, target: Target, operands: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        labelled = list(zip(operands, self.operand_labels, strict=True))
+        first, size_labels = len(self.without_inputs(operands)), (*windows.mapped, GROUP)
+        group_sizes = reorder(*labelled.pop(first), size_labels)
+        b_shape = shape_of(self.axes.b, {**windows.sizes, GROUP: windows.experts})
+        op = replace(
+            self,
+            axes=Axes(windows.labels(self.axes.a), self.axes.b),
+            fused=self.epilogue._replace(
+                inputs=(size_labels, *map(windows.labels, self.epilogue.inputs[1:]))
+            ),
+            groups=windows.experts,
+            size_labels=size_labels,
+            b_quantization=self.b_quantization and self.b_quantization.resized(b_shape),
+            b_origin=None,
+            picked=(False, False),
+            parts=(),
+        )
+
+        def product(own_sizes: jax.Array, *own: jax.Array) -> Sequence[jax.Array]:
+            return op.run(plan, target, *own[:first], own_sizes, *own[first:])
+
+        return windows.run(product, labelled, group_sizes, self.out, self.epilogue.result_dtypes)
 
     def _detour(self, *_: Any) -> None:
         return None

@@ -10,6 +10,7 @@ from jaxgemm._core.blocks import Shape
 
 Labels = tuple[int, ...]
 Sizes = Mapping[int, int]
+ROWS, GROUP, K, N = range(4)  # of a grouped product
 
 
 def new_label(*used: Iterable[int]) -> int:

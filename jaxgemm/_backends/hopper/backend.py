@@ -147,6 +147,13 @@ class HopperBackend(Backend):
             return problem.groups > 1  # XLA multiplies every row by every group's matrix
         return heuristics.beats_xla(problem, self.chip)
 
+    def copies_b(self, problem: Product, config: Config | None) -> bool:
+        if problem.is_quantized and not problem.b.k_major:
+            return True
+        if isinstance(config, GemmConfig):
+            return Geometry(problem, config, self.chip).copies_b
+        return problem.is_quantized and problem.k % quantized.step_length(problem) != 0
+
     def caveats(self, problem: Product) -> Iterable[str]:
         return ["b is transposed at every call: prepack it"] * (
             problem.is_quantized and not problem.b.k_major

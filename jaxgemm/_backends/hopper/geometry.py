@@ -190,6 +190,11 @@ class Geometry:
             return a, Staged((problem.k, problem.n), transposed=False)
         return a, staged(problem.n, self.loaded_cols // self.b_strips, self.b_k_major, problem.transpose_b)
 
+    @property
+    def copies_b(self) -> bool:
+        staged = self.operands[not self.config.swap]
+        return self.exact or staged.transposed or staged.shape != self.original.b_shape[-2:]
+
     # Work.
 
     @property

@@ -41,6 +41,8 @@ def cases(dtype: str, backend: str | None) -> Iterator[Case]:
         yield product("forward, 2 rows an expert", 2 * layer.groups, layer, dtype, backend)
     for layer in layers:
         yield int4_product("int4 experts, 2 rows each", 2 * layer.groups, layer, dtype, backend)
+    for layer in layers if layers is _LARGE else ():  # which a GPU expands, a window at a time
+        yield int4_product(f"int4 experts, {rows} rows", rows, layer, dtype, backend)
     yield training_step("an expert layer's training step", rows, layers[1], dtype, backend)
 
 
