@@ -33,6 +33,12 @@ class Dequantization:
     avals: tuple[Any, ...]  # of `arrays`
     given: tuple[int | None, ...]  # for each of those, the source that already is that array
 
+    @property
+    def is_layer(self) -> bool:
+        """Whether its values are sliced from a stack."""
+        stack, own = self.sources[0].aval, self.avals[0]
+        return stack.ndim > own.ndim and stack.size > own.size
+
     def build(self, sources: Sequence[Any]) -> BlockScaled:
         return self._build(dict(zip(self.sources, sources, strict=True))).uniform()
 

@@ -201,9 +201,12 @@ class Rewrite:
                 plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
             if plan.backend == "xla":
-                if node.name in OWN_PRODUCTS:
-                    self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
-                return
+                # As written, a quantized argument is expanded with all its layers, and only then sliced.
+                if self.folds or not (node.scope.takes_quantized and _expands_a_layer(plan, quantized)):
+                    if node.name in OWN_PRODUCTS:
+                        self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
+                    return
+                fusion = Fusion.alone(node, op)
             fusion.op = replace(fusion.op, decided=plan)
             if self._in_place and plan.backend == "pallas":
                 fusion = in_place.in_parts(fusion, sizes)
@@ -231,6 +234,8 @@ class Rewrite:
                 for x, (value, labels) in zip(given, fusion.inputs, strict=True)
             ]
 
+        if self._in_place and _expands_a_layer(self.plans[node], self._quantized[node]):
+            arrays = lax.optimization_barrier(arrays)  # or XLA expands all the layers in one fusion
         operands = stacks.through(as_operands, in_place.paired(self._read[node], iter(arrays)))
         if op.parts or any(map(stacks.is_picked, operands)):
             results = uncopied.bind(op, *operands)
@@ -337,6 +342,12 @@ def _read_quantized(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, l
             changes: dict[str, Any] = {f"{name}_quantization": own.form, "b_origin": None}
             op = replace(op, axes=op.axes._replace(**{name: stored}), **changes)
     return replace(op, expanded_dtype=None if dtype in VALUE_TYPES or not any(found) else dtype), found
+
+
+def _expands_a_layer(plan: Plan, quantized: Sequence[Dequantization | None]) -> bool:
+    """Whether XLA expands a slice of a quantized stack, for a product with floats."""
+    is_read = plan.backend != "xla" and isinstance(plan._problem, Product) and plan._problem.is_quantized
+    return not is_read and not all(quantized) and any(x and x.is_layer for x in quantized)
 
 
 def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:

@@ -18,7 +18,11 @@ from jaxgemm._fusion.graph import Node, Substitute
 
 
 def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
-    """`pays` says whether a jaxpr's products would read quantized operands. If not, a loop stays as it is."""
+    """`pays` says whether a jaxpr's products would read quantized operands.
+
+    If not, a model's own dequantization stays where it was written. That of an argument moves all the same,
+    or every layer would be expanded before the first is used.
+    """
     if not any(x.quantized_size for x in node.inputs):
         return None
     if _is_lookup(node) and (table := dequantization.find(node.inputs[0])):
@@ -30,10 +34,9 @@ def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
     if nested.is_entered(node) and node.name in _REBINDERS and not node.eqn.params.get("branches_platforms"):
         found = _movable(node)
         inputs = [y for x, own in zip(node.inputs, found, strict=True) for y in (own.sources if own else [x])]
-        if any(found) and pays(
-            jaxpr := jax.make_jaxpr(lambda *args: _sink(node, found, args))(*(x.aval for x in inputs))
-        ):
-            return Substitute(jaxpr, inputs)
+        if any(found):
+            jaxpr = jax.make_jaxpr(lambda *args: _sink(node, found, args))(*(x.aval for x in inputs))
+            return Substitute(jaxpr, inputs) if node.scope.takes_quantized or pays(jaxpr) else None
     return None
 
 

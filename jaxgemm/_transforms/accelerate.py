@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.typing import DTypeLike
 
-from jaxgemm._api.packed import Packed, as_array, is_stand_in
+from jaxgemm._api.packed import Packed, as_array, holds_quantized, is_stand_in
 from jaxgemm._core import checks
 from jaxgemm._core.problem import F16, F32
 from jaxgemm._fusion.graph import Scope
@@ -53,6 +53,7 @@ def accelerate(
 def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
     structure: Any
     leaves, structure = jax.tree.flatten(arguments, lambda x: is_stand_in(x) or _is_variable(x))
+    scope = replace(scope, takes_quantized=any(map(holds_quantized, jax.tree.leaves(arguments, is_stand_in))))
     # A variable that occurs twice is still one variable.
     keys = [id(x) if _is_variable(x) else -1 - place for place, x in enumerate(leaves)]
     distinct = dict(zip(keys, leaves, strict=True))

@@ -147,6 +147,50 @@ def test_weights_stay_quantized_inside_control_flow(name):
     assert check(NESTED[name], X, weights(4, K, K)) < 4 * K * K
 
 
+def over_layers(x, stack):
+    return lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0]
+
+
+LOOPS = {
+    "scan": over_layers,
+    "fori_loop": NESTED["a loop that indexes a stack"],
+    "a Python loop": lambda x, stack: functools.reduce(layer, stack, x),
+    "gemm": lambda x, stack: jaxgemm.gemm(x, stack[1], x, alpha=2.0, beta=3.0, activation="relu"),
+    "a backward pass": jax.grad(lambda x, stack: over_layers(x, stack).sum()),
+    "a scan in a loop": lambda x, stack: lax.fori_loop(0, 2, lambda _, x: over_layers(x, stack), x),
+    "an accelerated part": accelerate(over_layers),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_weights_that_no_kernel_reads_are_expanded_a_layer_at_a_time(name):
+    stack, fast = weights(4, K, K), accelerate(LOOPS[name], backend="xla")
+    lowered = jax.jit(fast).lower(X, stack)
+    assert f"4x{K}x{K}xf32" not in lowered.as_text()
+    assert_close(lowered.compile()(X, stack), jax.jit(LOOPS[name])(X, stack.dequantize()))
+
+
+def test_a_models_own_dequantization_stays_outside_a_loop_that_no_kernel_reads():
+    def model(x, values, scale):
+        return over_layers(x, values.astype(x.dtype) * scale)
+
+    arrays = X, np.stack([VALUES[:, :K]] * 4), normal((4, 1, K))
+    assert f"4x{K}x{K}xf32" in jax.jit(accelerate(model, backend="xla")).lower(*arrays).as_text()
+
+
+@needs_kernels
+@pytest.mark.parametrize("is_unrolled", [False, True])
+def test_hopper_expands_a_stack_a_layer_at_a_time_for_many_rows(is_unrolled):
+    def model(x, stack):
+        return functools.reduce(layer, stack, x) if is_unrolled else over_layers(x, stack)
+
+    stack = jax.eval_shape(lambda: quantize(jnp.zeros((3, 4096, 4096), "bfloat16"), "int8", block=(None, 1)))
+    text = lowered_for(H100, accelerate(model), jax.ShapeDtypeStruct((512, 4096), "bfloat16"), stack)
+    assert "jaxgemm_gemm" in text
+    assert "3x4096x4096xbf16" not in text
+    assert text.count("optimization_barrier") == 3 * is_unrolled  # XLA would join the three expansions
+
+
 def test_heads_that_a_model_cuts_out_of_one_matrix():
     def model(x, w):
         q, k, _ = jnp.split(w, 3, axis=1)
