@@ -69,9 +69,7 @@ class Scope:
     activation: str = ""  # the stretch is one `gemm`, with the activation of this name
     x64: bool = field(default_factory=lambda: jax.enable_x64.value)
     marks_results: bool = True  # so any others are what differentiation has added for the backward pass
-    takes_quantized: bool = (
-        False  # an argument is, and the function's weights may not fit in memory as floats
-    )
+    takes_quantized: bool = False  # among its arguments, so the weights may not fit in memory as floats
 
     def within(self, outer: "Scope") -> "Scope":
         own = self.request and (self.request.backend or not outer.request)
