@@ -200,13 +200,14 @@ class Rewrite:
             if plan.backend == "pallas" and not op.request.backend and _xla_has_fp8(fusion.op):
                 plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
-            if plan.backend == "xla":
-                # As written, a quantized argument is expanded with all its layers, and only then sliced.
-                if self.folds or not (node.scope.takes_quantized and _expands_a_layer(plan, quantized)):
-                    if node.name in OWN_PRODUCTS:
-                        self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
-                    return
+            # As written, a quantized argument is expanded with all its layers, and only then sliced.
+            slices_first = node.scope.takes_quantized and not self.folds and _expands_a_layer(plan, quantized)
+            if plan.backend == "xla" and slices_first:
                 fusion = Fusion.alone(node, op)
+            elif plan.backend == "xla":
+                if node.name in OWN_PRODUCTS:
+                    self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
+                return
             fusion.op = replace(fusion.op, decided=plan)
             if self._in_place and plan.backend == "pallas":
                 fusion = in_place.in_parts(fusion, sizes)
@@ -277,8 +278,7 @@ def _plans(rewrite: Rewrite) -> Iterator[Any]:
 def _on_kernels(jaxpr: Any, scope: Scope, site: Site | None) -> Iterator[Product]:
     site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "estimate")
     plans = _plans(Rewrite(jaxpr, replace(scope, marks_results=False), site))
-    problems = (plan._problem for plan in plans if isinstance(plan, Plan) and plan.backend != "xla")
-    return (problem for problem in problems if isinstance(problem, Product))
+    return filter(None, (plan._kernel_product for plan in plans if isinstance(plan, Plan)))
 
 
 def _converted(x: Any, dtype: Any) -> jax.Array:
@@ -346,7 +346,7 @@ def _read_quantized(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, l
 
 def _expands_a_layer(plan: Plan, quantized: Sequence[Dequantization | None]) -> bool:
     """Whether XLA expands a slice of a quantized stack, for a product with floats."""
-    is_read = plan.backend != "xla" and isinstance(plan._problem, Product) and plan._problem.is_quantized
+    is_read = plan._kernel_product and plan._kernel_product.is_quantized
     return not is_read and not all(quantized) and any(x and x.is_layer for x in quantized)
 
 

@@ -74,6 +74,11 @@ class Plan:
     _request: Request = field(default=Request(), repr=False)
     _flops: int = field(default=0, repr=False)  # where there is no problem to say
 
+    @property
+    def _kernel_product(self) -> Product | None:
+        """The product, if one of our kernels runs it."""
+        return self._problem if self.backend != "xla" and isinstance(self._problem, Product) else None
+
 
 class RegionPlan(NamedTuple):
     plans: tuple[Plan, ...]

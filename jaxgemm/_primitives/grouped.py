@@ -89,8 +89,8 @@ class GroupedGemm(Gemm):
     def _experts_at_once(self, plan: Plan, target: Target, sizes: Sizes) -> int:
         """All, unless the kernel reads a copy of them."""
         backend = planner.open_backend(plan.backend, target)
-        assert isinstance(plan._problem, Product)
-        problem = planner.as_seen_by(backend, plan._problem)
+        assert plan._kernel_product
+        problem = planner.as_seen_by(backend, plan._kernel_product)
         is_expanded = self.b_quantization and not problem.is_quantized
         is_unpacked = self.b_packing and not problem.b.layout
         if self._can_be_cut and (is_expanded or is_unpacked or backend.copies_b(problem, plan.config)):

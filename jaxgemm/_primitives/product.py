@@ -282,7 +282,7 @@ class Gemm(Operation):
         if detour and not (detour.kernels_only and plan.backend == "xla"):
             (product,) = detour.product.run(plan, target, *self.without_inputs(operands))
             return self._finish(detour.complete(product), inputs)
-        problem = plan._problem if isinstance(plan._problem, Product) and plan.backend != "xla" else None
+        problem = plan._kernel_product
         kept = problem.a.is_quantized + problem.b.is_quantized if problem else 0
         if kept < bool(self.a_quantization) + bool(self.b_quantization):
             return self._run_expanded(plan, target, operands)

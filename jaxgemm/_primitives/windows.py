@@ -12,7 +12,7 @@ from jaxgemm._core import groups, stacks
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._primitives.labels import GROUP, ROWS, Labels, Sizes, align, among, reorder, shape_of, without
 
-# Of weights in one window. Copying so many takes a GPU far longer than a trip round the loop does.
+# Of weights in one window. An estimate: copying so many should far outlast a trip round the loop.
 MOST_BYTES = 512 * 2**20
 _ROW_UNIT = 128
 

@@ -8,6 +8,7 @@ from inspection import H100, lowered_for
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from oracle import normal
 from problems import needs_kernels
 
 import jaxgemm
@@ -47,9 +48,7 @@ def working(request, monkeypatch):
 
 
 def arrays():
-    rng = np.random.default_rng(0)
-    shapes = (8, 16), (16, 32), (32, 24), (24, 40), (40, 16)
-    return [rng.normal(size=shape).astype("float32") / 3 for shape in shapes]
+    return [x / 3 for x in normal((8, 16), (16, 32), (32, 24), (24, 40), (40, 16))]
 
 
 def layers(x, *weights, tanh=jnp.tanh):

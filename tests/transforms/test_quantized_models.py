@@ -131,8 +131,12 @@ def layer(x, w):
     return jnp.tanh(x @ w)
 
 
+def over_layers(x, stack):
+    return lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0]
+
+
 NESTED = {
-    "scan over a stack": lambda x, stack: lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0],
+    "scan over a stack": over_layers,
     "a loop that indexes a stack": lambda x, stack: lax.fori_loop(0, 4, lambda i, x: layer(x, stack[i]), x),
     "while": lambda x, stack: lax.while_loop(lambda y: y[0, 0] == x[0, 0], lambda y: layer(y, stack[1]), x),
     "cond": lambda x, stack: lax.cond(x[0, 0] != 0, layer, lambda x, w: x, x, stack[2]),
@@ -145,10 +149,6 @@ NESTED = {
 @pytest.mark.parametrize("name", NESTED)
 def test_weights_stay_quantized_inside_control_flow(name):
     assert check(NESTED[name], X, weights(4, K, K)) < 4 * K * K
-
-
-def over_layers(x, stack):
-    return lax.scan(lambda x, w: (layer(x, w), None), x, stack)[0]
 
 
 LOOPS = {
