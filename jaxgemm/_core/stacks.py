@@ -53,16 +53,32 @@ def through(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
         return function(*arrays)
     taken = list(map(take, arrays))  # XLA drops those that nothing reads
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*taken)
-    jaxpr, consts = open_jaxpr(traced)
-    sources = {id(var): x for var, x in zip(jaxpr.invars, arrays, strict=True) if is_picked(x)}
-    for eqn in jaxpr.eqns:
-        if only_reshapes(eqn) and id(eqn.invars[0]) in sources:
-            sources[id(eqn.outvars[0])] = sources[id(eqn.invars[0])]
+    sources = (None if i is None else arrays[i] for i in reshaped_inputs(traced))
     results = [
-        Picked(x.stack.reshape(len(x.stack), *var.aval.shape), x.index) if (x := sources.get(id(var))) else y
-        for var, y in zip(jaxpr.outvars, jax.core.eval_jaxpr(jaxpr, consts, *taken), strict=True)
+        Picked(x.stack.reshape(len(x.stack), *y.shape), x.index) if isinstance(x, Picked) else y
+        for x, y in zip(sources, jax.core.eval_jaxpr(*open_jaxpr(traced), *taken), strict=True)
     ]
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def reshaped_inputs(traced: Any) -> list[int | None]:
+    """For each result, the input whose elements it has in their order, if any. Transposes may cancel."""
+    jaxpr = open_jaxpr(traced)[0]
+    # Each value's input and, while it is transposed, the input's axis behind each of its own.
+    found: dict[int, tuple[int, list[int] | None]] = {id(x): (i, None) for i, x in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        if not eqn.invars or id(eqn.invars[0]) not in found:
+            continue
+        (source, order), name = found[id(eqn.invars[0])], eqn.primitive.name
+        if name == "transpose":
+            order = [order[axis] if order else axis for axis in eqn.params["permutation"]]
+            found[id(eqn.outvars[0])] = source, None if order == sorted(order) else order
+        elif (only_reshapes(eqn) and not order) or (
+            name == "slice" and eqn.outvars[0].aval.shape == eqn.invars[0].aval.shape
+        ):
+            found[id(eqn.outvars[0])] = source, order
+    ends = (found.get(id(x), (None, None)) for x in jaxpr.outvars)
+    return [None if order else source for source, order in ends]
 
 
 def only_reshapes(eqn: Any) -> bool:

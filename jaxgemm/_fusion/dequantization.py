@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._core import jax_compat
+from jaxgemm._core import jax_compat, stacks
 from jaxgemm._core.blocks import INT4, VALUE_TYPES, Blocks, BlockScaled, NeedsExpanding, Quantization, Values
 from jaxgemm._core.problem import F32, HALF_TYPES
-from jaxgemm._fusion.graph import Graph, Node, Scope, Value
+from jaxgemm._fusion.graph import Node, Value
 from jaxgemm._fusion.translate import CAST, IDENTITIES
 
 _SMALLEST_BLOCK = 4  # elements. With fewer, the scales take as much room as the expanded array
@@ -155,19 +155,9 @@ def _attempt(start: Value, steps: Sequence[tuple[Node, int]]) -> Dequantization 
     (form, order), avals = found[0], traced.out_avals
     if form.scales and _SMALLEST_BLOCK * avals[1].size > np.prod(form.shape):
         return None
-    return Dequantization(sources, build, form, order, tuple(avals), _unchanged_inputs(traced))
-
-
-def _unchanged_inputs(jaxpr: Any) -> tuple[int | None, ...]:
-    graph, found = Graph(jaxpr, Scope()), []
-    for result in graph.results:
-        value = result
-        while value.maker and value.maker.only_reshapes:
-            value = value.maker.inputs[0]
-        found.append(
-            graph.inputs.index(value) if value in graph.inputs and value.aval == result.aval else None
-        )
-    return tuple(found)
+    pairs = zip(stacks.reshaped_inputs(traced), avals, strict=True)
+    given = (i if i is not None and traced.in_avals[i] == aval else None for i, aval in pairs)
+    return Dequantization(sources, build, form, order, tuple(avals), tuple(given))
 
 
 def _combined(x: BlockScaled, name: str, index: int, other: Blocks) -> BlockScaled:
@@ -191,7 +181,7 @@ def _spread(value: Value) -> tuple[Value, list[Node]]:
             break
         steps.append(node)
         value = node.inputs[0]
-        if spreads or (node.name == CAST and value.aval.dtype in HALF_TYPES):
+        if spreads or value.pick or (node.name == CAST and value.aval.dtype in HALF_TYPES):
             source, count = value, len(steps)
     return source, steps[:count][::-1]
 
