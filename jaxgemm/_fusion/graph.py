@@ -38,6 +38,7 @@ _CALLS = {
     ),
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
 }
+_SPARED = "slice", "dynamic_slice", "scatter-add"  # by in_place.py, which must see them
 _READ_FROM_MEMORY = PRODUCTS | {CONVOLUTION, WINDOWS, "optimization_barrier"}
 _KEEP_QUANTIZED = (
     IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
@@ -303,7 +304,7 @@ class Graph:
                 return None
             if not (
                 self._folds
-                or _is_elementwise(eqn, slices=self._picks)
+                or _is_elementwise(eqn, _SPARED if self._picks else ())
                 or is_quantized
                 or (holds_products(eqn) and not self._eager)
             ):
@@ -336,12 +337,10 @@ def holds_products(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in (*PRODUCTS, CONVOLUTION) or any(map(holds_products, inner))
 
 
-def _is_elementwise(eqn: JaxprEqn, slices: bool) -> bool:
+def _is_elementwise(eqn: JaxprEqn, besides: Sequence[str]) -> bool:
     if (name := eqn.primitive.name) in _CALLS:
-        return all(_is_elementwise(x, slices) for x in open_jaxpr(eqn.params[_CALLS[name]])[0].eqns)
-    if name in ("slice", "dynamic_slice"):
-        return slices
-    return name in ELEMENTWISE or name in IDENTITIES or name in RESHAPES or name == "transpose"
+        return all(_is_elementwise(x, besides) for x in open_jaxpr(eqn.params[_CALLS[name]])[0].eqns)
+    return name in ELEMENTWISE or name in IDENTITIES or name in RESHAPES or name in ("transpose", *besides)
 
 
 def _embedded(eqn: JaxprEqn) -> Origin | None:

@@ -98,7 +98,8 @@ class Rewrite:
         with node.eqn.ctx.manager:
             found = sinking.substitute(node, pays(lambda x: x.is_quantized))
             if found is None and self._in_place:
-                return in_place.indexed_scan(node, pays(lambda x: x.a.picked or x.b.picked))
+                reads_layers = pays(lambda x: x.a.picked or x.b.picked)
+                return in_place.indexed_scan(node, reads_layers) or in_place.one_hot_select(node)
             return found
 
     def _units(self) -> Sequence[Any]:

@@ -168,3 +168,46 @@ def test_few_rows_stay_on_xla_outside_a_loop_where_each_of_our_calls_costs_the_h
     with on_abstract(H100):
         (plan,) = jaxgemm.explain(accelerate(lambda x, w: x + x @ w), x, w)
     assert plan.reason.startswith("pallas is not known to be faster on NVIDIA")
+
+
+@needs_kernels
+def test_hopper_gets_the_whole_stack_of_prepacked_scales_too():
+    def model(x, w):
+        return lax.scan(lambda x, w: (x @ w, None), x, w)[0]
+
+    def prepacked(w):
+        return jaxgemm.prepack(jaxgemm.quantize(w, "int4", block=(128, 1)), backend="pallas")
+
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 512), (3, 512, 512)))
+    (call,) = re.findall(
+        r"custom_call @mosaic_gpu.*", lowered_for(H100, accelerate(model), x, jax.eval_shape(prepacked, w))
+    )
+    assert re.search(r"tensor<3x1x131072xui8>.*tensor<3x1x2048x", call)
+
+
+LABELS = np.int32([[0, 11, -1, 12, 3], [-12, -13, 5, 5, 100]])
+PICKS = {  # with whether a scatter is left
+    "along the last axis": (lambda y: jnp.take_along_axis(y, LABELS[..., None], -1, fill_value=0), False),
+    "clipped": (lambda y: jnp.take_along_axis(y, LABELS[..., None], -1, mode="clip"), False),
+    "a batch of one": (lambda y: jnp.take_along_axis(y[:1], LABELS[:1, :, None], -1, fill_value=0), False),
+    "bytes": (lambda y: jnp.take_along_axis(y, np.uint8(LABELS % 12)[..., None], -1), False),
+    "along another axis": (lambda y: jnp.take_along_axis(y.mT, LABELS[:, None] % 12, 1), False),
+    "under vmap": (lambda y: jax.vmap(jax.vmap(lambda row, i: row[i]))(y, LABELS % 12), False),
+    "two from each row": (lambda y: jnp.take_along_axis(y, np.dstack([LABELS, 0 * LABELS]) % 12, -1), True),
+    "whole columns": (lambda y: jnp.take_along_axis(y, LABELS[:, :1, None] % 12, -1), True),
+    "pairs of indices": (lambda y: y[0][np.arange(5), LABELS[0] % 12], True),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_the_gradient_of_a_cross_entropy_needs_no_scatter(name):
+    pick, scatters = PICKS[name]
+
+    def loss(w, x):
+        return jnp.square(pick(jax.nn.log_softmax(x @ w))).sum()
+
+    with jax.enable_x64(True):
+        expected = jax.grad(loss)(wide(W[0]), wide(X))
+    for gradient in fast(jax.grad(loss)), jax.jit(jax.grad(fast(loss))):
+        assert_close(gradient(W[0], X), expected)
+        assert ("stablehlo.scatter" in gradient.lower(W[0], X).as_text()) == scatters
