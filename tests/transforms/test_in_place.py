@@ -211,3 +211,11 @@ def test_the_gradient_of_a_cross_entropy_needs_no_scatter(name):
     for gradient in fast(jax.grad(loss)), jax.jit(jax.grad(fast(loss))):
         assert_close(gradient(W[0], X), expected)
         assert ("stablehlo.scatter" in gradient.lower(W[0], X).as_text()) == scatters
+
+
+@needs_kernels
+def test_a_barrier_keeps_a_quantized_products_flat_result_out_of_the_next_fusion():
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 512), (512, 512)))
+    w = jax.eval_shape(lambda w: jaxgemm.quantize(w, "int4", block=(128, 1)), w)
+    text = lowered_for(H100, accelerate(jnp.matmul), x, w)
+    assert re.search(r"optimization_barrier %\w+ : tensor<8x512xbf16>", text)

@@ -135,7 +135,9 @@ def weight_only(
         approximate=arithmetic.approximate,
         interpret=interpret,
     )
-    return gather_results(problem, splits, results, problem.sort(arguments)[2])
+    results = gather_results(problem, splits, results, problem.sort(arguments)[2])
+    # XLA would move the reshape of a flat result into a following norm, and then make two kernels of that.
+    return results if splits > 1 else lax.optimization_barrier(results)
 
 
 def _bounds(sizes: Ref, group: jax.Array, rows: int, interpret: bool) -> tuple[jax.Array, jax.Array]:
