@@ -38,7 +38,7 @@ _CALLS = {
     ),
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
 }
-_SPARED = "slice", "dynamic_slice", "scatter-add"  # by in_place.py, which must see them
+_SPARED = "slice", "dynamic_slice", "scatter-add"  # by in_place.py and one_hot.py, which must see them
 _READ_FROM_MEMORY = PRODUCTS | {CONVOLUTION, WINDOWS, "optimization_barrier"}
 _KEEP_QUANTIZED = (
     IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}

@@ -1,4 +1,4 @@
-"""Spares arrays that XLA would write around a kernel: transposes, layers, parts and one-hot cotangents."""
+"""Spares XLA's copies around a kernel: of a transpose, of a layer's slice, and of a result's parts."""
 
 import itertools
 import math
@@ -117,7 +117,7 @@ def indexed_scan(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
     if node.name != "scan" or not nested.is_entered(node):
         return None
     (carried, sliced), params = nested.roles(node), node.eqn.params
-    stacks = [i for i in sliced if _is_plain(node.inputs[i])]
+    stacks = [i for i in sliced if is_plain(node.inputs[i])]
     if not stacks:
         return None
 
@@ -141,35 +141,7 @@ def indexed_scan(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
     return Substitute(jaxpr, node.inputs) if pays(jaxpr) else None
 
 
-def _is_plain(x: Value) -> bool:
+def is_plain(x: Value) -> bool:
     if type(x.aval) is not jax.core.ShapedArray or x.unpacking or jax.export.is_symbolic_dim(x.aval.size):
         return False
     return isinstance(x.aval.dtype, np.dtype) and x.aval.size > 0 and not x.aval.sharding.mesh.explicit_axes
-
-
-def one_hot_select(node: Node) -> Substitute | None:
-    """The gradient of picking one element from each row, as a cross-entropy does from its logits.
-
-    XLA fills an array, scatters into it, and reads it back for each use. A select fuses into those uses.
-    """
-    if node.name != "scatter-add" or node.inputs[0].scalar is None or not all(map(_is_plain, node.inputs)):
-        return None
-    (filled, indices, updates), numbers = (x.aval for x in node.inputs), node.eqn.params["dimension_numbers"]
-    axes = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
-    if len(numbers.scatter_dims_to_operand_dims) != 1 or any(list(x) != sorted(x) for x in axes):
-        return None
-    (axis,), rows = numbers.scatter_dims_to_operand_dims, math.prod(filled.shape[i] for i in axes[0])
-    length, index_type = filled.shape[axis], np.int32 if indices.dtype.itemsize < 4 else indices.dtype
-    if not rows == indices.size == updates.size == filled.size // length or length >= 2**31:
-        return None
-
-    def select(filled: jax.Array, indices: jax.Array, updates: jax.Array) -> list[jax.Array]:
-        shape = (*filled.shape[:axis], 1, *filled.shape[axis + 1 :])
-        indices = indices.reshape(shape).astype(index_type)
-        if node.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-            indices = jnp.clip(indices, 0, length - 1)
-        is_picked = lax.broadcasted_iota(index_type, filled.shape, axis) == indices
-        return [jnp.where(is_picked, filled + updates.reshape(shape), filled)]
-
-    jaxpr = jax.make_jaxpr(select)(filled, indices, updates)
-    return Substitute(jaxpr, node.inputs) if jaxpr.out_avals == [node.outputs[0].aval] else None

@@ -16,7 +16,7 @@ from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import E4M3, E5M2, VALUE_TYPES
 from jaxgemm._core.problem import F16, F64, Product
 from jaxgemm._core.target import Site
-from jaxgemm._fusion import constants, decomposition, dequantization, in_place, nested, sinking
+from jaxgemm._fusion import constants, decomposition, dequantization, in_place, nested, one_hot, sinking
 from jaxgemm._fusion.dequantization import Dequantization
 from jaxgemm._fusion.epilogue import Finder, Fusion
 from jaxgemm._fusion.graph import (
@@ -99,7 +99,7 @@ class Rewrite:
             found = sinking.substitute(node, pays(lambda x: x.is_quantized))
             if found is None and self._in_place:
                 reads_layers = pays(lambda x: x.a.picked or x.b.picked)
-                return in_place.indexed_scan(node, reads_layers) or in_place.one_hot_select(node)
+                return in_place.indexed_scan(node, reads_layers) or one_hot.substitute(node)
             return found
 
     def _units(self) -> Sequence[Any]:

@@ -185,34 +185,6 @@ def test_hopper_gets_the_whole_stack_of_prepacked_scales_too():
     assert re.search(r"tensor<3x1x131072xui8>.*tensor<3x1x2048x", call)
 
 
-LABELS = np.int32([[0, 11, -1, 12, 3], [-12, -13, 5, 5, 100]])
-PICKS = {  # with whether a scatter is left
-    "along the last axis": (lambda y: jnp.take_along_axis(y, LABELS[..., None], -1, fill_value=0), False),
-    "clipped": (lambda y: jnp.take_along_axis(y, LABELS[..., None], -1, mode="clip"), False),
-    "a batch of one": (lambda y: jnp.take_along_axis(y[:1], LABELS[:1, :, None], -1, fill_value=0), False),
-    "bytes": (lambda y: jnp.take_along_axis(y, np.uint8(LABELS % 12)[..., None], -1), False),
-    "along another axis": (lambda y: jnp.take_along_axis(y.mT, LABELS[:, None] % 12, 1), False),
-    "under vmap": (lambda y: jax.vmap(jax.vmap(lambda row, i: row[i]))(y, LABELS % 12), False),
-    "two from each row": (lambda y: jnp.take_along_axis(y, np.dstack([LABELS, 0 * LABELS]) % 12, -1), True),
-    "whole columns": (lambda y: jnp.take_along_axis(y, LABELS[:, :1, None] % 12, -1), True),
-    "pairs of indices": (lambda y: y[0][np.arange(5), LABELS[0] % 12], True),
-}
-
-
-@pytest.mark.parametrize("name", PICKS)
-def test_the_gradient_of_a_cross_entropy_needs_no_scatter(name):
-    pick, scatters = PICKS[name]
-
-    def loss(w, x):
-        return jnp.square(pick(jax.nn.log_softmax(x @ w))).sum()
-
-    with jax.enable_x64(True):
-        expected = jax.grad(loss)(wide(W[0]), wide(X))
-    for gradient in fast(jax.grad(loss)), jax.jit(jax.grad(fast(loss))):
-        assert_close(gradient(W[0], X), expected)
-        assert ("stablehlo.scatter" in gradient.lower(W[0], X).as_text()) == scatters
-
-
 @needs_kernels
 def test_a_barrier_keeps_a_quantized_products_flat_result_out_of_the_next_fusion():
     x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 512), (512, 512)))

@@ -1,0 +1,73 @@
+"""The gradient of picking one element from each row, as a cross-entropy does from its logits.
+
+XLA fills an array, scatters into it, and reads it back for each use. A select fuses into those uses.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._fusion.graph import Node, Substitute, Value
+from jaxgemm._fusion.in_place import is_plain
+
+
+def substitute(node: Node) -> Substitute | None:
+    if node.name != "scatter-add" or node.inputs[0].scalar is None or not all(map(is_plain, node.inputs)):
+        return None
+    if (found := _along_axis(node) or _beside_aranges(node)) is None:
+        return None
+    (axis, labels), (filled, _, updates) = found, node.inputs
+    length, given = filled.aval.shape[axis], labels.aval.dtype
+    if not labels.aval.size == updates.aval.size == filled.aval.size // length or length >= 2**31:
+        return None
+
+    def select(filled: jax.Array, labels: jax.Array, updates: jax.Array) -> list[jax.Array]:
+        shape = (*filled.shape[:axis], 1, *filled.shape[axis + 1 :])
+        labels = labels.reshape(shape).astype(np.int32 if given.itemsize < 4 else given)
+        if node.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+            labels = jnp.clip(labels, 0, length - 1)
+        is_picked = lax.broadcasted_iota(labels.dtype, filled.shape, axis) == labels
+        return [jnp.where(is_picked, filled + updates.reshape(shape), filled)]
+
+    jaxpr = jax.make_jaxpr(select)(filled.aval, labels.aval, updates.aval)
+    return Substitute(jaxpr, [filled, labels, updates]) if jaxpr.out_avals == [node.outputs[0].aval] else None
+
+
+def _along_axis(node: Node) -> tuple[int, Value] | None:
+    """The axis and the labels of `take_along_axis`, or of `row[label]` under `vmap`."""
+    (filled, labels, _), numbers = node.inputs, node.eqn.params["dimension_numbers"]
+    rows, axes = numbers.operand_batching_dims, numbers.scatter_dims_to_operand_dims
+    is_in_order = all(list(x) == sorted(x) for x in (rows, numbers.scatter_indices_batching_dims))
+    is_one_each = len(axes) == 1 and math.prod(filled.aval.shape[i] for i in rows) == labels.aval.size
+    return (axes[0], labels) if is_in_order and is_one_each else None
+
+
+def _beside_aranges(node: Node) -> tuple[int, Value] | None:
+    """Those of `x[jnp.arange(n), labels]`, with an `arange` for each axis but the last."""
+    (filled, indices, _), numbers = node.inputs, node.eqn.params["dimension_numbers"]
+    *rows, last = axes = tuple(range(filled.aval.ndim)) or (0,)
+    if tuple(numbers.scatter_dims_to_operand_dims) != axes or not indices.maker:
+        return None
+    columns, shape = indices.maker.inputs, (*filled.aval.shape[:-1], 1)
+    is_joined = indices.maker.name == "concatenate" and [x.aval.shape for x in columns] == [shape] * len(axes)
+    if not is_joined or indices.maker.eqn.params["dimension"] != last:
+        return None
+    return (last, columns[-1]) if [*map(_counted_axis, columns[:-1])] == rows else None
+
+
+def _counted_axis(x: Value) -> int | None:
+    """The axis along which x is 0, 1, 2 and so on, if it is the same along all others."""
+    if (node := x.maker) is None or x.aval.dtype.itemsize < 4:
+        return None
+    if node.name == "iota":
+        return node.eqn.params["dimension"]
+    if node.name == "broadcast_in_dim" and (axis := _counted_axis(node.inputs[0])) is not None:
+        spread = node.eqn.params["broadcast_dimensions"][axis]
+        return spread if x.aval.shape[spread] == node.inputs[0].aval.shape[axis] else None
+    if node.name == "select_n" and (test := node.inputs[0].maker) and test.name == "lt":
+        only_wraps_negatives = test.inputs[0] is node.inputs[1] and test.inputs[1].scalar == 0
+        return _counted_axis(node.inputs[1]) if only_wraps_negatives else None
+    return None
