@@ -11,6 +11,7 @@ import pytest
 import jaxgemm
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the sharding tests
+gc.set_threshold(100_000)  # tracing makes many objects, and each test starts with a collection anyway
 os.environ.pop("JAXGEMM_BACKEND", None)
 os.environ.pop("JAXGEMM_OPENCL_AS", None)
 # The user's tuning records must not steer the tests, nor the tests write to them.
