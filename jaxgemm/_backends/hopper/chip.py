@@ -56,7 +56,7 @@ class Terms:
     narrow_misaligned_chunks: float
     program_step: float  # for each element of the tile
     lone_epilogue: float  # in ping-pong, one warpgroup does all of it
-    swapped_epilogue: float  # its chunks are transposed on their way in and out
+    swapped_epilogue: float  # its chunks are transposed on their way in and out, and L2 cannot hide that
     swap: float  # results leave in shorter runs
 
     split_kernels: float  # the two that make bf16x6's terms, however small

@@ -71,6 +71,11 @@ def test_backend_none_comes_here_only_for_clear_wins():
     assert not H100.beats_xla(product(1, 30001, 1024, batch=(9,), a_batch=(9,), b_batch=(1,)))
 
 
+def test_a_product_with_an_epilogue_is_swapped_to_fit_its_waves_only_while_its_result_stays_in_l2():
+    assert H100.choose(product(7488, 896, 128, activation="silu", c=(1, 896))).config.swap
+    assert not H100.choose(product(16384, 3072, 768, activation="gelu", c=(1, 3072))).config.swap
+
+
 def test_int8_weights_come_here_with_more_rows_where_xla_would_write_them_out_expanded():
     many, columns, whole = product(128, 3000, 5120, "bf16", "nt"), (INT8, 1, None), (INT8, None, None)
     assert H100.beats_xla(quantized(many, columns))

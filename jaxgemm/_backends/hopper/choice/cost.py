@@ -69,8 +69,10 @@ def _epilogue_time(geometry: Geometry) -> float:
         * sum(x.dtype.itemsize for x in geometry.inputs("matrix").values())
     )
     time = time * narrow + terms.program_step * geometry.program.activation_length
-    is_long = config.swap and has_epilogue(geometry.problem)
-    return time * config.tile_m * config.tile_n * (terms.swapped_epilogue if is_long else 1)
+    leaves_l2 = row_bytes * geometry.original.m > geometry.chip.l2_bytes
+    if config.swap and has_epilogue(geometry.problem) and leaves_l2:
+        time *= terms.swapped_epilogue
+    return time * config.tile_m * config.tile_n
 
 
 def _alignment(geometry: Geometry, *offsets: int) -> int:
