@@ -20,6 +20,7 @@ HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).pa
 CPU_HAS_ALL_BF16_DOTS = jax.__version_info__ >= (0, 11)  # before, some with f32 sums fail as they run
 _CALLS_HOLD_JAXPRS = hasattr(core, "create_call_primitive")  # from 0.11.1; before, they hold functions
 _ALIASED = "tf.aliasing_output"  # on a donated argument: the index of its result
+MOSAIC_GPU_CALL = "mosaic_gpu_v2"
 
 
 def call_primitive(name: str, run: Callable[..., Sequence[Any]]) -> core.Primitive:
@@ -119,6 +120,16 @@ def donations(operands: Sequence[Any], results: int) -> tuple[int | None, ...]:
     pairs = zip(function.arguments, dict(function.attributes).get("arg_attrs", ()), strict=False)
     donors = {own[_ALIASED].value: positions.get(x) for x, own in pairs if _ALIASED in own}
     return tuple(map(donors.get, range(results))) if len(function.type.results) == results else ()
+
+
+def mosaic_gpu_calls(function: Any) -> list[dict[str, Any]]:
+    """The attributes of each kernel that an MLIR function launches, as `ffi_call` takes them."""
+    operations = (dict(op.attributes) for region in function.regions for block in region for op in block)
+    calls = (x for x in operations if getattr(x.get("call_target_name"), "value", None) == MOSAIC_GPU_CALL)
+    return [
+        {x.name: getattr(x.attr, "value_bytes", None) or getattr(x.attr, "value", None) for x in config}
+        for config in (call.get("mhlo.backend_config", ()) for call in calls)
+    ]
 
 
 # In 0.10.2, XLA folds a constant's bitcast between bytes and int4 into garbage; by 0.11.2 it is right. This

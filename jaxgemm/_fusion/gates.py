@@ -3,7 +3,6 @@
 The halves lie in different tiles, so the gate is a pass of its own. After two products it is an epilogue.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +11,12 @@ from jax import lax
 
 from jaxgemm._core.blocks import runs
 from jaxgemm._core.jax_compat import open_jaxpr
-from jaxgemm._fusion.graph import Graph, Node, Substitute, Value
+from jaxgemm._fusion.graph import Graph, Node, Substitute, Substitutes, Value
 from jaxgemm._fusion.in_place import cut_axis, is_plain
 from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES
 from jaxgemm._primitives.labels import without
 from jaxgemm._primitives.product import label_dot
 
-Substitutes = Callable[[Node], Substitute | None]
 _LONGEST_WAY = 16  # in steps, from the product to the cut
 _PASS_PER_COPY = 2  # how much more memory the gate's pass must move than splitting does
 
@@ -28,23 +26,9 @@ class Step(NamedTuple):
     axes: Sequence[int | None]  # along which each input is halved
 
 
-def with_split_products(
-    build: Callable[[Substitutes], Graph], others: Substitutes, pays: Callable[[Node, Any], bool]
-) -> Graph:
-    """Only a finished graph shows who reads a product, so one that has gates is built twice."""
-    seen, names, wanted = Counter[int](), dict[Node, tuple[int, int]](), set[tuple[int, int]]()
-
-    def substitute(node: Node) -> Substitute | None:
-        seen[id(node.eqn)] += 1  # layers may share their equations
-        names[node] = id(node.eqn), seen[id(node.eqn)]
-        return _from_halved_weights(node) if names[node] in wanted else others(node)
-
-    graph = build(substitute)
-    for cuts in _gates(graph):
-        if pays(cuts[0], _with_a_gate(_from_halved_weights(cuts[0]))):
-            wanted.update(map(names.__getitem__, cuts))
-    seen.clear()
-    return build(substitute) if wanted else graph
+def find(graph: Graph, pays: Callable[[Node, Any], bool]) -> dict[Node, Substitutes]:
+    worth = (cuts for cuts in _gates(graph) if pays(cuts[0], _with_a_gate(_from_halved_weights(cuts[0]))))
+    return {cut: _from_halved_weights for cuts in worth for cut in cuts}
 
 
 def _gates(graph: Graph) -> Iterator[list[Node]]:

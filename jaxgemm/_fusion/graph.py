@@ -1,6 +1,7 @@
 """A jaxpr with its calls opened up, as nodes that know their inputs' makers and their outputs' users."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ _FOLDABLE = (ELEMENTWISE | IDENTITIES | MOVES | REDUCTIONS.keys()) | {
         "shift_right_arithmetic",
     ),
 }
+_SHORTEST_PADDED_ROW = 2048  # which grows by 3% at most
 _LARGEST_FOLDED_BROADCAST, _LONGEST_FOLDED_CHAIN = 4096, 100
 # With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.
 _FOLDED: dict[str, np.ufunc] = {
@@ -125,6 +127,13 @@ class Value:
         return self.folded_steps is not None
 
     @property
+    def has_odd_rows(self) -> bool:
+        """Long ones that do not all start on 16 bytes."""
+        shape: Any = getattr(self.aval, "shape", ())
+        is_long = len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] > _SHORTEST_PADDED_ROW
+        return is_long and shape[-1] * self.aval.dtype.itemsize % 16 != 0
+
+    @property
     def last_product(self) -> int:
         return self.maker.last_product if self.maker else -1
 
@@ -187,6 +196,9 @@ class Substitute(NamedTuple):
     inputs: list[Value]
 
 
+Substitutes = Callable[[Node], Substitute | None]
+
+
 class Graph:
     def __init__(
         self,
@@ -195,7 +207,7 @@ class Graph:
         packed: Sequence[Rearrange | None] = (),
         *,
         eager: bool = False,
-        substitute: Callable[[Node], Substitute | None] = lambda _: None,
+        substitute: Substitutes = lambda _: None,
         folds: bool = False,
         picks: bool = False,
     ) -> None:
@@ -308,10 +320,31 @@ class Graph:
                 self._folds
                 or _is_elementwise(eqn, _SPARED if self._picks else ())
                 or is_quantized
+                or (self._picks and any(x.has_odd_rows for x in args))  # for padding.py to see through
                 or (holds_products(eqn) and not self._eager)
             ):
                 return None
         return open_jaxpr(body)[0]
+
+
+def with_hindsight(
+    build: Callable[[Substitutes], Graph],
+    others: Substitutes,
+    find: Callable[[Graph], dict[Node, Substitutes]],
+) -> Graph:
+    """Only a finished graph shows who reads a product. If `find` has substitutes for it, it is built anew."""
+    seen, names = Counter[int](), dict[Node, tuple[int, int]]()
+    wanted: dict[tuple[int, int], Substitutes] = {}
+
+    def substitute(node: Node) -> Substitute | None:
+        seen[id(node.eqn)] += 1  # layers may share their equations
+        names[node] = id(node.eqn), seen[id(node.eqn)]
+        return wanted.get(names[node], others)(node)
+
+    graph = build(substitute)
+    wanted |= {names[node]: own for node, own in find(graph).items()}
+    seen.clear()
+    return build(substitute) if wanted else graph
 
 
 def _called(eqn: JaxprEqn) -> Any:

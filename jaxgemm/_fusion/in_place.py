@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxgemm._core.target import Site, find_target
 from jaxgemm._fusion import nested
 from jaxgemm._fusion.epilogue import Fusion
 from jaxgemm._fusion.graph import MOVES, Node, Scope, Substitute, Value
-from jaxgemm._fusion.translate import CAST, IDENTITIES
+from jaxgemm._fusion.translate import CAST, ELEMENTWISE, IDENTITIES
 from jaxgemm._primitives.labels import Sizes
 from jaxgemm._primitives.product import Gemm
 
@@ -145,6 +145,17 @@ def would_be_joined_twice(node: Node) -> bool:
         if x is joined
     ]
     return any(summed) and not all(summed)
+
+
+def would_be_computed_twice(node: Node, on_kernels: Container[Node]) -> bool:
+    """As a norm's result is in training: once for a kernel, and once for a product that is left to XLA.
+
+    XLA takes the last steps into that product, and gives them a pass of their own if it then chooses cuBLAS.
+    """
+    if node.name not in ELEMENTWISE or not is_plain(x := node.outputs[0]) or x.quantized_size:
+        return False
+    products = [user in on_kernels for user in x.users if user.name == "dot_general"]
+    return any(products) and not all(products)
 
 
 def indexed_scan(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:

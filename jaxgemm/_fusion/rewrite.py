@@ -25,6 +25,8 @@ from jaxgemm._fusion import (
     nested,
     one_hot,
     overwriting,
+    padding,
+    relu,
     sinking,
 )
 from jaxgemm._fusion.dequantization import Dequantization
@@ -38,7 +40,9 @@ from jaxgemm._fusion.graph import (
     Node,
     Scope,
     Substitute,
+    Substitutes,
     Value,
+    with_hindsight,
 )
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import (
@@ -63,18 +67,19 @@ class Rewrite:
         self.site, self._in_place = site, not self.folds and in_place.applies(jaxpr, scope, site)
         options = {"eager": site is None, "folds": self.folds, "picks": self._in_place}
 
-        def build(substitute: gates.Substitutes) -> Graph:
+        def build(substitute: Substitutes) -> Graph:
             return Graph(jaxpr, scope, packed, substitute=substitute, **options)
 
         def takes_a_kernel(node: Node, jaxpr: Any) -> bool:
             with node.eqn.ctx.manager:
                 return any(_on_kernels(jaxpr, node.scope, site))
 
-        self.graph = graph = (
-            gates.with_split_products(build, self._substitute, takes_a_kernel)
-            if self._in_place
-            else build(self._substitute)
-        )
+        def find(graph: Graph) -> dict[Node, Substitutes]:
+            if not self._in_place:
+                return {}
+            return relu.find(graph) | padding.find(graph) | gates.find(graph, takes_a_kernel)
+
+        self.graph = graph = with_hindsight(build, self._substitute, find)
         self._replaced = scope.replaced
         self._quantized: dict[Node, list[Dequantization | None]] = {}
         self._read: dict[Node, list[Value]] = {}  # by each kernel
@@ -171,7 +176,10 @@ class Rewrite:
                 if node.name == CONVOLUTION:
                     self._on_xla(node)
                 results = node.bind(arrays, **self.pinned.get(node, {}))
-                if self._in_place and in_place.would_be_joined_twice(node):
+                if self._in_place and (
+                    in_place.would_be_joined_twice(node)
+                    or in_place.would_be_computed_twice(node, self.fusions)
+                ):
                     results = lax.optimization_barrier(results)
         return dict(zip(node.outputs, results, strict=True))
 

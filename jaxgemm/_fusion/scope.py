@@ -18,7 +18,7 @@ from jaxgemm._core import jax_compat
 from jaxgemm._core.target import Site
 from jaxgemm._fusion import constants, regions
 from jaxgemm._fusion.graph import RESULT, SCOPE, Scope
-from jaxgemm._primitives import fallback, operation
+from jaxgemm._primitives import fallback, operation, precompile
 
 
 def enter(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
@@ -50,7 +50,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, scope: Sc
         run = functools.partial(_run, call_jaxpr, scope=scope, site=site if site.platform else None)
         return mlir.lower_fun(run)(ctx, *args)
 
-    return fallback.retrying(ctx, operation.site_of(ctx), lower)
+    with precompile.beside_lowering(site := operation.site_of(ctx)):
+        return fallback.retrying(ctx, site, lower)
 
 
 scope_p = jax_compat.call_primitive(SCOPE, _run)

@@ -39,35 +39,35 @@ def lowering(plan: Plan) -> Iterator[None]:
 def retrying(ctx: mlir.LoweringRuleContext, site: Site, lower: Callable[[Site], Any]) -> Any:
     """`lower(site)`, and again without each kernel that fails. `lower` must plan those kernels itself."""
     block, functions = ir.InsertionPoint.current.block, ctx.module_context.module.body
-    last_step, last_function = _last(block), _last(functions)
+    last_step, last_function = last(block), last(functions)
     try:
         return lower(site)
     except NotLoweredError as failure:
         if failure.problem in site.failed:
             raise
         problem, reason = failure.problem, str(failure)
-    for step in _added(block, last_step):
+    for step in added(block, last_step):
         step.erase()
     # JAX has cached the finished functions, and may call them again. XLA drops those that nothing calls.
-    for function in filter(_is_unfinished, _added(functions, last_function)):
+    for function in filter(_is_unfinished, added(functions, last_function)):
         ctx.module_context.symbol_table.erase(function)
     results = retrying(ctx, replace(site, failed=(*site.failed, problem)), lower)
     warnings.warn(f"jaxgemm leaves a product to XLA, since pallas cannot run it: {reason}.", stacklevel=2)
     return results
 
 
-def _last(block: ir.Block) -> Any:
+def last(block: ir.Block) -> Any:
     return next(reversed(block.operations), None)
 
 
-def _added(block: ir.Block, after: Any) -> list[Any]:
+def added(block: ir.Block, after: Any) -> list[Any]:
     """The newest first, so that uses go before their definitions."""
     return list(itertools.takewhile(lambda op: after is None or op != after, reversed(block.operations)))
 
 
 def _is_unfinished(function: Any) -> bool:
     return any(
-        (end := _last(block)) is None or end.operation.name != "func.return"
+        (end := last(block)) is None or end.operation.name != "func.return"
         for region in function.regions
         for block in region
     )

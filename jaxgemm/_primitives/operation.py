@@ -20,7 +20,7 @@ from jaxgemm._core.blocks import Shape
 from jaxgemm._core.target import Site, Target, find_target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
-from jaxgemm._primitives import fallback, sharding
+from jaxgemm._primitives import fallback, precompile, sharding
 from jaxgemm._primitives.labels import Labels, Sizes
 
 
@@ -157,13 +157,14 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
 
 def _lower_at(ctx: mlir.LoweringRuleContext, args: Sequence[Any], op: Operation, site: Site) -> Any:
     split, plan = _split(op, ctx.avals_in), plan_for(op, ctx.avals_in, site)
-    run = functools.partial(op.on_shard(split).run, plan, find_target(site.platform, split.mesh))
+    target = find_target(site.platform, split.mesh)
+    run = functools.partial(op.on_shard(split).run, plan, target)
     results = [op.result_labels] * len(ctx.avals_out)
     on_mesh = split.map(run, op.operand_labels, results, site.devices, automatic_too=plan.backend != "xla")
     # Kernels and callbacks do not track which mesh axes their values vary over; `_abstract_eval` has.
     untyped = {"manual_axis_type": jax.sharding.ManualAxisType(), "weak_type": False}
     avals = [aval.update(**untyped) for aval in ctx.avals_in]
-    with fallback.lowering(plan):
+    with precompile.new_kernels(ctx, target), fallback.lowering(plan):
         return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *args)
 
 

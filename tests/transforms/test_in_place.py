@@ -171,6 +171,30 @@ def test_a_barrier_keeps_xla_from_running_a_kernel_once_for_a_stack_and_again_fo
 
 
 @needs_kernels
+def test_a_barrier_keeps_xla_from_computing_a_kernels_operand_again_for_its_own_product():
+    def loss(x, w):
+        return jnp.square(jax.nn.gelu((x * x[0]) @ w)).sum()
+
+    kept, shapes = r"optimization_barrier %\w+ : tensor<8192x512xbf16>", ((8192, 512), (512, 2048))
+    assert re.search(kept, on_h100(jax.grad(loss, 1), *shapes))
+    assert not re.search(kept, on_h100(loss, *shapes))
+
+
+@pytest.mark.parametrize("order", ["outside", "inside"])
+def test_a_relu_stores_one_array_for_the_backward_pass(order):
+    def loss(x, w):
+        return jnp.square(jax.nn.relu(x @ w[0]) @ w[1] - 1).sum()
+
+    x = np.concatenate([X, 0 * X])  # where the slope is 0
+    own = accelerate(jax.grad(loss), backend="pallas")
+    gradient = own if order == "outside" else jax.grad(accelerate(loss, backend="pallas"))
+    with jax.enable_x64(True):
+        expected = jax.grad(loss)(wide(x), wide(W))
+    assert_close(jax.jit(gradient)(x, W), expected)
+    assert len(jaxgemm.explain(gradient, x, W)[0]._kernel_product.result_dtypes) == 1
+
+
+@needs_kernels
 def test_a_barrier_keeps_xla_from_joining_the_parts_gradients_once_for_each_product():
     def parts(x, w):
         q, k, v = jnp.split(x @ w, 3, -1)

@@ -24,6 +24,7 @@ from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.pallas import EMULATED
 from jaxgemm._core.blocks import INT8
 from jaxgemm._core.problem import Addition
+from jaxgemm._core.program import ACCUMULATOR, Builder
 
 H100 = HopperBackend("NVIDIA H100", CHIP := find_chip("H100"))
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 70_000))
@@ -212,6 +213,14 @@ def test_rewritten_programs_keep_their_relative_accuracy(name, out_dtype):
     x = np.linspace(-7, 7, 1001, dtype=np.float32)
     arithmetic = Arithmetic.of(program_of(getattr(jax.nn, name)), [np.dtype(out_dtype)])
     np.testing.assert_allclose(arithmetic(jnp.asarray(x))[0], IN_FLOAT64[name](np.float64(x)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("step", "approximate"), [("logistic", True), ("abs", False)])
+def test_a_gate_on_an_input_takes_the_approximate_instructions(step, approximate):
+    builder = Builder()
+    program = builder.finish(builder.apply("mul", ACCUMULATOR, builder.apply(step, builder.input(0))))
+    assert Arithmetic.of(program, [np.dtype(jnp.bfloat16)]).approximate == approximate
+    assert not Arithmetic.of(program, [np.dtype(np.float32)]).approximate
 
 
 @pytest.mark.parametrize(

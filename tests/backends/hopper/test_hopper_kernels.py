@@ -366,6 +366,8 @@ def with_groups(name):
 # For each piece of inline code, a kernel that uses it.
 PIECES = {
     "store_chunk": lambda: case("odd sizes, both transposed, whole c"),
+    "stage": lambda: case("a tile that ends inside a strip, k contiguous in a"),
+    "load_staged": lambda: case("swapped, whole c, a narrow last chunk"),
     "store_transposed": lambda: case("swapped, few rows, odd n, whole c"),
     "gather": lambda: case("one row, odd n, bias, pre-activation"),
     "scatter": lambda: move("uint32", 67, 3),

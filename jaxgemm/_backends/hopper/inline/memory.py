@@ -18,7 +18,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
 from jaxgemm._backends.hopper.inline.mosaic import (
-    READ_ONLY_REF,
     SCALAR,
     THREADS,
     Ref,
@@ -28,6 +27,7 @@ from jaxgemm._backends.hopper.inline.mosaic import (
     element,
     index,
     ptx,
+    read_only,
     store_global,
     thread_position,
     unchecked_if,
@@ -192,7 +192,7 @@ def gather(ref: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax
         return ref[...].at[offsets].get(mode="fill", wrap_negative_indices=False)
 
     @plgpu.inline_mgpu(
-        arg_types=(READ_ONLY_REF, layout),
+        arg_types=(read_only(), layout),
         return_type=plgpu.ShapeDtypeStruct(offsets.shape, ref.dtype, layout),
     )
     def load(_: Any, source: Any, offsets: Any) -> Any:

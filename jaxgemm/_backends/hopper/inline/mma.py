@@ -18,7 +18,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
-from jaxgemm._backends.hopper.inline.mosaic import READ_ONLY_REF, THREADS, Ref, address_of, element, ptx
+from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref, address_of, element, ptx, read_only
 from jaxgemm._core.blocks import E4M3, INT4, INT8, from_bytes
 from jaxgemm._core.problem import F16, F32, INT32
 
@@ -70,7 +70,7 @@ def load_words(ref: Ref, offsets: jax.Array, count: int, *, once: bool, interpre
         )
         return list(lax.bitcast_convert_type(words, INT32).reshape(THREADS, count).T)
 
-    @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, PER_THREAD), return_type=_types(count, INT32))
+    @plgpu.inline_mgpu(arg_types=(read_only(), PER_THREAD), return_type=_types(count, INT32))
     def load(_: Any, source: Any, offsets: Any) -> Any:
         width = min(count, 4)
         hints = ".L1::no_allocate.L2::256B" * once
@@ -94,7 +94,7 @@ def start_copies(
         smem[...] = smem[...].at[jnp.stack(places)[..., None] + jnp.arange(4)].set(jnp.stack(words))
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), READ_ONLY_REF, *[PER_THREAD] * (2 * len(places))))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), read_only(), *[PER_THREAD] * (2 * len(places))))
     def start(_: Any, target: Any, source: Any, *indices: Any) -> None:
         ptx("bar.warp.sync -1;")
         for place, offset in zip(indices[: len(places)], indices[len(places) :], strict=True):

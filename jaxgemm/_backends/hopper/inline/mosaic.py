@@ -29,7 +29,10 @@ RefUnion = _pallas.RefUnion
 _read_only: dict[str, Any] = {
     field.name: False for field in dataclasses.fields(plgpu.RefType) if field.name == "write"
 }
-READ_ONLY_REF = plgpu.RefType(**_read_only)
+
+
+def read_only(*transforms: Any) -> Any:
+    return plgpu.RefType(transforms, **_read_only)
 
 
 def index(value: Any) -> Any:

@@ -14,7 +14,6 @@ from jax.extend.mlir.dialects import arith, vector
 
 from jaxgemm._backends.hopper.geometry import SWIZZLE
 from jaxgemm._backends.hopper.inline.mosaic import (
-    READ_ONLY_REF,
     SCALAR,
     THREADS,
     Ref,
@@ -24,6 +23,7 @@ from jaxgemm._backends.hopper.inline.mosaic import (
     element,
     index,
     ptx,
+    read_only,
     rounded_to_tf32,
     thread_position,
     unchecked_if,
@@ -43,7 +43,7 @@ def load_transposed(smem: Ref, gmem: Ref, k: jax.Array, col: jax.Array, *, inter
         smem[pl.ds(0, blocks)] = window.reshape(blocks, block_k, cols).mT
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((Swizzle(SWIZZLE),)), READ_ONLY_REF, SCALAR, SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((Swizzle(SWIZZLE),)), read_only(), SCALAR, SCALAR))
     def load(_: Any, target: Any, source: Any, *position: Any) -> None:
         k, col = (index(x.registers.item()) for x in position)
         _, thread = thread_position(THREADS)

@@ -1,5 +1,6 @@
 """A fused program in the operations that Mosaic GPU has, at the accuracy that the result needs."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from jaxgemm._core.program import OPERATIONS, Builder, Inputs, Program, Step
 # Mosaic switches all approximate instructions on together. These ones can lose more than 16-bit rounding
 # does: near a root, for large arguments, or on subnormals.
 _POOR_APPROXIMATIONS = frozenset({"log", "log1p", "pow", "sin", "cos", "sqrt", "rsqrt"})
+_EXPONENTIAL = frozenset({"exp", "logistic", "tanh"})
 
 
 def _floor(x: jax.Array) -> jax.Array:
@@ -35,6 +37,11 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where((y == 0.0) | (x == 1.0), 1.0, real)
 
 
+def _rounded(dtype: np.dtype, x: jax.Array) -> jax.Array:
+    """The barrier keeps a tile's values in pairs. One by one, they convert on the unit that `exp` needs."""
+    return (lax.optimization_barrier(x.astype(dtype)) if x.ndim == 2 else x.astype(dtype)).astype(F32)
+
+
 _OPERATIONS: Mapping[str, Callable[..., Any]] = {
     **OPERATIONS,
     **{name: EMULATED[name] for name in ("erfc", "expm1", "log1p")},
@@ -42,8 +49,8 @@ _OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "pow": _power,
-    "round_to_bfloat16": lambda x: x.astype(BF16).astype(F32),
-    "round_to_float16": lambda x: x.astype(F16).astype(F32),
+    "round_to_bfloat16": functools.partial(_rounded, BF16),
+    "round_to_float16": functools.partial(_rounded, F16),
 }
 
 
@@ -117,7 +124,10 @@ class Arithmetic:
     def of(cls, program: Program, result_dtypes: Sequence[np.dtype]) -> "Arithmetic":
         precise = _Rewriter(approximate=False).rewrite(program)
         pairs = zip(program.results, result_dtypes, strict=True)
-        activated = {dtype for result, dtype in pairs if result not in program.affine or program.input_steps}
+        # A gate's `silu(g) * accumulator` is affine, and its steps on `g` are few but slow.
+        own = (step.op for position, step in enumerate(program.steps) if position not in program.dependent)
+        on_inputs = program.input_steps or not _EXPONENTIAL.isdisjoint(own)
+        activated = {dtype for result, dtype in pairs if result not in program.affine or on_inputs}
         if (
             not activated
             or F32 in activated

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry, aligned_row, input_type
+from jaxgemm._backends.hopper.inline.chunks import load_staged, stage
 from jaxgemm._backends.hopper.inline.memory import store_chunk, store_transposed
 from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
@@ -143,8 +144,8 @@ class Epilogue:
         x, place = self.geometry.problem.inputs[i], self.geometry.chunks[chunk]
         wgmma = plgpu.Layout.WGMMA
         if x.kind == "matrix":
-            staged = self._like_accumulator(self.inputs_smem[i], chunk)
-            return plgpu.load(staged, layout=wgmma, optimized=False)
+            staged = self._staged(self.inputs_smem[i], chunk)
+            return load_staged(staged, self.geometry.config.swap, interpret=self.interpret)
         axis, shape = int(x.kind == "row"), (WGMMA_ROWS, place.cols)
         if i in self.geometry.direct_columns:
             part = self.inputs_gmem[i].at[self._matrix(tile, x), self._window(tile, chunk)[0]]
@@ -166,7 +167,7 @@ class Epilogue:
             return
         plgpu.wait_smem_to_gmem(self.geometry.slots - 1, wait_read_only=True)
         for smem, result in zip(self.results_smem, results, strict=True):
-            self._like_accumulator(smem, chunk)[...] = result
+            stage(self._staged(smem, chunk), result, self.geometry.config.swap, interpret=self.interpret)
         plgpu.commit_smem()
         parts, targets = self.geometry.parts, iter(self.results_gmem)
         for smem, (start, end) in itertools.product(
@@ -212,7 +213,3 @@ class Epilogue:
         """The chunk's place in shared memory, where it lies as it is stored."""
         slot = smem.at[self._slot(chunk)]
         return slot.at[: self.geometry.chunks[chunk].cols] if self.geometry.config.swap else slot
-
-    def _like_accumulator(self, smem: Ref, chunk: int) -> Ref:
-        staged = self._staged(smem, chunk)
-        return staged.transpose((1, 0)) if self.geometry.config.swap else staged
