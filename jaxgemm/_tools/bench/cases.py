@@ -189,6 +189,7 @@ def residual_layer(group: str, shape: Shape, dtype: str, backend: str | None) ->
         xla=layer,
         check=check,
         libraries={"plain": without_epilogue, "read": read},
+        copies=8,  # or the kernel that only reads would find a small residual in the cache
     )
 
 
