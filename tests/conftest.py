@@ -34,19 +34,21 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run every case, and many more random examples")
 
 
-def _repeats_another_backend(item):
-    """What JAX can break in such a test is the same for all backends. Stored formats are checked on each."""
+def _backend_of(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    backend = params.get("backend", params.get("kernels"))
-    return backend in ("xla", "opencl") and item.path.parent.name != "released"
+    return params.get("backend", params.get("kernels"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     seen = collections.Counter()
     for item in reversed(items.copy()):
-        if item.path.parent.name in _FOLLOW_JAX and not _repeats_another_backend(item):
+        folder, backend = item.path.parent.name, _backend_of(item)
+        # What JAX can break in such a test is the same for all backends. Stored formats are checked on each.
+        if folder in _FOLLOW_JAX and (backend not in ("xla", "opencl") or folder == "released"):
             item.add_marker("follows_jax")
+        if folder in ("primitives", "transforms") and backend == "opencl":  # each builds its programs
+            item.add_marker("slow")
         if (sampled := item.get_closest_marker("sampled")) and not config.getoption("long"):
             if seen[item.function] % sampled.args[0]:
                 items.remove(item)

@@ -75,6 +75,7 @@ def test_reduction_order_is_never_ignored(kernels):
 
 
 @pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "int32"), ("float16", "float16")])
+@pytest.mark.slow
 def test_dot_general_takes_mixed_types_under_strict_promotion(backend, dtypes):
     a, b = (
         np.round(3 * x).astype(jnp.dtype(dtype))

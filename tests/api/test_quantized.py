@@ -39,6 +39,7 @@ def meaning(q):
         ("float8_e5m2", (1, None), False),
     ],
 )
+@pytest.mark.slow
 def test_quantize_rounds_to_the_nearest_value(dtype, block, symmetric):
     x = normal((2, 201, 35))
     q = jax.jit(functools.partial(quantize, dtype=dtype, block=block, symmetric=symmetric))(x)
@@ -148,6 +149,7 @@ def test_either_operand_or_both_with_an_epilogue(backend, a, b):
     assert_close(jax.jit(call)(x, w, BIAS), expected, 2.0**-11 if is_fp8_on_a_card else None)
 
 
+@pytest.mark.slow
 def test_transposed_batched_and_prepacked(backend):
     w, x = quantize(normal((2, 36, 200), dtype="bfloat16"), "int4", block=(1, 32)), X.astype(jnp.bfloat16)
     expected = wide(x) @ meaning(w).mT
@@ -180,6 +182,7 @@ def test_a_scaled_sum_too_long_for_an_int32_does_not_overflow(backend):
     np.testing.assert_array_equal(jaxgemm.matmul(a, b, backend=backend), [[k, k]])
 
 
+@pytest.mark.slow
 def test_derivatives_flow_to_the_floats_and_the_scale(backend):
     scale = normal((4, 36)) / 50
 
@@ -198,6 +201,7 @@ def test_derivatives_flow_to_the_floats_and_the_scale(backend):
     assert_close(gradients(ours, X, scale, BIAS), gradients(plain, X, scale, BIAS))
 
 
+@pytest.mark.slow
 def test_scan_and_vmap_take_a_stack_apart(kernels):
     stack = quantize(normal((3, 200, 36)), "int4", block=(64, 1))
     multiply = functools.partial(jaxgemm.matmul, X, backend=kernels)
@@ -222,6 +226,7 @@ def test_safetensors_stores_the_leaves(dtype):
 
 
 @pytest.mark.parametrize("zero_point", [None, VALUES[:4]], ids=["symmetric", "with a zero point"])
+@pytest.mark.slow
 def test_arrays_of_qwix(kernels, zero_point):
     w = SimpleNamespace(qvalue=jnp.asarray(VALUES, jnp.int4), scale=normal((4, 36)), zero_point=zero_point)
     shifted = VALUES - (0 if zero_point is None else np.repeat(zero_point, 50, 0))

@@ -107,6 +107,7 @@ def test_second_derivatives(backend):
 
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 3, None), (None, None, 1), (2, 0, 0)], ids=str)
 @pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_gradients_of_a_mapped_product(backend, axes):
     pairs = (X, -X[::-1]), (W, W[::-1]), (SIZES, SIZES[::-1])
     x, w, sizes = (
@@ -207,6 +208,7 @@ def test_accelerate_takes_a_mapped_product(kernels):
     assert [plan.backend for plan in jaxgemm.explain(fast, *arrays)] == [kernels] * 3
 
 
+@pytest.mark.slow
 def test_known_experts_stay_on_a_mali(rehearsal):
     weights = W / 4, W[::-1] / 4, W.transpose(0, 2, 1) / 4
     fast = jaxgemm.accelerate(lambda x, sizes: expert_layer(x, *weights, sizes), backend="opencl")

@@ -32,6 +32,7 @@ def test_float16_sums_in_float32(backend):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(2, 2, 2), (2, 2, 1026), (1, 700, 64), (700, 1, 64), (72, 64, 64)])
+@pytest.mark.slow
 def test_float16_products_are_not_rounded(backend, m, n, k):
     a, b = np.full((m, k), 300, "float16"), np.full((k, n), 300, "float16")
     b[1::2] = -300

@@ -68,6 +68,7 @@ def test_derivative_in_beta_at_zero_is_c(backend):
     assert not tangent.any()
 
 
+@pytest.mark.slow
 def test_batched_and_transposed_gradients(backend):
     args = (*normal((2, 1, 21, 13), (3, 33, 21), (2, 1, 13, 1)), *ARGS[3:])
     options = {"transpose_a": True, "transpose_b": True, "tolerance": 3e-5}
@@ -94,6 +95,7 @@ def test_inside_control_flow_and_checkpoint(backend):
     assert_like_reference(transform, backend, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_custom_rules_of_equal_activations_stay_apart(backend):
     @jax.custom_vjp
     def reversed_gradient(x):

@@ -209,6 +209,7 @@ def test_pallas_packed_weights_and_static_arguments(opencl, records, monkeypatch
     ]
 
 
+@pytest.mark.slow
 def test_a_quantized_product_is_tuned_apart_from_its_float_twin(opencl, records):
     x, w = np.ones((2, 64), "float32"), np.ones((64, 24), "float32")
     weights = jaxgemm.quantize(w, "int4", block=(32, 1))

@@ -131,6 +131,7 @@ def test_folds_what_spares_xla_a_pass(name):
     assert [(plan.epilogue, plan.fused) for plan in plans] == [(text, bool(text)) for text in epilogues]
 
 
+@pytest.mark.slow
 def test_folding_keeps_values_and_gradients():
     def all_folds(*args):
         return jnp.concatenate([x.ravel() for fn, _ in FOLDS.values() for x in jax.tree.leaves(fn(*args))])

@@ -54,6 +54,7 @@ def in_float64(function, *args):
 
 
 @pytest.mark.parametrize("name", GATED | OTHERS)
+@pytest.mark.slow
 def test_only_gates_are_split(name):
     function = (GATED | OTHERS)[name]
     fast = jax.jit(accelerate(function, backend="pallas"))
@@ -63,6 +64,7 @@ def test_only_gates_are_split(name):
     assert name in OTHERS or "matrix" in [x.kind for x in plans[1]._problem.inputs]
 
 
+@pytest.mark.slow
 def test_layers_that_share_their_equations_and_gradients_through_them():
     layer = jax.jit(lambda x, w, b: (gate(*halves(y := x @ w + b))[..., :4], y))
 

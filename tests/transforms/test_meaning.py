@@ -110,6 +110,7 @@ def test_linear_steps_can_be_transposed(kernels):
 
 
 @pytest.mark.parametrize("solve", [jnp.linalg.pinv, lambda a: jnp.linalg.lstsq(a, a[:, :2] ** 2)[0]])
+@pytest.mark.slow
 def test_gradients_of_solvers(solve):
     def gradient(fn):
         return jax.jit(jax.grad(lambda a: jnp.sin(fn(a)).sum()))(X[:7, :3])
@@ -175,6 +176,7 @@ def test_scaled_fp8_operands_stay_where_xla_can_multiply_them():
         assert jaxgemm.explain(fast(fn, None), *arguments("bfloat16"))[0].backend == "pallas"
 
 
+@pytest.mark.slow
 def test_nnx_state_moves_as_it_does_without():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
 

@@ -143,6 +143,7 @@ def test_nnx_linear_accepts_dot_general(kernels):
     assert_close(layer(X), wide(X) @ wide(layer.kernel[...]))
 
 
+@pytest.mark.slow
 def test_classifier_follows_the_xla_loss_curve(opencl):
     x, teacher = normal((64, 16), (16, 4))
     labels = jax.nn.one_hot((x @ teacher).argmax(1), 4)

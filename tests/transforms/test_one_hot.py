@@ -34,6 +34,7 @@ def fast(function):
 
 
 @pytest.mark.parametrize("name", ONE_FROM_EACH_ROW | OTHERS)
+@pytest.mark.slow
 def test_the_gradient_of_a_pick(name):
     def loss(w, x):
         return jnp.square((ONE_FROM_EACH_ROW | OTHERS)[name](jax.nn.log_softmax(x @ w))).sum()

@@ -117,6 +117,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("block", [(1, 32), (32, 1)], ids=str)
 @pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.slow
 def test_a_lookup_expands_only_what_it_reads(lookup, block):
     table, ids = weights(1000, K, block=block, symmetric=False), np.int32([[0, 999, -1], [33, 1000, 7]])
     assert check(LOOKUPS[lookup], table, ids, products=0) < 1000 * K
@@ -147,6 +148,7 @@ NESTED = {
 
 
 @pytest.mark.parametrize("name", NESTED)
+@pytest.mark.slow
 def test_weights_stay_quantized_inside_control_flow(name):
     assert check(NESTED[name], X, weights(4, K, K)) < 4 * K * K
 

@@ -101,7 +101,9 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize(("name", "count"), [("pallas", 16), ("opencl", 3)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("pallas", 16), pytest.param("opencl", 3, marks=pytest.mark.slow)]
+)
 def test_random_programs_under_random_transformations(request, name, count):
     """On OpenCL, y is known while tracing for every other seed."""
     if name == "opencl":

@@ -86,6 +86,7 @@ def test_a_decoder_leaves_its_cache_on_the_host_and_its_weights_on_the_device(
     assert totals.bytes_copied < 8000
 
 
+@pytest.mark.slow
 def test_a_flax_network_with_batch_norms_pools_and_every_kind_of_convolution(opencl):
     nn = pytest.importorskip("flax.linen")
 
@@ -228,6 +229,7 @@ def test_half_sums_are_taken_for_f16_products_alone(opencl):
         jaxgemm.accelerate(mlp, acc_dtype="bfloat16")
 
 
+@pytest.mark.slow
 def test_a_convolution_outside_jit_and_with_quantized_filters(opencl, traffic):
     filters = jaxgemm.quantize(FILTERS.reshape(8, -1), "int8", block=(1, None))
     conv = functools.partial(

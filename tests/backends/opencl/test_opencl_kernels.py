@@ -136,6 +136,7 @@ def test_images(mali, family, fields, dtype, half_sums):
 @pytest.mark.parametrize(
     ("name", "dtype", "m"), [("Mali-G52", F32, 257), ("Mali-LODX r0p0", F16, 7), ("Mali-T860", BF16, 2)]
 )
+@pytest.mark.slow
 def test_mali_defaults_on_prepacked_weights(runtime, name, dtype, m):
     board = disguised(runtime, name)
     check_product(board, product(m, 18, 9, dtype, b_layout=weight_layout(9, 18, dtype, board.description)))
@@ -151,6 +152,7 @@ def test_long_launches_are_split_in_every_direction(runtime, monkeypatch):
     assert [len({piece.offset[axis] for piece in pieces}) for axis in range(3)] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_random_configs_run_right_or_are_refused(mali, as_cpu, request):
     rng = random.Random(0)
     cheap_builds = "Portable" not in mali.device.platform.name
@@ -190,6 +192,7 @@ def test_a_mali_splits_k_and_loads_16_bytes_of_quantized_weights(mali, values):
 @pytest.mark.parametrize(
     ("m", "block"), [(1, (1, 32)), (3, (1, 8, F16, True)), (5, (4, 256, BF16)), (2, (1, None))]
 )
+@pytest.mark.slow
 def test_a_cpu_reads_4_bit_weights_in_vectors_of_words(as_cpu, m, block):
     job = check_quantized(as_cpu, quantized(product(m, 70, 296, transpose_b=True), (INT4, *block)))
     assert "#define WORD_LANES 1" in job.launches[0].source.text

@@ -220,6 +220,7 @@ def test_a_call_takes_one_staging_buffer_for_each_array_and_one_packed_copy(runt
     ]
 
 
+@pytest.mark.slow
 def test_changing_shapes_leave_nothing_behind(runtime):
     board = disguised(runtime, "Mali-G610")
     ones = np.ones(4 * 1100, F32)

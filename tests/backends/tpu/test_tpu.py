@@ -113,6 +113,7 @@ def test_limits_are_named():
         ("f32", "tt", (2, 1, 1)),
     ],
 )
+@pytest.mark.slow
 def test_several_ragged_tiles_under_the_interpreter(kind, transposes, c):
     batches = {"batch": (2,), "a_batch": (2,), "b_batch": (1,), "alpha_batch": (2,), "beta_batch": (2,)}
     problem = product(130, 150, 260, kind, transposes, "silu", c, preactivation_dtype=F32, **batches)
@@ -137,6 +138,7 @@ def test_addition_under_the_interpreter(size, dtype):
         ((1, 9, 21), "uint16", Layout(3, 2, 2), True),
     ],
 )
+@pytest.mark.slow
 def test_rearrangement_under_the_interpreter(shape, dtype, layout, k_first):
     fields = dict(zip(("batch", "rows", "cols"), shape, strict=True))
     check(INTERPRETED, Rearrangement(**fields, dtype=np.dtype(dtype), layout=layout, k_first=k_first))
