@@ -267,6 +267,7 @@ class Block:
         state = fetch(0), self.zeros()
         start_staging(0)
         # If ptxas knows that the loop runs once, it puts each load off until the one before is back.
+        # `hidden_zero` would hide that too, but changes the schedule, on which the speed depends.
         count = 1 + jnp.minimum(lax.optimization_barrier(tile.col), 0) if trips == 2 else trips - 1
         state = lax.fori_loop(0, count, go_on, state) if trips > 1 else state
         return add(trips - 1, rows_of(trips - 1), *state)
