@@ -15,7 +15,7 @@ X, W = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((64, 64), (64, 64)
 
 
 def model(x, w):
-    return x @ w, x[::-1] @ w, jnp.tanh(w @ x)
+    return x @ w, w @ x, jnp.tanh(x @ x)
 
 
 @pytest.fixture
