@@ -10,6 +10,7 @@ from jax import lax
 from oracle import normal, wide
 
 import jaxgemm
+from jaxgemm._fusion import graph, padding
 
 SIDE = 6
 
@@ -47,6 +48,7 @@ STEPS = [
     lambda x, y: x * jnp.cos(y[:, :1]) / (2 + y[0, 0] ** 2),
     lambda x, y: jax.nn.gelu(x),
     lambda x, y: jax.nn.silu(x) * y,
+    lambda x, y: jax.nn.relu(x) - x.max(-1, keepdims=True) / 4,
     lambda x, y: jnp.where(np.tri(SIDE, dtype=bool), x, y),
     lambda x, y: x.T,
     lambda x, y: (x.reshape(4, 9) * y.reshape(4, 9)[0]).reshape(6, 6),
@@ -104,13 +106,15 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize(
     ("name", "count"), [("pallas", 16), pytest.param("opencl", 3, marks=pytest.mark.slow)]
 )
-def test_random_programs_under_random_transformations(request, name, count):
-    """On OpenCL, y is known while tracing for every other seed."""
+def test_random_programs_under_random_transformations(request, monkeypatch, name, count):
+    """For every other seed, y is known while tracing on OpenCL, and Pallas pads these short rows too."""
     if name == "opencl":
         request.getfixturevalue("opencl")
+    monkeypatch.setattr(padding, "_ROWS_PER_TERM", 0)
     x, y = (array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE)))
     for seed in range(count * (40 if request.config.getoption("long") else 1)):
         draw = random.Random(seed)
+        monkeypatch.setattr(graph, "_SHORTEST_PADDED_ROW", 0 if seed % 2 else SIDE)
         names = draw.choices(list(TRANSFORMATIONS), k=draw.randint(0, 3))
         steps = STEPS if "jvp" in names else [*STEPS, lambda x, y: odd_gradient(x)]
         plain = ours = draw_program(draw, draw.randint(2, 7), steps)
