@@ -316,10 +316,12 @@ def _default_group(problem: Product, config: OpenCLConfig, device: Description) 
     if problem.flops < _FLOPS_WORTH_A_THREAD and across * down <= min(device.max_group_shape[:2]):
         return across, down
     groups_down = ceil_div(8 * device.compute_units, across * problem.batch_size)
-    if down <= 64 and across * problem.batch_size % device.compute_units == 0:  # no two cores read one panel
+    panel_bytes = config.n0 * problem.k * problem.dtype.itemsize
+    # Small groups balance the cores, but no two cores should read one panel of a large b.
+    is_large = across * panel_bytes > 2 * CACHED_BYTES
+    if is_large and down <= 64 and across * problem.batch_size % device.compute_units == 0:
         groups_down = 1
     # Two panels share each tile of a, if both stay in the cache and there are enough to go round.
-    panel_bytes = config.n0 * problem.k * problem.dtype.itemsize
     in_pairs = down >= 64 and across >= 16 * device.compute_units and 2 * panel_bytes <= CACHED_BYTES
     return 1 + in_pairs, ceil_div(down, max(groups_down, ceil_div(down, 64)))
 
