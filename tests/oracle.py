@@ -64,7 +64,9 @@ def random_arguments(problem, seed=0):
     rng, (a_likes, b_likes, _) = np.random.default_rng(seed), problem.sort(problem.arguments)
     arrays = [rng.standard_normal(like.shape) for like in problem.arguments]
     a, b, inputs = problem.sort(arrays)
-    for x, own, likes, size in (problem.a, a, a_likes, 1), (problem.b, b, b_likes, problem.k**-0.5):
+    matrices = problem.for_each_accumulator(b)
+    factors = [(problem.a, a, a_likes, 1), *((problem.b, x, b_likes, problem.k**-0.5) for x in matrices)]
+    for x, own, likes, size in factors:
         if not x.is_quantized:
             own[0] *= size
             continue
@@ -74,6 +76,7 @@ def random_arguments(problem, seed=0):
             own[0] = (own[0] * np.exp2(rng.integers(-9, 2, own[0].shape))).astype(x.dtype).view(np.uint8)
         for entries, spread in zip(own[1:], ({INT4: 5, INT8: 74}.get(x.dtype, 1), 1), strict=False):
             entries *= size / spread
+    b = [x for own in matrices for x in own]
     if problem.grouped:
         rows = getattr(problem, problem.grouped)
         sizes = rng.exponential(
@@ -143,12 +146,14 @@ def sum_error(problem, *, tensor_cores=False, half_sums=False):
 def assert_right(problem, arguments, results, error):
     """Every element lies in the interval that `error` in its sum, and rounding in the epilogue, can reach."""
     a, b, inputs = problem.sort(arguments)
-    (a, a_size), (b, b_size) = (
-        expanded(problem.a, a, problem.m, problem.k),
-        expanded(problem.b, b, problem.n, problem.k),
+    (a, a_size), inputs = expanded(problem.a, a, problem.m, problem.k), list(map(wide, inputs))
+    (sums, slack), *gate = (
+        (_sums(problem, a, b, inputs), error * _sums(problem, a_size, b_size, inputs))
+        for b, b_size in (
+            expanded(problem.b, x, problem.n, problem.k) for x in problem.for_each_accumulator(b)
+        )
     )
-    inputs = list(map(wide, inputs))
-    sums, slack = _sums(problem, a, b, inputs), error * _sums(problem, a_size, b_size, inputs)
+    inputs = [*((x,) for x in inputs), *((x - margin, x + margin) for x, margin in gate)]
     if problem.result_dtypes == (np.int32,):
         expected = np.broadcast_to(sums, problem.out_shape).astype(np.int64).astype(np.int32)
         return np.testing.assert_array_equal(results[0], expected, strict=True)
@@ -171,7 +176,7 @@ def _intervals(program, accumulator, inputs, dtype):
     values, eps = [accumulator], float(np.finfo(dtype).eps)
     for step in program.steps[1:]:
         if not step.args:
-            values.append((inputs[step.input] if step.op == "input" else wide(dtype.type(step.value)),))
+            values.append(inputs[step.input] if step.op == "input" else (wide(dtype.type(step.value)),))
             continue
         args = [values[i] for i in step.args]
         if step.op in _RISING:

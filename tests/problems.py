@@ -236,6 +236,18 @@ def draw_grouped(draw, largest):
     return grouped(problem, side, draw.choice([1, 2, 3, 5, 8, 17]), shared)
 
 
+def gated(problem):
+    """Its program's last input becomes the sums of a second matrix."""
+    return replace(problem, gated=True, inputs=problem.inputs[:-1])
+
+
+def draw_gated(draw, largest):
+    problem = draw.choice([draw_product, draw_quantized])(draw, largest)
+    if problem.a.is_quantized or not problem.inputs or (problem.dtype == F32 and not problem.is_quantized):
+        return draw_gated(draw, largest)
+    return gated(problem)
+
+
 def draw_move(draw, largest):
     batch, rows, cols = draw.choice([1, 1, 3]), draw_size(draw, largest), draw_size(draw, largest)
     if draw.random() < 0.3:
@@ -265,6 +277,13 @@ def run(backend, problem, config, arguments):
 def sum_error(backend, problem):
     half_sums = isinstance(backend, OpenCLBackend) and sum_type(problem, backend.runtime.description) == F16
     return oracle.sum_error(problem, tensor_cores=isinstance(backend, HopperBackend), half_sums=half_sums)
+
+
+def check_side_by_side(backend, problems, config):
+    arguments = [oracle.random_arguments(x, seed) for seed, x in enumerate(problems)]
+    results = jax.device_get(jax.jit(lambda x: backend.launch_side_by_side(problems, config, x))(arguments))
+    for problem, own, found in zip(problems, arguments, results, strict=True):
+        oracle.assert_right(problem, own, found, sum_error(backend, problem))
 
 
 def check(backend, problem, config=None, seed=0):

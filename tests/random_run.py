@@ -17,18 +17,17 @@ import time
 from multiprocessing.connection import wait
 
 
-def draw_case(backend, seed, index, largest, quantized=False, grouped=False):
+def draw_case(backend, seed, index, largest, quantized=False, grouped=False, gated=False):
     """The default config, or else one that the tuner might try."""
     import problems
 
     draw = random.Random(f"{seed} {index}")
-    if not (quantized or grouped) and draw.random() < 0.05:
+    if not (quantized or grouped or gated) and draw.random() < 0.05:
         return problems.draw_move(draw, largest), None
-    kind = (
-        problems.draw_grouped if grouped else problems.draw_quantized if quantized else problems.draw_product
-    )
+    kinds = {problems.draw_grouped: grouped, problems.draw_quantized: quantized, problems.draw_gated: gated}
+    kind = next(filter(kinds.get, kinds), problems.draw_product)
     problem = kind(draw, largest)
-    while (quantized or grouped) and not problems.runs_on(backend, problem):
+    while any(kinds.values()) and not problems.runs_on(backend, problem):
         problem = kind(draw, largest)
     candidates = list(itertools.islice(backend.candidates(problem), 40))
     return problem, draw.choice(candidates) if candidates and draw.random() < 0.6 else None
@@ -45,7 +44,8 @@ def work(pipe, args):
     pipe.send(("ready", backend.device))
     for index in iter(pipe.recv, None):
         kinds = index % 100 < args.quantized, backend.takes_groups and index % 100 >= 100 - args.grouped
-        problem, config = draw_case(backend, args.seed, index, args.largest, *kinds)
+        is_gated = args.backend == "pallas" and index % 100 < args.quantized + args.gated
+        problem, config = draw_case(backend, args.seed, index, args.largest, *kinds, is_gated)
         kernel, config = backend.choose(problem, config)
         pipe.send(
             ("started", (kernel, f"{getattr(problem, 'summary', problem)} {problem.arguments[2:]} {config}"))
@@ -130,6 +130,7 @@ def parse(argv=None):
     parser.add_argument("--largest", type=int, default=4000, help="of m, n and k")
     parser.add_argument("--quantized", type=int, default=30, help="cases in each hundred")
     parser.add_argument("--grouped", type=int, default=20, help="the same, if the backend has such kernels")
+    parser.add_argument("--gated", type=int, default=10, help="the same, for Pallas")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a case hangs")
     return parser.parse_args(argv)

@@ -55,8 +55,10 @@ def _quantized_candidates(_: Backend, problem: Product) -> Iterable[InterpreterC
 
 
 def _gemm(
-    _: Backend, problem: Product, config: InterpreterConfig, *arguments: jax.Array
+    backend: Backend, problem: Product, config: InterpreterConfig, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
+    if problem.gated:
+        return _gated(backend, problem, config, *arguments)
     tile_m, tile_n = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
     tile_k, dtype = min(config.tile_k, problem.k), INT32 if problem.has_integer_sums else problem.acc_dtype
 
@@ -112,6 +114,15 @@ def _gemm(
     return _launch(
         kernel, (*problem.batch, down, ceil_div(problem.n, tile_n)), problem, *problem.sort(arguments)
     )
+
+
+def _gated(
+    backend: Backend, problem: Product, config: InterpreterConfig, *arguments: jax.Array
+) -> Sequence[jax.Array]:
+    (a, *a_scales), b_arrays, inputs = problem.sort(arguments)
+    own, gate = ([a, b, *a_scales, *scales] for b, *scales in problem.for_each_accumulator(b_arrays))
+    first, second = problem.in_two_steps(problem.acc_dtype)
+    return _gemm(backend, second, config, *own, *inputs, *_gemm(backend, first, config, *gate))
 
 
 class _Share(NamedTuple):
@@ -281,3 +292,11 @@ class InterpreterBackend(Backend):
         Kernel("tiled_pack", Rearrangement, _pack, selects=lambda p, _: bool(p.layout), check=_check_indices),
         Kernel("tiled_transpose", Rearrangement, _transpose, check=_check_indices),
     )
+
+    # It stands in for Hopper, so it takes the launches that Hopper's kernels do, a product at a time.
+
+    def gates(self, problem: Product) -> bool:
+        return problem.acc_dtype == F32
+
+    def shared_config(self, problems: Sequence[Product]) -> InterpreterConfig | None:
+        return self.default_config(problems[0]) if all(x.is_quantized for x in problems) else None

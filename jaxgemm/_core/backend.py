@@ -113,6 +113,20 @@ class Backend(ABC):
         """Whether `backend=None` should come here."""
         return False
 
+    def gates(self, problem: Product) -> bool:
+        """Whether it runs this gated product, and faster than in two steps."""
+        return False
+
+    def shared_config(self, problems: Sequence[Product]) -> Config | None:
+        """For one launch of these independent products, if there is such a kernel and it is faster."""
+        return None
+
+    def launch_side_by_side(
+        self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
+    ) -> Sequence[Sequence[jax.Array]]:
+        """With their `shared_config`. Each product has its own arguments and results."""
+        return [self.launch(x, config, *own) for x, own in zip(problems, arguments, strict=True)]
+
     def copies_b(self, problem: Product, config: Config | None) -> bool:
         """Whether the launch first makes a padded, transposed or split copy of b."""
         return False
@@ -148,3 +162,11 @@ def launch_once(
     """`Backend.launch` under `jit`, so that the equal layers of a model trace and lower one kernel."""
     with jax.check_tracer_leaks(False):  # Pallas itself fails that check
         return backend.launch(problem, config, *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def launch_once_side_by_side(
+    backend: Backend, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
+) -> Sequence[Sequence[jax.Array]]:
+    with jax.check_tracer_leaks(False):
+        return backend.launch_side_by_side(problems, config, arguments)

@@ -146,6 +146,9 @@ class Product:
     If it is `grouped`, its last batch axis counts the groups, and its first input holds their sizes. Where
     they divide m, only b and the sizes have that axis, and each row meets its group's matrix. Where they
     divide k, a and b lack it, and each matrix of the result sums over its group.
+
+    If it is `gated`, a also multiplies a second matrix of b's form, whose arrays follow b's own. The program
+    reads those sums as one more input, after all others.
     """
 
     m: int
@@ -161,6 +164,7 @@ class Product:
     half_sums: bool = False  # f16 operands may be summed in f16
     in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
     grouped: Side | None = None
+    gated: bool = False
     parts: tuple[int, ...] = ()  # a kernel may give its one result as arrays of so many columns each
     as_written: bool = False  # it is a model's own product, which XLA would run among its other steps
 
@@ -180,7 +184,21 @@ class Product:
 
     def without_epilogue(self) -> "Product":
         sizes = self.inputs[: bool(self.grouped)]
-        return replace(self, program=Program(), inputs=sizes, result_dtypes=self.result_dtypes[:1])
+        dtypes = self.result_dtypes[:1]
+        return replace(self, program=Program(), inputs=sizes, result_dtypes=dtypes, gated=False)
+
+    def in_two_steps(self, dtype: np.dtype) -> tuple["Product", "Product"]:
+        """A gated product as the gate's own, stored in `dtype`, and one that reads that."""
+        gate = replace(self.without_epilogue(), result_dtypes=(dtype,), parts=())
+        return gate, replace(self, gated=False, inputs=(*self.inputs, Input(self.out_shape, dtype)))
+
+    @property
+    def accumulators(self) -> int:
+        return 2 if self.gated else 1
+
+    def for_each_accumulator(self, b: Sequence[T]) -> list[Sequence[T]]:
+        """b's arrays, apart from the gate's."""
+        return [b[: len(b) // 2], b[len(b) // 2 :]] if self.gated else [b]
 
     @property
     def groups(self) -> int:
@@ -217,6 +235,7 @@ class Product:
         sides = [(x, lines) for x, lines in ((self.a, self.m), (self.b, self.n)) if x.scales]
         if (
             self.grouped
+            or self.gated
             or not sides
             or not all(
                 x.scales
@@ -256,7 +275,8 @@ class Product:
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch_size * self.m * self.n * self.k // (self.groups if self.grouped == "k" else 1)
+        terms = self.accumulators * self.batch_size * self.m * self.n * self.k
+        return 2 * terms // (self.groups if self.grouped == "k" else 1)
 
     @property
     def a_shape(self) -> Shape:
@@ -273,8 +293,9 @@ class Product:
     @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:
         """What a kernel is launched on: a, b, the scales and offsets of each, and the inputs."""
-        (a, *a_scales), (b, *b_scales) = self.a.arrays(self.m, self.k), self.b.arrays(self.n, self.k)
-        return [a, b, *a_scales, *b_scales, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs)]
+        a, *a_scales = self.a.arrays(self.m, self.k)
+        b, *after_b = self.b.arrays(self.n, self.k) * self.accumulators
+        return [a, b, *a_scales, *after_b, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs)]
 
     def sort(self, arguments: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """The arguments as a's arrays, b's arrays and the inputs."""
@@ -291,7 +312,7 @@ class Product:
         if other.a.storage != self.a.storage:
             a = self.a.transposed(a, self.m, self.k)
         if other.b.storage != self.b.storage:
-            b = self.b.transposed(b, self.n, self.k)
+            b = [x for own in self.for_each_accumulator(b) for x in self.b.transposed(own, self.n, self.k)]
         arrays = a[0], b[0], *a[1:], *b[1:], *inputs
         return [x.reshape(like.shape) for x, like in zip(arrays, other.arguments, strict=True)]
 

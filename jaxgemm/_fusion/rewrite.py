@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._core import checks, stacks
@@ -28,8 +27,10 @@ from jaxgemm._fusion import (
     overwriting,
     padding,
     residuals,
+    siblings,
     sinking,
 )
+from jaxgemm._fusion.calls import Call, Source, in_operand_order
 from jaxgemm._fusion.dequantization import Dequantization
 from jaxgemm._fusion.epilogue import Finder, Fusion
 from jaxgemm._fusion.graph import (
@@ -53,10 +54,9 @@ from jaxgemm._planning.coverage import (
     multiplies_bytes,
 )
 from jaxgemm._planning.planner import Plan
-from jaxgemm._primitives import operation, sharding, uncopied
+from jaxgemm._primitives import operation, uncopied
 from jaxgemm._primitives.gemm import gemm_p
 from jaxgemm._primitives.grouped import GroupedGemm, label_ragged_dot
-from jaxgemm._primitives.labels import reorder, shape_of
 from jaxgemm._primitives.product import Axes, Epilogue, Gemm, label_dot
 
 
@@ -83,17 +83,19 @@ class Rewrite:
 
         self.graph = graph = with_hindsight(build, self._substitute, find)
         self._replaced = scope.replaced
-        self._quantized: dict[Node, list[Dequantization | None]] = {}
-        self._read: dict[Node, list[Value]] = {}  # by each kernel
+        self._launches: dict[Node, list[Call]] = {}
         self.plans: dict[Node, Plan] = {}
         self.fusions: dict[Node, Fusion] = {}  # the other products stay as they were written
         # jaxgemm's own products that go to XLA, with parameters that keep them from being planned again.
         self.pinned: dict[Node, dict[str, Gemm]] = {}
         self._operands = {node: nested.operands(node) for node in graph.nodes if nested.is_entered(node)}
+        calls = []
         for node in graph.nodes:
             if node.name in PRODUCTS and (op := _as_gemm(node)):
                 with node.eqn.ctx.manager:
-                    self._decide(node, op, site)
+                    calls.append(self._decide(node, op, site))
+        if self._in_place and site and self._launches:
+            self._join(list(filter(None, calls)), site)
 
     @property
     def changes_anything(self) -> bool:
@@ -124,7 +126,8 @@ class Rewrite:
         return list(map(read, self.graph.results))
 
     def _overwrite_spent_inputs(self, steps: Sequence[Node]) -> None:
-        kernels = {node: x for node, x in self.fusions.items() if self.plans[node].backend == "pallas"}
+        alone = (node for node in steps if node in self.fusions and len(self._products(node)) == 1)
+        kernels = {node: self.fusions[node] for node in alone if self.plans[node].backend == "pallas"}
         chosen = overwriting.choose(self.graph, self._replaced, kernels, steps, self.inputs_of)
         for node, overwrites in chosen.items():
             kernels[node].op = replace(kernels[node].op, overwrites=tuple(overwrites))
@@ -152,7 +155,11 @@ class Rewrite:
             product, flops = decomposition.describe_convolution(node.eqn)
             yield replace(self._on_xla(node), product=product, _flops=flops)
         else:
-            yield self.plans.get(node, node)
+            yield from (self.plans.get(x, x) for x in self._products(node))
+
+    def _products(self, step: Node) -> list[Node]:
+        """Those of its launch, or else the step itself."""
+        return [node for call in self._launches.get(step, ()) for node in call.nodes] or [step]
 
     def _on_xla(self, convolution: Node) -> Plan:
         request = convolution.scope.request
@@ -173,7 +180,7 @@ class Rewrite:
     def _run_step(self, node: Node, arrays: list[Any], enter: nested.Enter | None) -> dict[Value, Any]:
         with node.context(), node.eqn.ctx.manager:
             if node in self.fusions:
-                return self._launch(node, arrays)
+                return self._launch(self._launches[node], arrays)
             if enter and node in self._operands:
                 results = nested.run(node, arrays, enter)
             elif enter and _wants_opencl(node) and not self.site:
@@ -210,91 +217,88 @@ class Rewrite:
     def inputs_of(self, node: Node) -> list[Value]:
         return self._operands.get(node, node.inputs)
 
-    def _decide(self, node: Node, op: Gemm, site: Site | None) -> None:
+    def _decide(self, node: Node, op: Gemm, site: Site | None) -> Call | None:
+        """Returns what a kernel would run, even if the product stays on XLA."""
         dtype = _operand_type(node)
         op, factors = _read_packed(op, node.inputs[:2], dtype)
         if self._in_place and op.request.config is None:
             op, factors = in_place.before_transposes(op, factors)
             op = replace(op, as_written=node.name not in OWN_PRODUCTS)
         op, quantized = _read_quantized(op, factors, dtype)
-        sources = [own.sources if own else [x] for x, own in zip(factors, quantized, strict=True)]
-        op = replace(op, picked=(bool(sources[0][0].pick), bool(sources[1][0].pick)))
+        sources = list(map(Source, factors, quantized))
+        op = replace(op, picked=(bool(sources[0].read[0].pick), bool(sources[1].read[0].pick)))
         if op.request.half_sums and dtype == F16 and not any(quantized):
             op = replace(op, half_sums=True)
-        (a, *a_scales), (b, *b_scales) = (
-            own.avals if own else [x.aval.update(dtype=dtype)]
-            for x, own in zip(factors, quantized, strict=True)
-        )
-        avals = [a, b, *a_scales, *b_scales]
         if dtype in VALUE_TYPES and not all(quantized):
-            return
+            return None
+        avals = in_operand_order([x.avals(dtype) for x in sources])
         sizes = op.sizes(avals)
         if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes.values()):
-            return
+            return None
 
-        def plan_of(fusion: Fusion) -> Plan:
-            inputs = [_reshaped(value.aval, shape_of(labels, sizes)) for value, labels in fusion.inputs]
-            return operation.plan_for(fusion.op, avals + inputs, site or Site(), _wanted(fusion))
-
-        fusion = Finder(node, op, sizes, op.acc_dtype(avals[0])).find()
+        call = Call((node,), Finder(node, op, sizes, op.acc_dtype(avals[0])).find(), sources, dtype)
         if node.is_convolving:  # channels stay last in memory, whatever order the function has them in
-            fusion.op = replace(fusion.op, out=op.out)
+            call.fusion.op = replace(call.fusion.op, out=op.out)
         if site or op.request.config is not None:
             try:
-                plan = plan_of(fusion)
+                plan = call.plan(site or Site())
             except (UnsupportedError, ValueError) as error:
-                plan = plan_of(fusion := Fusion.alone(node, op, f"the epilogue does not fit: {error}"))
+                call.fusion = Fusion.alone(node, op, f"the epilogue does not fit: {error}")
+                plan = call.plan(site or Site())
         if site:
-            if plan.backend == "pallas" and not op.request.backend and _xla_has_fp8(fusion.op):
+            if plan.backend == "pallas" and not op.request.backend and _xla_has_fp8(call.fusion.op):
                 plan = replace(planner.on_xla("XLA multiplies them as fp8"), product=plan.product)
             self.plans[node] = plan
+            if plan.backend == "xla":
+                call.fusion = Fusion.alone(node, op)
+            call.fusion.op = replace(call.fusion.op, decided=plan)
             # As written, a quantized argument is expanded with all its layers, and only then sliced.
-            slices_first = node.scope.takes_quantized and not self.folds and _expands_a_layer(plan, quantized)
-            if plan.backend == "xla" and slices_first:
-                fusion = Fusion.alone(node, op)
-            elif plan.backend == "xla":
+            slices_first = node.scope.takes_quantized and not self.folds and call.expands_a_layer(plan)
+            if plan.backend == "xla" and not slices_first:
                 if node.name in OWN_PRODUCTS:
                     self.pinned[node] = {"op": replace(node.eqn.params["op"], decided=plan)}
-                return
-            fusion.op = replace(fusion.op, decided=plan)
+                return call
             if self._in_place and plan.backend == "pallas":
-                fusion = in_place.in_parts(fusion, sizes)
-        self.fusions[node] = fusion
-        self._quantized[node] = quantized
-        self._read[node] = [*itertools.chain(*sources), *(leaf.value for leaf in fusion.inputs)]
-        self._operands[node] = in_place.sources(self._read[node])
-        for value in fusion.stored:
-            value.kernel = node
+                call.fusion = in_place.in_parts(call.fusion, sizes)
+        self._take([call])
+        return call
 
-    def _launch(self, node: Node, arrays: list[Any]) -> dict[Value, jax.Array]:
-        fusion, dtype = self.fusions[node], _operand_type(node)
-        op = fusion.op
+    def _take(self, launch: list[Call]) -> None:
+        """Its first product stands for it among the steps."""
+        first = launch[0].nodes[0]
+        self._launches[first] = launch
+        self._operands[first] = in_place.sources([x for call in launch for x in call.read])
+        for call in launch:
+            self.fusions |= dict.fromkeys(call.nodes, call.fusion)
+            for value in call.fusion.stored:
+                value.kernel = first
 
-        def as_operands(*arrays: Any) -> list[jax.Array]:
-            given = iter(arrays)
-            a, b = (
-                own.arrays([next(given) for _ in own.sources]) if own else [_converted(next(given), dtype)]
-                for own in self._quantized[node]
-            )
-            factors = [a[0], b[0], *a[1:], *b[1:]]
-            sizes = op.sizes(factors)
-            return factors + [
-                jnp.asarray(x, value.aval.dtype).reshape(shape_of(labels, sizes))
-                for x, (value, labels) in zip(given, fusion.inputs, strict=True)
-            ]
+    def _join(self, calls: Sequence[Call], site: Site) -> None:
+        readers = defaultdict(list)
+        for node in self.steps():
+            for value in self.inputs_of(node):
+                readers[value].append(node)
+        for launch in list(siblings.launches(calls, readers.__getitem__, site)):
+            self._take(launch)
+            for call in launch:
+                for node in call.nodes:
+                    self.plans[node] = siblings.described(self.plans[node], call, launch)
 
-        if self._in_place and _expands_a_layer(self.plans[node], self._quantized[node]):
+    def _launch(self, launch: Sequence[Call], arrays: list[Any]) -> dict[Value, jax.Array]:
+        call, op = launch[0], launch[0].fusion.op
+        if self._in_place and op.decided and call.expands_a_layer(op.decided):
             arrays = lax.optimization_barrier(arrays)  # or XLA expands all the layers in one fusion
-        operands = stacks.through(as_operands, in_place.paired(self._read[node], iter(arrays)))
-        if op.parts or any(map(stacks.is_picked, operands)):
-            results = uncopied.bind(op, *operands)
+        given = iter(arrays)
+        operands = [x.operands(given) for x in launch]
+        if len(launch) > 1 or op.parts or any(map(stacks.is_picked, operands[0])):
+            results = uncopied.bind([x.fusion.op for x in launch], operands)
         else:
-            results = operation.bind(gemm_p, op, *operands, wanted=_wanted(fusion))
-        if self._in_place and in_place.would_be_repeated(fusion.stored, self.graph.results):
+            results = [operation.bind(gemm_p, op, *operands[0], wanted=call.wanted)]
+        stored = (value for x in launch for value in x.fusion.stored)
+        if self._in_place and in_place.would_be_repeated(stored, self.graph.results):
             results = lax.optimization_barrier(results)
         return {
-            x: sharding.reshard(reorder(results[index], op.out, order).reshape(shape), x.aval.sharding)
-            for x, (index, (order, shape)) in fusion.stored.items()
+            value: y for x, own in zip(launch, results, strict=True) for value, y in x.values(own).items()
         }
 
 
@@ -327,11 +331,6 @@ def _on_kernels(jaxpr: Any, scope: Scope, site: Site | None) -> Iterator[Product
     site = replace(site or Site(), purpose="export" if site and site.purpose == "export" else "estimate")
     plans = _plans(Rewrite(jaxpr, replace(scope, marks_results=False), site))
     return filter(None, (plan._kernel_product for plan in plans if isinstance(plan, Plan)))
-
-
-def _converted(x: Any, dtype: Any) -> jax.Array:
-    x = jnp.asarray(x)
-    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def _as_gemm(node: Node) -> Gemm | None:
@@ -390,25 +389,6 @@ def _read_quantized(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, l
             changes: dict[str, Any] = {f"{name}_quantization": own.form, "b_origin": None}
             op = replace(op, axes=op.axes._replace(**{name: stored}), **changes)
     return replace(op, expanded_dtype=None if dtype in VALUE_TYPES or not any(found) else dtype), found
-
-
-def _expands_a_layer(plan: Plan, quantized: Sequence[Dequantization | None]) -> bool:
-    """Whether XLA expands a slice of a quantized stack, for a product with floats."""
-    is_read = plan._kernel_product and plan._kernel_product.is_quantized
-    return not is_read and not all(quantized) and any(x and x.is_layer for x in quantized)
-
-
-def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
-    """On an explicit mesh only axes of size 1 come and go."""
-    if aval.shape == shape:
-        return aval
-    pairs = zip(aval.sharding.spec.partitions, aval.shape, strict=False)
-    spec = [names for names, size in pairs if size > 1 and aval.sharding.mesh.explicit_axes]
-    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P(*spec)))
-
-
-def _wanted(fusion: Fusion) -> Any:
-    return sharding.explicit(list(fusion.stored)[-1].aval)
 
 
 def _xla_has_fp8(op: Gemm) -> bool:

@@ -167,6 +167,13 @@ def plan(
     return replace(chosen, _problem=problem, _request=request)
 
 
+def plan_gated(problem: Product, target: Target) -> Plan:
+    """No record holds such a product. On XLA means that the kernels do better in two steps."""
+    backend = open_backend("pallas", target)
+    chosen = _on(backend, problem, None, "gated") if backend.gates(problem) else on_xla("not gated")
+    return replace(chosen, _problem=problem)
+
+
 def try_out(chosen: Plan, target: Target, site: Site) -> Plan:
     """The plan, or XLA in its place if a kernel that nobody demanded would fail."""
     if chosen.backend == "xla" or chosen._problem is None or chosen._request.must_use_kernel:

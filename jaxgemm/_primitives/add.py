@@ -38,8 +38,8 @@ class Add(operation.Operation):
     def result_labels(self) -> Labels:
         return self.out
 
-    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
-        return shape_of(self.out, self.sizes(avals)), [avals[0].dtype]
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
+        return [(shape_of(self.out, self.sizes(avals)), avals[0].dtype)]
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
         sizes = self.sizes(avals)
@@ -55,7 +55,7 @@ class Add(operation.Operation):
             return [self.in_plain_jax(*operands)]
         arguments = (x.reshape(like.shape) for x, like in zip(operands, problem.arguments, strict=True))
         (result,) = launch_once(planner.open_backend(plan.backend, target), problem, None, *arguments)
-        return [result.reshape(self.results(operands)[0])]
+        return [result.reshape(shape_of(self.out, self.sizes(operands)))]
 
     def in_plain_jax(self, *operands: jax.Array) -> jax.Array:
         a, b, beta = map(align, operation.as_arrays(operands), self.axes, [self.out] * 3)

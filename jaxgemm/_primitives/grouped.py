@@ -76,11 +76,11 @@ class GroupedGemm(Gemm):
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         if 0 in (sizes := self.sizes(operands)).values():
-            return [jnp.zeros(self.results(operands)[0], self.out_dtype)]
+            return [jnp.zeros(shape_of(self.out, sizes), self.out_dtype)]
         first = len(self.without_inputs(operands))
         operands = (*operands[:first], as_int32(take(operands[first])), *operands[first + 1 :])
         if plan.backend == "xla":
-            return self._on_kernel(operands, self._arrangement(sizes), plan, target)
+            return self._on_kernel(operands, plan, target)
         if (experts := self._experts_at_once(plan, target, sizes)) < self.groups:
             windows = Windows(sizes, experts, without(self.size_labels, (GROUP,)))
             return self._run_in(windows, plan, target, operands)

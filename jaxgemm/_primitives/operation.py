@@ -39,7 +39,7 @@ class Operation(ABC):
     def result_labels(self) -> Labels: ...
 
     @abstractmethod
-    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]: ...
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]: ...
 
     @abstractmethod
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
@@ -47,10 +47,6 @@ class Operation(ABC):
 
     @abstractmethod
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]: ...
-
-    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
-        shape, dtypes = self.results(avals)
-        return [(shape, dtype) for dtype in dtypes]
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         pairs = zip(self.operand_labels, avals, strict=True)

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxgemm._backends.xla import XlaBackend
 from jaxgemm._core import jax_compat, stacks
-from jaxgemm._core.backend import UnsupportedError, launch_once
+from jaxgemm._core.backend import Backend, UnsupportedError, launch_once
 from jaxgemm._core.blocks import INT8, Quantization, Shape
 from jaxgemm._core.layout import Packing
 from jaxgemm._core.problem import (
@@ -68,12 +68,19 @@ class Detour(NamedTuple):
     kernels_only: bool = False  # XLA does better without it
 
 
+class KernelCall(NamedTuple):
+    problem: Product
+    arguments: Sequence[jax.Array]
+    finish: Callable[[Sequence[jax.Array]], Sequence[jax.Array]]  # gives its results the product's axes
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gemm(Operation):
     """`alpha * a @ b + beta * c` over labelled axes. a and b have one type.
 
     Transformations see only that form, whose linearity they need. When none can follow any more, `fused`
-    takes the place of c, alpha and beta, and a factor may be quantized. Its scales then follow a and b.
+    takes the place of c, alpha and beta, and a factor may be quantized. Its scales then follow a and b,
+    and the arrays of a gate follow those.
     """
 
     axes: Axes
@@ -96,6 +103,7 @@ class Gemm(Operation):
     picked: tuple[bool, bool] = False, False  # whether a and b are layers of a stack
     parts: tuple[int, ...] = ()  # `run` may give its one result cut along the last axis, to these sizes
     overwrites: tuple[tuple[int, int], ...] = ()  # inputs of the epilogue, each with the result to replace it
+    gated: bool = False  # as in `Product`
     as_written: bool = False
     weak_type: bool = False
     activation: str = ""  # for `explain`: the name of the one that follows
@@ -123,21 +131,20 @@ class Gemm(Operation):
     @property
     def operand_labels(self) -> Sequence[Labels]:
         # A scale that serves a whole axis is no part of that axis: all its shards need it.
-        scales = [
-            tuple(
-                label if side < size else -1 - label
-                for label, side, size in zip(labels, form.block, form.shape, strict=True)
-            )
-            for labels, _, form in self.factors
-            if form
-            for _ in range(form.scales)
-        ]
-        return [self.axes.a, self.axes.b, *scales, *self.epilogue.inputs]
+        def scales(labels: Labels, _: object, form: Quantization | None) -> list[Labels]:
+            if form is None:
+                return []
+            axes = zip(labels, form.block, form.shape, strict=True)
+            return [tuple(label if side < size else -1 - label for label, side, size in axes)] * form.scales
+
+        a_scales, b_scales = (scales(*factor) for factor in self.factors)
+        gate = [self.axes.b, *b_scales] * self.gated
+        return [self.axes.a, self.axes.b, *a_scales, *b_scales, *gate, *self.epilogue.inputs]
 
     def sort(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """The operands as a's arrays, b's arrays and the epilogue's inputs."""
         a_scales, b_scales = (form.scales if form else 0 for *_, form in self.factors)
-        middle, end = 2 + a_scales, 2 + a_scales + b_scales
+        middle, end = 2 + a_scales, 2 + a_scales + b_scales + self.gated * (1 + b_scales)
         return [operands[0], *operands[2:middle]], [operands[1], *operands[middle:end]], [*operands[end:]]
 
     def without_inputs(self, operands: Sequence[T]) -> Sequence[T]:
@@ -173,6 +180,19 @@ class Gemm(Operation):
         axes = Axes(self.axes.a, self.axes.b, alpha=self.axes.alpha if keep_alpha else None)
         cleared: dict[str, Any] = {"weak_type": False, "activation": "", "parts": (), "overwrites": ()}
         return replace(self, axes=axes, out_dtype=out_dtype, fused=None, **cleared)
+
+    def commuted(self) -> "Gemm":
+        """With a and b in each other's place."""
+        return replace(
+            self,
+            axes=self.axes._replace(a=self.axes.b, b=self.axes.a),
+            a_packing=self.b_packing,
+            b_packing=self.a_packing,
+            a_quantization=self.b_quantization,
+            b_quantization=self.a_quantization,
+            b_origin=None,
+            picked=self.picked[::-1],
+        )
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         """The epilogue's inputs may be left out."""
@@ -212,8 +232,8 @@ class Gemm(Operation):
             summed_over=summed_over,
         )
 
-    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
-        return shape_of(self.out, self.sizes(avals)), self.epilogue.result_dtypes
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
+        return [(shape_of(self.out, self.sizes(avals)), dtype) for dtype in self.epilogue.result_dtypes]
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
         sizes, name = self.sizes(avals), self.epilogue.name
@@ -221,7 +241,12 @@ class Gemm(Operation):
             return replace(planner.plan_without_kernel("symbolic shapes", self.request), epilogue=name)
         if 0 in sizes.values():
             return replace(planner.plan_empty(self.request, target), product="empty", epilogue=name)
-        if detour := self._detour(sizes, self.acc_dtype(avals[0])):
+        detour = self._detour(sizes, self.acc_dtype(avals[0]))
+        if self.gated:
+            if detour or (arrangement := self._arrangement(sizes)).swapped:
+                return planner.on_xla("a kernel would not get the gate's matrix as b")
+            return planner.plan_gated(self._problem(arrangement, avals), target)
+        if detour:
             inner = replace(detour.product, unfused=detour.reason if name else self.unfused)
             return replace(inner.plan(self.without_inputs(avals), target, **conditions), epilogue=name)
         if self.expanded_dtype and (self.a_quantization or self.b_quantization):
@@ -288,7 +313,7 @@ class Gemm(Operation):
             return self._run_expanded(plan, target, operands)
         if plan.backend == "xla":
             return self._finish(self._on_xla(a, b, sizes, XlaBackend(target)), inputs)
-        return self._on_kernel(operands, self._arrangement(sizes), plan, target)
+        return self._on_kernel(operands, plan, target)
 
     def _run_expanded(self, plan: Plan, target: Target, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         op, (*factors, inputs) = self._one_expanded(), self.sort([*map(stacks.take, operands)])
@@ -379,6 +404,7 @@ class Gemm(Operation):
             precision=self.precision,
             half_sums=self.half_sums,
             in_place=self.in_place,
+            gated=self.gated,
             as_written=self.as_written,
         )
 
@@ -390,10 +416,13 @@ class Gemm(Operation):
         in_order = arrangement.is_in_order(self.axes.b, (*arrangement.batch, *matrix))
         return replace(problem, b=replace(problem.b, origin=self.b_origin if in_order else None))
 
-    def _on_kernel(
-        self, operands: Sequence[jax.Array], arrangement: Arrangement, plan: Plan, target: Target
-    ) -> list[jax.Array]:
+    def _on_kernel(self, operands: Sequence[jax.Array], plan: Plan, target: Target) -> Sequence[jax.Array]:
         backend = planner.open_backend(plan.backend, target)
+        problem, arguments, finish = self.for_kernel(backend, operands)
+        return finish(launch_once(backend, problem, plan.config, *arguments))
+
+    def for_kernel(self, backend: Backend, operands: Sequence[jax.Array]) -> KernelCall:
+        arrangement = self._arrangement(self.sizes(operands))
         problem = planner.as_seen_by(backend, self._problem(arrangement, operands))
 
         def stack(
@@ -413,7 +442,8 @@ class Gemm(Operation):
         def as_arguments(*operands: jax.Array) -> list[jax.Array]:
             *arrays, inputs = self.sort(operands)
             first, second = list(zip(arrays, self.factors, strict=True))[:: -1 if arrangement.swapped else 1]
-            a, b = stack(*first, arrangement.m, problem.a), stack(*second, arrangement.n, problem.b)
+            a, matrices = stack(*first, arrangement.m, problem.a), problem.for_each_accumulator(second[0])
+            b = [x for own in matrices for x in stack(own, second[1], arrangement.n, problem.b)]
             pairs = zip(inputs, self.epilogue.inputs, strict=True)
             merged = (arrangement.merge(x, labels, arrangement.result_groups) for x, labels in pairs)
             return [a[0], b[0], *a[1:], *b[1:], *merged]
@@ -427,10 +457,13 @@ class Gemm(Operation):
             by = dict(self.overwrites)
             marked = (x._replace(overwritten_by=by.get(i)) for i, x in enumerate(problem.inputs))
             problem = replace(problem, inputs=tuple(marked))
-        results = launch_once(backend, problem, plan.config, *arguments)
-        if len(results) == len(problem.parts):
-            return [x.reshape(*shape_of(self.out[:-1], arrangement.sizes), -1) for x in results]
-        return [arrangement.unmerge(x, self.out) for x in results]
+
+        def finish(results: Sequence[jax.Array]) -> list[jax.Array]:
+            if len(results) == len(problem.parts):
+                return [x.reshape(*shape_of(self.out[:-1], arrangement.sizes), -1) for x in results]
+            return [arrangement.unmerge(x, self.out) for x in results]
+
+        return KernelCall(problem, arguments, finish)
 
     def _detour(self, sizes: Sizes, acc_dtype: np.dtype) -> Detour | None:
         is_exact = self.a_quantization and self.a_quantization.dtype == INT8 and not self.expanded_dtype

@@ -61,11 +61,11 @@ class Rearrange(operation.Operation):
         parts = split.parts(_LINES), split.parts(_K)
         return replace(self, packing=self.packing and self.packing.shard(*parts))
 
-    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
         shape = tuple(map(self.sizes(avals).__getitem__, self.result_labels))
         if self.packing and not self.inverse:
             shape = (*shape[:-2], *self.packing.layout.packed_shape(*shape[-2:]))
-        return shape, [avals[0].dtype]
+        return [(shape, avals[0].dtype)]
 
     def packed_aval(self, aval: Any) -> Any:
         """For an inverse: the type of the operand that gives a result of this type."""
@@ -104,7 +104,7 @@ class Rearrange(operation.Operation):
         if plan.backend != "xla" and isinstance(problem, Rearrangement):
             matrices = bits.reshape(problem.batch, problem.rows, problem.cols)
             (moved,) = launch_once(planner.open_backend(plan.backend, target), problem, None, matrices)
-            moved = moved.reshape(self.results(operands)[0])
+            moved = moved.reshape(self.result_types(operands)[0][0])
         elif self.packing is None:
             moved = bits.mT
         elif self.inverse:

@@ -1,4 +1,4 @@
-"""A planned product whose operands may be layers of stacks, and whose result may come in parts."""
+"""Planned products in one launch. Their operands may be layers of stacks, and a result may come in parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxgemm._core.backend import launch_once_side_by_side
 from jaxgemm._core.blocks import Shape
 from jaxgemm._core.stacks import Picked, is_picked
 from jaxgemm._core.target import Target
+from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives import operation
 from jaxgemm._primitives.labels import Labels, new_label
@@ -46,28 +48,71 @@ class Uncopied(Operation):
     def weak_result(self) -> bool:
         return self.product.weak_result
 
-    def _paired(self, operands: Sequence[Any]) -> list[Any]:
+    def paired(self, operands: Sequence[Any]) -> list[Any]:
         count = len(operands) - len(self.positions)
         indices = dict(zip(self.positions, operands[count:], strict=True))
         return [Picked(x, indices[i]) if i in indices else x for i, x in enumerate(operands[:count])]
 
-    def results(self, avals: Sequence[Any]) -> tuple[Shape, Sequence[np.dtype]]:
-        return self.product.results(self._paired(avals))
-
     def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
-        (shape, dtype), *_ = whole = super().result_types(avals)
+        (shape, dtype), *_ = whole = self.product.result_types(self.paired(avals))
         return [((*shape[:-1], size), dtype) for size in self.product.parts] or whole
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
-        return self.product.plan(self._paired(avals), target, **conditions)
+        return self.product.plan(self.paired(avals), target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
-        results, parts = self.product.run(plan, target, *self._paired(operands)), self.product.parts
+        return self.in_parts(self.product.run(plan, target, *self.paired(operands)))
+
+    def in_parts(self, results: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        parts = self.product.parts
         return lax.split(results[0], parts, results[0].ndim - 1) if len(results) < len(parts) else results
 
 
-def bind(product: Gemm, *operands: Any) -> Sequence[jax.Array]:
-    picks = {position: x for position, x in enumerate(operands) if is_picked(x)}
-    arrays = (x.stack if is_picked(x) else x for x in operands)
-    op = Uncopied(product, tuple(picks))
-    return operation.bind(uncopied_p, op, *arrays, *(x.index for x in picks.values()))
+@dataclass(frozen=True)
+class SideBySide(Operation):
+    """Products whose plans have a `shared_config`. Operands and results come product by product."""
+
+    members: tuple[Uncopied, ...]
+
+    @property
+    def decided(self) -> Plan | None:  # type: ignore[override]
+        return self.members[0].decided
+
+    @property
+    def operand_labels(self) -> Sequence[Labels]:
+        return [labels for x in self.members for labels in x.operand_labels]
+
+    @property
+    def result_labels(self) -> Labels:
+        return ()
+
+    def _shared_out(self, operands: Sequence[Any]) -> list[tuple[Uncopied, list[Any]]]:
+        given = iter(operands)
+        return [(x, [next(given) for _ in x.operand_labels]) for x in self.members]
+
+    def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
+        first, own = self._shared_out(avals)[0]
+        return first.plan(own, target, **conditions)
+
+    def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
+        return [like for x, own in self._shared_out(avals) for like in x.result_types(own)]
+
+    def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
+        backend = planner.open_backend(plan.backend, target)
+        calls = [x.product.for_kernel(backend, x.paired(own)) for x, own in self._shared_out(operands)]
+        problems, arguments, _ = zip(*calls, strict=True)
+        results = launch_once_side_by_side(backend, problems, plan.config, arguments)
+        triples = zip(self.members, calls, results, strict=True)
+        return [y for x, call, own in triples for y in x.in_parts(call.finish(own))]
+
+
+def bind(products: Sequence[Gemm], operands: Sequence[Sequence[Any]]) -> list[Sequence[jax.Array]]:
+    """In one launch. Returns each product's results."""
+    members, arrays = [], list[Any]()
+    for product, own in zip(products, operands, strict=True):
+        picks = {position: x for position, x in enumerate(own) if is_picked(x)}
+        members.append(Uncopied(product, tuple(picks)))
+        arrays += [*(x.stack if is_picked(x) else x for x in own), *(x.index for x in picks.values())]
+    op = SideBySide(tuple(members)) if len(members) > 1 else members[0]
+    results = iter(operation.bind(uncopied_p, op, *arrays))
+    return [[next(results) for _ in x.parts or x.epilogue.result_dtypes] for x in products]

@@ -65,6 +65,8 @@ def _check_quantized(
         raise UnsupportedError(why)
     if isinstance(config, GemmConfig):
         _check_product(hopper, quantized.as_read(problem), config)
+    elif problem.gated and config.splits > 1:
+        raise ValueError(f"{config} does not fit this product: a gated one takes no splits")
 
 
 def _quantized_candidates(hopper: "HopperBackend", problem: Product) -> Iterable[Config]:
@@ -146,6 +148,27 @@ class HopperBackend(Backend):
         if isinstance(problem, Product) and problem.grouped:
             return problem.groups > 1  # XLA multiplies every row by every group's matrix
         return heuristics.beats_xla(problem, self.chip)
+
+    def gates(self, problem: Product) -> bool:
+        if not problem.is_quantized:
+            return heuristics.gates(problem, self.chip)
+        return not quantized.refusal(problem) and self.shared_config([problem]) is not None
+
+    def shared_config(self, problems: Sequence[Product]) -> Config | None:
+        """For quantized weights, which take little longer than a launch. A split k would take another."""
+        if any(x.grouped or x.a.is_quantized or not x.is_quantized for x in problems):
+            return None
+        config = next(
+            quantized.weight_only_candidates(quantized.as_read(quantized.side_by_side(problems)), self.chip)
+        )
+        return config if config.splits == 1 else None
+
+    def launch_side_by_side(
+        self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
+    ) -> Sequence[Sequence[jax.Array]]:
+        from jaxgemm._backends.hopper.kernels.weight_only import weight_only_side_by_side
+
+        return weight_only_side_by_side(self, problems, config, arguments)
 
     def copies_b(self, problem: Product, config: Config | None) -> bool:
         if problem.is_quantized and not problem.b.k_major:

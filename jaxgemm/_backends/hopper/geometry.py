@@ -60,7 +60,7 @@ class Chunk(NamedTuple):
 def _swapped(problem: Product) -> Product:
     """The product whose result is the transpose, on the same arrays: (a @ b).T is b.T @ a.T."""
     inputs = tuple(x._replace(shape=(*x.batch, x.shape[-1], x.shape[-2])) for x in problem.inputs)
-    return replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a, inputs=inputs)
+    return replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a, inputs=inputs, gated=False)
 
 
 def input_type(x: Input) -> np.dtype:
@@ -73,8 +73,8 @@ def is_exact_f32(problem: Product) -> bool:
 
 
 def gemv_misfit(problem: Product) -> str | None:
-    if problem.grouped:
-        return "it takes no groups"
+    if problem.grouped or problem.gated:
+        return "it takes no groups and no gate"
     if problem.m > 1 or problem.transpose_b or problem.k % GEMV_PERIOD or problem.n > _MOST_GEMV_COLS:
         return f"it needs one row, a plain b, n up to {_MOST_GEMV_COLS:,} and k a multiple of {GEMV_PERIOD}"
     return None
@@ -82,7 +82,11 @@ def gemv_misfit(problem: Product) -> str | None:
 
 @dataclass(frozen=True)
 class Geometry:
-    """With `config.splits` the kernel writes bare partial sums, whatever the problem's epilogue."""
+    """With `config.splits` the kernel writes bare partial sums, whatever the problem's epilogue.
+
+    A gated product is swapped. A consumer's first 64 rows are lines of b, and its other 64 the same lines of
+    the gate's matrix, so each thread has both sums of an element.
+    """
 
     original: Product
     config: GemmConfig
@@ -142,6 +146,11 @@ class Geometry:
     def a_strips(self) -> int:
         """An a with m contiguous is loaded in strips one swizzle wide."""
         return 1 if self.a_k_major else self.config.tile_m // self.block_k
+
+    @property
+    def a_copies(self) -> int:
+        """For each block of k."""
+        return max(self.a_strips, self.original.accumulators)
 
     @property
     def cuts_b(self) -> bool:
@@ -221,6 +230,11 @@ class Geometry:
         return self.config.tile_m // self.consumers_per_tile
 
     @property
+    def tile_height(self) -> int:
+        """In the result."""
+        return self.config.tile_m // self.original.accumulators
+
+    @property
     def producer_registers(self) -> int:
         return 40 + self.threads_load_b * self.step_k
 
@@ -236,7 +250,7 @@ class Geometry:
     @property
     def tiles_m(self) -> int:
         """Counted in clusters, as are `tiles_n` and `tiles`. With groups along m, at most so many."""
-        problem, height = self.problem, self.config.tile_m * self.config.cluster_m
+        problem, height = self.problem, self.tile_height * self.config.cluster_m
         return most_tiles(problem.m, problem.groups if problem.grouped == "m" else 0, height)
 
     @property
@@ -310,7 +324,7 @@ class Geometry:
     def loaded_rows(self) -> int:
         """Rows past m feed only results that are dropped, so a short a leaves them unloaded."""
         rows = round_up(self.problem.m, max(16, 8 * self.config.cluster_n))
-        return min(self.config.tile_m, rows) if self.a_k_major else self.config.tile_m
+        return min(self.config.tile_m, rows) if self.a_copies == 1 and self.a_k_major else self.config.tile_m
 
     @property
     def loaded_cols(self) -> int:
@@ -390,7 +404,7 @@ class Geometry:
     @property
     def chunks(self) -> list[Chunk]:
         tile_n, cols = self.config.tile_n, self.chunk_cols
-        rows = range(0, self.consumer_rows, WGMMA_ROWS)
+        rows = range(0, self.tile_height // self.consumers_per_tile, WGMMA_ROWS)
         return [Chunk(row, col, min(cols, tile_n - col)) for row in rows for col in range(0, tile_n, cols)]
 
     @property
@@ -426,6 +440,12 @@ class Geometry:
             return "a grouped product takes none of swap, splits and a_in_registers"
         if side == "k" and (self.consumers_per_tile > 1 or self.threads_load_b or config.tile_n > WGMMA_COLS):
             return f"groups along k need one consumer for a tile, tile_n up to {WGMMA_COLS}, and b by TMA"
+        if self.original.gated and (
+            (config.swap, config.ping_pong, config.tile_m, config.splits) != (True, True, 2 * WGMMA_ROWS, 1)
+            or self.original.dtype not in HALF_TYPES
+            or self.threads_load_b
+        ):
+            return "a gated product needs 16-bit operands by TMA, swap, ping_pong, tile_m=128 and no splits"
         registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
         if self.a_in_registers:
             registers += self.consumer_rows * self.block_k // 128

@@ -8,14 +8,26 @@ import numpy as np
 import pytest
 from jax import lax
 from oracle import IN_FLOAT64, assert_right, erfc, normal, random_arguments, wide
-from problems import TYPES, check, hopper, on_hopper, product, quantized, run, sum_error, with_epilogue
+from problems import (
+    TYPES,
+    check,
+    check_side_by_side,
+    gated,
+    hopper,
+    on_hopper,
+    product,
+    quantized,
+    run,
+    sum_error,
+    with_epilogue,
+)
 
 import jaxgemm
 from jaxgemm._backends.hopper.chip import find_chip
 from jaxgemm._backends.hopper.choice.heuristics import ranked_configs
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
 from jaxgemm._backends.hopper.geometry import Geometry
-from jaxgemm._core.blocks import E4M3
+from jaxgemm._core.blocks import E4M3, INT4, INT8
 from jaxgemm._core.problem import BF16, Input
 
 pytestmark = pytest.mark.skipif(not on_hopper(), reason="needs an NVIDIA Hopper GPU")
@@ -121,6 +133,21 @@ def test_moves_of_many_blocks(dtype, shape):
     )
     if dtype != "uint8":
         np.testing.assert_array_equal(jaxgemm.matrix_add(x, x, beta=2.0, backend="pallas"), 3 * x)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_products_side_by_side(seed):
+    draw = random.Random(seed)
+    m, k, kind = draw.choice([1, 8, 13, 40]), draw.choice([96, 1024, 2176]), draw.choice(list(TYPES))
+
+    def one():
+        n, activation = draw.randrange(1, 3000), draw.choice([None, "silu"])
+        problem = product(m, n, k, kind, "nt", activation, draw.choice([(1, n), (m, n)]))
+        problem = quantized(problem, (draw.choice([INT4, INT8, E4M3]), 1, draw.choice([None, 32, 128])))
+        return gated(problem) if draw.random() < 0.4 else problem
+
+    backend, problems = hopper(DEVICE.core_count), [one() for _ in range(draw.choice([2, 3]))]
+    check_side_by_side(backend, problems, backend.shared_config(problems))
 
 
 @pytest.mark.parametrize("seed", range(24))

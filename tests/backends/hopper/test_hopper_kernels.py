@@ -13,11 +13,14 @@ import pytest
 from oracle import assert_right, random_arguments
 from problems import (
     check,
+    check_side_by_side,
+    gated,
     grouped,
     hopper,
     needs_kernels,
     on_hopper,
     product,
+    program_of,
     quantized,
     run,
     sum_error,
@@ -297,6 +300,58 @@ def test_several_inputs_and_results(problem, chosen):
 def test_a_result_stored_over_an_input(problem, chosen):
     assert Geometry(problem, chosen, hopper().chip).overwritten
     check(hopper(), problem, chosen)
+
+
+def with_gate(m, n, k, *form):
+    """Each half has a bias, and the gate's sums are stored too."""
+    program = program_of(lambda z, c, d, gate: (jax.nn.silu(gate + d) * (z + c), gate), 3)
+    biases, problem = (Input((1, n), BF16),) * 2, product(m, n, k, *form)
+    return replace(problem, gated=True, program=program, inputs=biases, result_dtypes=(problem.dtype,) * 2)
+
+
+def two_accumulators(tile_n, **fields):
+    return config(128, tile_n, swap=True, ping_pong=True, **fields)
+
+
+GATED = {
+    "n contiguous": (with_gate(90, 136, 136), two_accumulators(40)),
+    "k contiguous, an odd n": (with_gate(20, 67, 72, "f16", "nt"), two_accumulators(24, depth=2)),
+    "a transposed a, shared loads": (
+        with_gate(136, 72, 40, "bf16", "tn"),
+        two_accumulators(128, cluster_n=2),
+    ),
+    "int4 with offsets": (
+        quantized(with_gate(3, 21, 256, "bf16", "nt"), (INT4, 1, 128, F16, True)),
+        WeightOnlyConfig(rows=8, cols=16, warpgroups=2),
+    ),
+    "int8 with columns' scales, n contiguous": (
+        quantized(with_gate(9, 20, 48), (INT8, 1, None)),
+        WeightOnlyConfig(rows=8, cols=32),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+@pytest.mark.sampled(2)
+def test_two_accumulators(name):
+    check(hopper(), *GATED[name])
+
+
+@pytest.mark.parametrize(
+    "chosen", [config(128, 64), two_accumulators(64, splits=2)], ids=["unswapped", "split"]
+)
+def test_a_gate_refuses_a_config_that_parts_its_two_sums(chosen):
+    with pytest.raises(ValueError, match="a gated product needs"):
+        hopper().choose(with_gate(64, 64, 512), chosen)
+
+
+def test_products_side_by_side_keep_their_own_weights_and_epilogues():
+    problems = (
+        quantized(product(3, 20, 128, "bf16", "nt", c=(1, 20)), (INT4, 1, 128)),
+        quantized(gated(rich("gate", [((3, 9), BF16)], [F32], 3, 9, 128, "bf16", "nt")), (INT8, 1, 32)),
+        quantized(product(3, 5, 128, "bf16", "nt", "relu"), (INT4,)),
+    )
+    check_side_by_side(hopper(), problems, hopper().shared_config(problems))
 
 
 GROUPED = {

@@ -72,7 +72,7 @@ def _epilogue_time(geometry: Geometry) -> float:
     leaves_l2 = row_bytes * geometry.original.m > geometry.chip.l2_bytes
     if config.swap and has_epilogue(geometry.problem) and leaves_l2:
         time *= terms.swapped_epilogue
-    return time * config.tile_m * config.tile_n
+    return time * geometry.tile_height * config.tile_n
 
 
 def _alignment(geometry: Geometry, *offsets: int) -> int:
@@ -145,9 +145,8 @@ def estimated_time(geometry: Geometry) -> float:
     if geometry.exact:
         time *= terms.bf16x6_drift if waves > 3 and geometry.cluster_size == 1 else terms.bf16x6
         time *= terms.bf16x6_tall if config.swap or config.tile_m > 128 else 1
-    memory = (
-        (terms.narrow_streaming if config.tile_n < 32 else 1) * terms.streaming * _memory_time(problem, chip)
-    )
+    streaming = terms.streaming * (terms.narrow_streaming if config.tile_n < 32 else 1)
+    memory = streaming * _memory_time(geometry.original, chip)
     time = terms.launch + _slower(chip, time, memory) + _preparation_time(geometry)
     if config.splits > 1:
         time += terms.small_kernel + 4 * config.splits * math.prod(problem.out_shape) / terms.memory_rate

@@ -115,7 +115,7 @@ def _tilings(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
     fixed = [GemmConfig(tile_m=m, tile_n=n, ping_pong=ping_pong) for m, n, ping_pong in _TILES]
     if problem.m <= 64:  # swapped, the tile can be as narrow as the product
         width = round_up(problem.m, 16 if problem.is_quantized and problem.m > 32 else 8)
-        fixed += [GemmConfig(tile_m=m, tile_n=width, swap=True) for m in (64, 128)]
+        fixed += [GemmConfig(tile_m=m, tile_n=width, swap=True, ping_pong=problem.gated) for m in (64, 128)]
     if not problem.transpose_b and (problem.dtype == F32 or problem.n % 8):
         fixed += [
             GemmConfig(tile_m=m, tile_n=THREAD_LOADED_COLS, threads_load_b=True) for m in (64, 128, 256)
@@ -228,6 +228,16 @@ def gemv_candidates(problem: Product, chip: Chip) -> list[GemvConfig]:
 
     # Rounded down, four blocks for each SM leave the two that keep the memory busy.
     return list(dict.fromkeys(split_for(blocks * chip.cores) for blocks in (4, 2, 8)))
+
+
+def gates(problem: Product, chip: Chip) -> bool:
+    def best(x: Product) -> Geometry:
+        return Geometry(x, ranked_configs(x, chip)[0], chip)
+
+    if not ranked_configs(problem, chip) or best(problem).copies_b:
+        return False
+    steps = map(best, problem.in_two_steps(problem.dtype))
+    return estimated_time(best(problem)) < sum(map(estimated_time, steps))
 
 
 def beats_xla(problem: Problem, chip: Chip) -> bool:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import WeightOnlyConfig
@@ -30,6 +31,8 @@ def refusal(problem: Product) -> str | None:
             "the Hopper kernel for quantized weights indexes a matrix with 31 bits" * (largest >= 2**31)
             or None
         )
+    if problem.gated:
+        return "the Hopper kernel for two quantized operands takes no gate"
     if not ({a.dtype, b.dtype} == {INT8} or {a.dtype, b.dtype} <= {E4M3, E5M2}):
         return f"the tensor cores do not multiply {a.dtype} by {b.dtype}"
     if any(x and (x.has_offset or (x.k < k and x.k % SWIZZLE)) for x in (a.scales, b.scales)):
@@ -68,7 +71,7 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
     steps, down = ceil_div(problem.k, step_length(problem)), problem.batch_size * ceil_div(problem.m, rows)
 
     def blocks(cols: int) -> int:
-        return down * ceil_div(problem.n, cols)
+        return down * ceil_div(problem.accumulators * problem.n, cols)
 
     def load(cols: int) -> int:
         """The lines of both operands that the busiest SM reads."""
@@ -82,7 +85,9 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
         for x in (4, 2, 1)
         if x == 1 or (x <= most and x * blocks(cols) <= most * chip.cores and 4 * x <= steps)
     )
-    splits = max(1, min(chip.cores // (2 * blocks(cols)), steps // (16 * warpgroups), 64))
+    splits = max(
+        1, min(chip.cores // (2 * blocks(cols)), steps // (16 * warpgroups), 1 if problem.gated else 64)
+    )
     default = WeightOnlyConfig(rows=rows, cols=cols, warpgroups=warpgroups, splits=splits)
     others = (
         WeightOnlyConfig(rows=rows, cols=cols, warpgroups=warpgroups, splits=splits)
@@ -91,7 +96,12 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
         )
         if warpgroups < 4 or (rows * cols <= 512 and rows < 32)
     )
-    return iter(dict.fromkeys((default, *others)))
+    return iter(dict.fromkeys((default, *(x for x in others if x.splits == 1 or not problem.gated))))
+
+
+def side_by_side(problems: Sequence[Product]) -> Product:
+    """The one product that is as much work as these, of one m and k."""
+    return replace(problems[0].without_epilogue(), n=sum(x.accumulators * x.n for x in problems))
 
 
 def beats_xla(problem: Product) -> bool:

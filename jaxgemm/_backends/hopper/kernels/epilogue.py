@@ -122,7 +122,11 @@ class Epilogue:
             if is_followed and geometry.refills_early:
                 plgpu.commit_smem()  # all warps have read the slot
                 self._start_loading_matrices(tile, chunk + geometry.slots)
-            sums = accumulator[row // height][row % height : row % height + WGMMA_ROWS, col : col + cols]
+            sums, *gate = (
+                accumulator[top // height][top % height : top % height + WGMMA_ROWS, col : col + cols]
+                for top in range(row, geometry.consumer_rows, WGMMA_ROWS)[: geometry.original.accumulators]
+            )
+            inputs.update(enumerate(gate, len(geometry.problem.inputs)))
             values = self.arithmetic(sums if INT32 in geometry.result_dtypes else sums.astype(F32), inputs)
             pairs = zip(values, geometry.result_dtypes, strict=True)
             self._store(
@@ -180,10 +184,10 @@ class Epilogue:
 
     def _write(self, staged: Ref, gmem: Ref, matrix: jax.Array, rows: Any, cols: Any, tile: Tile) -> None:
         """TMA stops at the edges of the array, but not at the end of a group or of a joined row."""
-        end, right = tile.end, tile.right
-        if tile.phase is not None and right is not None:
-            left = tile.phase * self.geometry.problem.n
-            cols, right = pl.ds(left + cols.start, cols.size), left + right
+        end, right = tile.end, None
+        if tile.phase:
+            left = tile.phase.number * self.geometry.problem.n
+            cols, right = pl.ds(left + cols.start, cols.size), left + tile.phase.right
 
         def by_tma() -> None:
             plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)

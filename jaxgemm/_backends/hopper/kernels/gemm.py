@@ -55,6 +55,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
     def jaxgemm_gemm(
         a_gmem: Ref,
         b_gmem: Ref,
+        gate_gmem: Sequence[Ref],
         scales_gmem: Ref,
         sizes_gmem: Sequence[Ref],
         inputs_gmem: Ref,
@@ -69,7 +70,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         def produce() -> None:
             if share_registers:
                 plgpu.set_max_registers(geometry.producer_registers, action="decrease")
-            main_loop.produce(scheduler, a_gmem, b_gmem)
+            main_loop.produce(scheduler, [a_gmem, *gate_gmem], b_gmem)
 
         def consume() -> None:
             if share_registers:
@@ -95,9 +96,11 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         when(warpgroup >= geometry.consumers, produce, consume)
 
     def prepare(*arrays: jax.Array) -> list[Any]:
-        (a, *a_scale), (b, *b_scale), inputs = problem.sort(arrays)
+        (a, *a_scale), b_arrays, inputs = problem.sort(arrays)
+        (b, *b_scale), *gate = problem.for_each_accumulator(b_arrays)
         return [
             *_prepare_operands(geometry, (a, b), interpret),
+            [_prepare_operands(geometry, (a, x), interpret)[0] for (x,) in gate],
             prepare_scales(geometry, (a_scale, b_scale)),
             [inputs[0].reshape(-1)] if problem.grouped else [],
             epilogue.prepare_inputs(geometry, inputs),
@@ -169,7 +172,7 @@ def _scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     b_dtype = geometry.problem.b.dtype if geometry.problem.is_quantized else a_dtype
     # A waiter must see every phase of a barrier, so consumers that alternate need a set each.
     sets = 2 if config.ping_pong else 1
-    arrivals = geometry.a_strips * config.depth + (
+    arrivals = geometry.a_copies * config.depth + (
         1 if geometry.threads_load_b else geometry.b_strips * config.depth
     )
     return {
@@ -219,7 +222,8 @@ class MainLoop:
             a, b = a * bf16x6.TERMS + a_term, b * bf16x6.TERMS + b_term
         return work.first_k + step * self.geometry.step_k, a, b
 
-    def produce(self, scheduler: TileScheduler, a_gmem: Ref, b_gmem: Ref) -> None:
+    def produce(self, scheduler: TileScheduler, a_gmem: Sequence[Ref], b_gmem: Ref) -> None:
+        """There is an a for each accumulator."""
         geometry = self.geometry
 
         def load_tile(work: Work) -> None:
@@ -227,7 +231,7 @@ class MainLoop:
                 k, a, b = self._locate(work, i)
                 in_use = work.earlier_steps + i >= geometry.stages
                 when(in_use, lambda: plgpu.barrier_wait(self.emptied.at[stage]))
-                self._load(a_gmem.at[a], b_gmem.at[b], work, k, stage)
+                self._load([x.at[a] for x in a_gmem], b_gmem.at[b], work, k, stage)
                 return self._next(stage)
 
             lax.fori_loop(0, work.k_steps * geometry.passes, load_step, work.stage)
@@ -237,25 +241,27 @@ class MainLoop:
         def _(stage: jax.Array) -> None:
             plgpu.barrier_wait(self.emptied.at[stage])
 
-    def _load(self, a_gmem: Ref, b_gmem: Ref, work: Work, k: jax.Array, stage: jax.Array) -> None:
+    def _load(self, a_gmem: Sequence[Ref], b_gmem: Ref, work: Work, k: jax.Array, stage: jax.Array) -> None:
         geometry, config, tile, done = (
             self.geometry,
             self.geometry.config,
             work.tile,
             self._filled(work, stage),
         )
-        rows, cols = geometry.loaded_rows // geometry.a_strips, geometry.loaded_cols // geometry.b_strips
+        rows, cols = geometry.loaded_rows // geometry.a_copies, geometry.loaded_cols // geometry.b_strips
         a_ring, b_ring = self.destinations
         for block in range(config.depth):
             ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
-            a_ks = ks if tile.phase is None else pl.ds(tile.phase * geometry.problem.k + ks.start, ks.size)
+            a_ks = pl.ds(tile.phase.number * geometry.problem.k + ks.start, ks.size) if tile.phase else ks
             place = stage * config.depth + block
-            for strip in range(geometry.a_strips):
+            strips = itertools.product(a_gmem, range(geometry.a_copies // len(a_gmem)))
+            for copy, (gmem, strip) in enumerate(strips):
                 lines = _lines(tile.row + strip * rows, rows, geometry.problem.m)
-                a_smem = a_ring.at[place * geometry.a_strips + strip]
                 plgpu.copy_gmem_to_smem(
-                    a_gmem.at[lines, a_ks] if geometry.a_k_major else a_gmem.at[ks, lines],
-                    a_smem.at[:rows] if geometry.a_k_major else a_smem,
+                    gmem.at[lines, a_ks] if geometry.a_k_major else gmem.at[ks, lines],
+                    a_ring.at[place].at[pl.ds(copy * rows, rows)]
+                    if geometry.a_k_major
+                    else a_ring.at[place * geometry.a_strips + copy],
                     done,
                     collective_axes=CLUSTER_N if config.cluster_n > 1 else None,
                 )

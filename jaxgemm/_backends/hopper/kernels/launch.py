@@ -20,14 +20,20 @@ from jaxgemm._core.stacks import Picked, is_picked, take
 GRID_AXIS = "grid"
 
 
+class Phase(NamedTuple):
+    """See `Geometry.phases`."""
+
+    number: jax.Array  # which of the joined rows a tile takes
+    right: jax.Array  # the end of the columns that it may store
+
+
 class Tile(NamedTuple):
     batch: jax.Array
     split: jax.Array
     row: jax.Array
     col: jax.Array
     end: jax.Array | None = None  # of its group's rows. Those after it belong to another tile
-    phase: jax.Array | None = None  # which of the joined rows it takes: see `Geometry.phases`
-    right: jax.Array | None = None  # with a phase, the end of the columns that it may store
+    phase: Phase | None = None
 
 
 def launch(

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.inline.mosaic import Ref
-from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, Tile, divide, matrix_index
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, Phase, Tile, divide, matrix_index
 
 CLUSTER_M, CLUSTER_N = "cluster_m", "cluster_n"
 
@@ -50,7 +50,7 @@ class TileScheduler:
                 early = (phase * (problem.n % geometry.phases)) & (geometry.phases - 1)
                 # A row's first tile cannot start early, so it ends where the second begins.
                 right = jnp.where(tile.col == 0, geometry.config.tile_n - early, problem.n)
-                tile = tile._replace(row=row, col=jnp.maximum(tile.col - early, 0), phase=phase, right=right)
+                tile = tile._replace(row=row, col=jnp.maximum(tile.col - early, 0), phase=Phase(phase, right))
             a, b = (matrix_index(batch, problem.batch, x.batch) for x in (problem.a, problem.b))
             first_k = split * (geometry.k_steps * geometry.step_k)
             stage = divide(wave * (steps % geometry.stages), geometry.stages)[1]
@@ -75,7 +75,7 @@ class TileScheduler:
             i = i * config.cluster_m + lax.axis_index(CLUSTER_M)
         if config.cluster_n > 1:
             j = j * config.cluster_n + lax.axis_index(CLUSTER_N)
-        return i * config.tile_m, j * config.tile_n
+        return i * self.geometry.tile_height, j * config.tile_n
 
 
 class GroupScheduler(TileScheduler):

@@ -22,6 +22,7 @@ from jaxgemm._backends.hopper.choice.quantized import (
     STAGED_BYTES,
     as_read,
     lane_words,
+    side_by_side,
     stages_rows,
     step_length,
 )
@@ -40,6 +41,7 @@ from jaxgemm._backends.hopper.kernels.launch import (
     gather_results,
     launch,
     matrix_index,
+    when,
 )
 from jaxgemm._core.blocks import INT4
 from jaxgemm._core.layout import ceil_div, round_up
@@ -54,103 +56,144 @@ _CHUNKS = STAGED_BYTES // 16  # of a staged row
 
 def weight_only(
     hopper: Any, given: Product, config: WeightOnlyConfig, *arguments: jax.Array
-) -> list[jax.Array]:
-    problem, interpret, splits = as_read(given), hopper.interpret, config.splits
-    arguments = through(lambda *arrays: given.arguments_for(problem, arrays), arguments)
-    in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
-    arithmetic = Arithmetic.of(in_kernel.program, in_kernel.result_dtypes)
-    # In a grouped product a block takes all of a group's rows. Those after the last group count as one more.
-    tiles_down = problem.groups + 1 if problem.grouped else ceil_div(problem.m, config.rows)
-    tiles_across, first_input = ceil_div(problem.n, config.cols), bool(problem.grouped)
+) -> Sequence[jax.Array]:
+    return weight_only_side_by_side(hopper, [given], config, [arguments])[0]
 
-    def jaxgemm_weight_only(
-        a_gmem: Ref,
-        b_gmem: Sequence[Ref],
-        inputs_gmem: Sequence[Ref],
-        *results_gmem: Ref,
+
+def weight_only_side_by_side(
+    hopper: Any, given: Sequence[Product], config: WeightOnlyConfig, arguments: Sequence[Sequence[jax.Array]]
+) -> list[Sequence[jax.Array]]:
+    """Each product has a run of the grid's blocks."""
+    jobs = [Job(x, config, own, hopper.interpret) for x, own in zip(given, arguments, strict=True)]
+
+    def jaxgemm_weight_only(operands: Sequence[Any], *results: Sequence[Ref], **scratch: Any) -> None:
+        def run(number: int, index: jax.Array) -> None:
+            job, is_last = jobs[number], number == len(jobs) - 1
+            when(
+                is_last or index < job.blocks,
+                lambda: job.run(index, operands[number], results[number], **scratch),
+                lambda: run(number + 1, index - job.blocks),
+            )
+
+        run(0, lax.axis_index(GRID_AXIS))
+
+    stage = plgpu.SMEM((config.warpgroups, _WARPS * config.rows * STAGED_BYTES // 4), INT32)
+    results = launch(
+        jaxgemm_weight_only,
+        [through(job.prepare, job.arguments) for job in jobs],
+        product=given[0] if len(given) == 1 else side_by_side(given),
+        out_type=[job.out_type for job in jobs],
+        scratch_types={
+            "smem": plgpu.SMEM((config.warpgroups, _WARPS * config.rows * (config.cols + _PADDING)), F32),
+            "met": [plgpu.Barrier(num_arrivals=config.warpgroups)] * hopper.interpret,
+            "stage": [stage] * any(job.stages_rows for job in jobs),
+        },
+        grid=(sum(job.blocks for job in jobs),),
+        num_threads=config.warpgroups,
+        thread_name=_WARPGROUP_AXIS,
+        approximate=all(job.arithmetic.approximate for job in jobs),
+        interpret=hopper.interpret,
+    )
+    return [job.finish(own) for job, own in zip(jobs, results, strict=True)]
+
+
+class Job:
+    """One product's part in a launch."""
+
+    def __init__(
+        self, given: Product, config: WeightOnlyConfig, arguments: Sequence[jax.Array], interpret: bool
+    ) -> None:
+        self.config, self.interpret, self.problem = config, interpret, (problem := as_read(given))
+        self.arguments = through(lambda *arrays: given.arguments_for(problem, arrays), arguments)
+        bare = replace(problem.without_epilogue(), result_dtypes=(F32,))
+        self.in_kernel = problem if config.splits == 1 else bare
+        self.arithmetic = Arithmetic.of(self.in_kernel.program, self.in_kernel.result_dtypes)
+        self.stages_rows = stages_rows(problem, config.rows, config.cols)
+        # With groups, a block takes all of one's rows. Those after the last group count as one more.
+        self.tiles_down = problem.groups + 1 if problem.grouped else ceil_div(problem.m, config.rows)
+        self.tiles_across = ceil_div(problem.n, config.cols // problem.accumulators)
+        matrices = problem.batch_size * config.splits
+        self.blocks = matrices * self.tiles_down * self.tiles_across
+        shape = matrices, problem.m * problem.n
+        self.out_type = [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.in_kernel.result_dtypes]
+
+    def prepare(self, *arrays: jax.Array) -> list[Any]:
+        def flat(x: jax.Array) -> jax.Array:
+            return x.reshape(-1, x.shape[-2] * x.shape[-1])
+
+        problem, first_input = self.problem, bool(self.problem.grouped)
+        ((a,), b_arrays, inputs), k = problem.sort(arrays), round_up(problem.k, step_length(problem))
+        return [
+            flat(pad_last(a, k)),
+            [
+                [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)]
+                for b, *scales in problem.for_each_accumulator(b_arrays)
+            ],
+            [
+                array.reshape(-1, problem.groups) if i < first_input else flat(array.astype(input_type(x)))
+                for i, (array, x) in enumerate(zip(inputs, self.in_kernel.inputs, strict=False))
+            ],
+        ]
+
+    def run(
+        self,
+        index: jax.Array,
+        operands: Sequence[Any],
+        results_gmem: Sequence[Ref],
         smem: Ref,
         met: Sequence[Ref],
         stage: Sequence[Ref],
     ) -> None:
-        matrix, index = divide(lax.axis_index(GRID_AXIS), tiles_down * tiles_across)
-        across, down = divide(index, tiles_across)[::-1] if problem.grouped else divide(index, tiles_down)
-        (batch, split), col = divide(matrix, splits), across * config.cols
+        problem, config, interpret = self.problem, self.config, self.interpret
+        a_gmem, b_gmem, inputs_gmem = operands  # as `prepare` gives them
+        matrix, index = divide(index, self.tiles_down * self.tiles_across)
+        across, down = (
+            divide(index, self.tiles_across)[::-1] if problem.grouped else divide(index, self.tiles_down)
+        )
+        (batch, split), col = divide(matrix, config.splits), across * (config.cols // problem.accumulators)
         warpgroup = lax.axis_index(_WARPGROUP_AXIS)
 
         def own(gmem: Ref, x: Operand | Input) -> Ref:
             return gmem.at[matrix_index(batch, problem.batch, x.batch)]
 
         def compute(tile: Tile, multiply: Callable[[Block], list[jax.Array]]) -> None:
-            block = Block(problem, config, tile, warpgroup, interpret, *stage)
+            block = Block(problem, config, tile, warpgroup, interpret, stage[0] if self.stages_rows else None)
 
             def load_inputs() -> dict[int, jax.Array]:
-                read = list(enumerate(in_kernel.inputs))[first_input:]
+                read = list(enumerate(self.in_kernel.inputs))[bool(problem.grouped) :]
                 return {i: block.load(own(inputs_gmem[i], x), x) for i, x in read}
 
             early = load_inputs() if block.share <= 2 else None  # while there are registers to wait in
-            totals = block.add_up(multiply(block), smem, met)
-            for gmem, result in zip(results_gmem, arithmetic(totals, early or load_inputs()), strict=True):
+            totals, *gate = block.add_up(multiply(block), smem, met)
+            inputs = (early or load_inputs()) | dict(enumerate(gate, len(problem.inputs)))
+            for gmem, result in zip(results_gmem, self.arithmetic(totals, inputs), strict=True):
                 block.store(gmem.at[matrix], result)
 
         a = own(a_gmem, problem.a)
         if not problem.grouped:
-            b = [own(gmem, problem.b) for gmem in b_gmem]
-            compute(Tile(batch, split, down * config.rows, col), lambda block: block.multiply(a, *b))
+            b = [[own(gmem, problem.b) for gmem in arrays] for arrays in b_gmem]
+            compute(Tile(batch, split, down * config.rows, col), lambda block: block.multiply(a, b))
             return
         groups, shape = problem.groups, (*problem.batch[:-1], problem.groups)
         sizes = inputs_gmem[0].at[matrix_index(batch, problem.batch[:-1], problem.inputs[0].batch[:-1])]
         start, end = _bounds(sizes, down, problem.m, interpret)
         expert = matrix_index(batch * groups + jnp.minimum(down, groups - 1), shape, problem.b.batch)
-        b = [gmem.at[expert] for gmem in b_gmem]
+        b = [[gmem.at[expert] for gmem in arrays] for arrays in b_gmem]
 
         @pl.loop(start, end, step=config.rows)
         def _(row: jax.Array) -> None:
-            @pl.when(row > start)  # every warp must have read the last tile's sums
-            def _() -> None:
-                meet(met, interpret=interpret)
-
+            # Every warp must have read the last tile's sums.
+            when(row > start, lambda: meet(met, interpret=interpret))
             compute(
                 Tile(batch, split, row, col, end),
-                lambda block: lax.cond(down < groups, lambda: block.multiply(a, *b), block.zeros),
+                lambda block: lax.cond(down < groups, lambda: block.multiply(a, b), block.zeros),
             )
 
-    def flat(x: jax.Array) -> jax.Array:
-        return x.reshape(-1, x.shape[-2] * x.shape[-1])
-
-    def prepare(*arrays: jax.Array) -> list[Any]:
-        ((a,), (b, *scales), inputs), k = problem.sort(arrays), round_up(problem.k, step_length(problem))
-        return [
-            flat(pad_last(a, k)),
-            [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)],
-            [
-                array.reshape(-1, problem.groups) if i < first_input else flat(array.astype(input_type(x)))
-                for i, (array, x) in enumerate(zip(inputs, in_kernel.inputs, strict=False))
-            ],
-        ]
-
-    stage = plgpu.SMEM((config.warpgroups, _WARPS * config.rows * STAGED_BYTES // 4), INT32)
-    results = launch(
-        jaxgemm_weight_only,
-        *through(prepare, arguments),
-        product=given,
-        out_type=[
-            jax.ShapeDtypeStruct((problem.batch_size * splits, problem.m * problem.n), dtype)
-            for dtype in in_kernel.result_dtypes
-        ],
-        scratch_types={
-            "smem": plgpu.SMEM((config.warpgroups, _WARPS * config.rows * (config.cols + _PADDING)), F32),
-            "met": [plgpu.Barrier(num_arrivals=config.warpgroups)] * interpret,
-            "stage": [stage] * stages_rows(problem, config.rows, config.cols),
-        },
-        grid=(problem.batch_size * splits * tiles_down * tiles_across,),
-        num_threads=config.warpgroups,
-        thread_name=_WARPGROUP_AXIS,
-        approximate=arithmetic.approximate,
-        interpret=interpret,
-    )
-    results = gather_results(problem, splits, results, problem.sort(arguments)[2])
-    # XLA would move the reshape of a flat result into a following norm, and then make two kernels of that.
-    return results if splits > 1 else lax.optimization_barrier(results)
+    def finish(self, stored: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        splits = self.config.splits
+        results = gather_results(self.problem, splits, stored, self.problem.sort(self.arguments)[2])
+        # XLA would move the reshape of a flat result into a following norm, and make two kernels of that.
+        return results if splits > 1 else lax.optimization_barrier(results)
 
 
 def _bounds(sizes: Ref, group: jax.Array, rows: int, interpret: bool) -> tuple[jax.Array, jax.Array]:
@@ -170,7 +213,10 @@ def _bounds(sizes: Ref, group: jax.Array, rows: int, interpret: bool) -> tuple[j
 
 @dataclass
 class Block:
-    """One warpgroup's part in a tile. Arrays have a value for each thread, laid out as mma.py says."""
+    """One warpgroup's part in a tile. Arrays have a value for each thread, laid out as mma.py says.
+
+    In a gated product, the second half of its columns are the gate's.
+    """
 
     problem: Product
     config: WeightOnlyConfig
@@ -185,16 +231,19 @@ class Block:
             thread = lax.optimization_barrier(thread)
         self.warp, self.g, self.t = thread >> 5, thread >> 2 & 7, thread & 3
         # The results that each thread finishes.
-        self.rows = min(self.config.rows, self.problem.m)
-        self.share = ceil_div(self.rows * self.config.cols, THREADS * self.config.warpgroups)
+        self.rows, self.cols = (
+            min(self.config.rows, self.problem.m),
+            self.config.cols // self.problem.accumulators,
+        )
+        self.share = ceil_div(self.rows * self.cols, THREADS * self.config.warpgroups)
         self.layout = plgpu.Layout.WG_STRIDED((self.share * THREADS,), vec_size=1)
 
     def zeros(self) -> list[jax.Array]:
         zero = plgpu.layout_cast(jnp.zeros(THREADS, F32), PER_THREAD)
         return [zero] * (self.config.rows * self.config.cols // 32)
 
-    def multiply(self, a_gmem: Ref, b_gmem: Ref, *scales_gmem: Ref) -> list[jax.Array]:
-        """The warp's sums, in the order of `mma.multiply`'s."""
+    def multiply(self, a_gmem: Ref, b_gmem: Sequence[Sequence[Ref]]) -> list[jax.Array]:
+        """The warp's sums, in the order of `mma.multiply`'s. Each accumulator has values and any scales."""
         problem, config, tile, interpret = self.problem, self.config, self.tile, self.interpret
         length, words, warps = step_length(problem), lane_words(problem), _WARPS * config.warpgroups
         steps = ceil_div(problem.k, length)
@@ -202,7 +251,7 @@ class Block:
         first = tile.split * (trips * warps) + self.warpgroup * _WARPS + self.warp
         is_even = steps == trips * warps * config.splits
         # Lines past the edge repeat the last one, and their results are dropped.
-        cols = [jnp.minimum(tile.col + j + self.g, problem.n - 1) for j in range(0, config.cols, 8)]
+        cols = [jnp.minimum(tile.col + j + self.g, problem.n - 1) for j in range(0, self.cols, 8)]
         b_starts = [col * (steps * 16 * words) + self.t * (4 * words) for col in cols]
         block_n, block_k = (
             (problem.b.scales.lines, problem.b.scales.k) if problem.b.scales else (1, problem.k)
@@ -218,11 +267,13 @@ class Block:
             once = words > 1 and problem.typical_group().m <= config.rows
             return (
                 [
-                    mma.load_words(b_gmem, i + step * (16 * words), words, once=once, interpret=interpret)
+                    mma.load_words(values, i + step * (16 * words), words, once=once, interpret=interpret)
+                    for values, *_ in b_gmem
                     for i in b_starts
                 ],
                 [
-                    [gather(gmem, i + group, PER_THREAD, interpret=interpret) for gmem in scales_gmem]
+                    [gather(gmem, i + group, PER_THREAD, interpret=interpret) for gmem in scales]
+                    for _, *scales in b_gmem
                     for i in scale_starts
                 ],
             )
@@ -244,7 +295,7 @@ class Block:
                 problem.b.dtype,
                 problem.dtype,
                 terms=3 if is_exact_f32(problem) else 2 if problem.dtype == F32 else 1,
-                row_sums=len(scales_gmem) == 2,
+                row_sums=bool(problem.b.scales and problem.b.scales.has_offset),
                 interpret=interpret,
             )
             lines, added = [[x for pair in line for x in pair] for line in parts], list[jax.Array]()
@@ -303,8 +354,8 @@ class Block:
         share = _CHUNKS // 4
         return [[x for i in range(share) for x in read(row * _CHUNKS + self.t * share + i)] for row in rows]
 
-    def add_up(self, sums: Sequence[jax.Array], smem: Ref, met: Sequence[Ref]) -> jax.Array:
-        """Over all warps, in a fixed order. Returns each thread's share of the tile."""
+    def add_up(self, sums: Sequence[jax.Array], smem: Ref, met: Sequence[Ref]) -> list[jax.Array]:
+        """Over all warps, in a fixed order. Returns each thread's share of the tile, for each accumulator."""
         config, pitch, given = self.config, self.config.cols + _PADDING, iter(sums)
         start = (self.warp * config.rows + 2 * self.t) * pitch + self.g
         for col in range(0, config.cols, 8):
@@ -319,14 +370,17 @@ class Block:
         meet(met, interpret=self.interpret)
         own_row, own_col = self._own_places()
         place = jnp.minimum(own_row, self.rows - 1) * pitch + own_col
-        parts = [
-            gather(
-                smem.at[warpgroup], place + warp * config.rows * pitch, self.layout, interpret=self.interpret
-            )
-            for warpgroup in range(config.warpgroups)
-            for warp in range(_WARPS)
-        ]
-        return sum(parts[1:], parts[0])
+
+        def total(first: int) -> jax.Array:
+            starts = [first + warp * config.rows * pitch for warp in range(_WARPS)]
+            parts = [
+                gather(smem.at[warpgroup], place + start, self.layout, interpret=self.interpret)
+                for warpgroup in range(config.warpgroups)
+                for start in starts
+            ]
+            return sum(parts[1:], parts[0])
+
+        return list(map(total, range(0, config.cols, self.cols)))
 
     def load(self, gmem: Ref, x: Input) -> jax.Array:
         (row, col), (rows, cols) = self._own_places(), x.shape[-2:]
@@ -344,7 +398,7 @@ class Block:
         scatter(gmem, targets, result, self.layout, interpret=self.interpret)
 
     def _own_places(self) -> tuple[jax.Array, jax.Array]:
-        count, cols = self.share * THREADS, self.config.cols
+        count, cols = self.share * THREADS, self.cols
         index = self.warpgroup * count + plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=self.layout)
         return _quotient(index, cols), index & cols - 1
 
