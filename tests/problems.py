@@ -243,7 +243,8 @@ def gated(problem):
 
 def draw_gated(draw, largest):
     problem = draw.choice([draw_product, draw_quantized])(draw, largest)
-    if problem.a.is_quantized or not problem.inputs or (problem.dtype == F32 and not problem.is_quantized):
+    matrices = {problem.dtype, *(x.dtype for x in problem.inputs[:-1] if x.kind == "matrix")}
+    if problem.a.is_quantized or not problem.inputs or not (problem.is_quantized or matrices <= {F16, BF16}):
         return draw_gated(draw, largest)
     return gated(problem)
 

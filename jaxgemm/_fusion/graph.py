@@ -141,6 +141,12 @@ class Value:
         return is_long and shape[-1] * self.aval.dtype.itemsize % 16 != 0
 
     @property
+    def scatter(self) -> "Node | None":
+        """The one whose result it is, if one_hot.py has made a select of that."""
+        replaced = self.maker.within[-1:] if self.maker else ()
+        return next((node for node in replaced if node.name == "scatter-add"), None)
+
+    @property
     def last_product(self) -> int:
         return self.maker.last_product if self.maker else -1
 
@@ -158,7 +164,7 @@ class Node:
     scope: Scope
     source: Any  # with the names of the calls around it
     call: str = ""  # the name of the elementwise function that it is part of
-    within: tuple[JaxprEqn, ...] = ()  # those that it helps to substitute for, outermost first
+    within: tuple["Node", ...] = ()  # those that it helps to substitute for, outermost first
     outputs: list[Value] = field(default_factory=list)
     follows: "Node | None" = None  # for a node with effects, the previous such
     last_product: int = -1  # the position of the last product that it has to wait for, itself included
@@ -169,7 +175,7 @@ class Node:
 
     @property
     def is_convolving(self) -> bool:
-        return bool(self.within) and self.within[-1].primitive.name == CONVOLUTION
+        return bool(self.within) and self.within[-1].name == CONVOLUTION
 
     @property
     def reads_memory(self) -> bool:
@@ -222,7 +228,7 @@ class Graph:
 
         With `folds`, values that are known while tracing are marked; with `picks`, slices of a stack are.
         """
-        self._folds, self._picks, self._within = folds, picks, tuple[JaxprEqn, ...]()
+        self._folds, self._picks, self._within = folds, picks, tuple[Node, ...]()
         self._eager, self._scope, self._last_effect, self._substitute = eager, scope, None, substitute
         self.has_substitutes = False
         self._marked: list[tuple[Value, bool]] = []
@@ -281,7 +287,7 @@ class Graph:
     def _add_node(self, node: Node) -> list[Value]:
         node.outputs = [Value(var.aval, node) for var in node.eqn.outvars]
         if substitute := self._substitute(node):
-            self.has_substitutes, self._within = True, (*node.within, node.eqn)
+            self.has_substitutes, self._within = True, (*node.within, node)
             outputs, self._within = self._add(*substitute, node.scope, node.source, node.call), node.within
             return outputs
         self.nodes.append(node)
@@ -327,7 +333,8 @@ class Graph:
                 self._folds
                 or _is_elementwise(eqn, _SPARED if self._picks else ())
                 or is_quantized
-                or (self._picks and any(x.has_odd_rows for x in args))  # for padding.py to see through
+                # For padding.py and one_hot.py to see through.
+                or (self._picks and any(x.has_odd_rows or x.scatter for x in args))
                 or (holds_products(eqn) and not self._eager)
             ):
                 return None

@@ -4,6 +4,7 @@ XLA fills an array, scatters into it, and reads it back for each use. A select f
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,25 +16,56 @@ from jaxgemm._fusion.in_place import is_plain
 
 
 def substitute(node: Node) -> Substitute | None:
+    return _row_sums(node) if node.name == "reduce_sum" else _select(node)
+
+
+def _select(node: Node) -> Substitute | None:
     if node.name != "scatter-add" or node.inputs[0].scalar is None or not all(map(is_plain, node.inputs)):
         return None
     if (found := _along_axis(node) or _beside_aranges(node)) is None:
         return None
     (axis, labels), (filled, _, updates) = found, node.inputs
-    length, given = filled.aval.shape[axis], labels.aval.dtype
+    length = filled.aval.shape[axis]
     if not labels.aval.size == updates.aval.size == filled.aval.size // length or length >= 2**31:
         return None
 
     def select(filled: jax.Array, labels: jax.Array, updates: jax.Array) -> list[jax.Array]:
         shape = (*filled.shape[:axis], 1, *filled.shape[axis + 1 :])
-        labels = labels.reshape(shape).astype(np.int32 if given.itemsize < 4 else given)
-        if node.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-            labels = jnp.clip(labels, 0, length - 1)
+        labels = _positions(node, labels.reshape(shape), length)
         is_picked = lax.broadcasted_iota(labels.dtype, filled.shape, axis) == labels
         return [jnp.where(is_picked, filled + updates.reshape(shape), filled)]
 
-    jaxpr = jax.make_jaxpr(select)(filled.aval, labels.aval, updates.aval)
-    return Substitute(jaxpr, [filled, labels, updates]) if jaxpr.out_avals == [node.outputs[0].aval] else None
+    return _in_place_of(node, select, [filled, labels, updates])
+
+
+def _row_sums(node: Node) -> Substitute | None:
+    """Of such a select, which `log_softmax`'s gradient takes. XLA would visit every element."""
+    (x,), out = node.inputs, node.outputs[0].aval
+    negation = x.maker if x.maker and x.maker.name == "neg" else None
+    scatter = (negation.inputs[0] if negation else x).scatter
+    if scatter is None or (found := _along_axis(scatter) or _beside_aranges(scatter)) is None:
+        return None
+    (axis, labels), (filled, _, updates) = found, scatter.inputs
+    if filled.scalar != 0 or tuple(node.eqn.params["axes"]) != (axis,):
+        return None
+
+    def sums(labels: jax.Array, updates: jax.Array) -> list[jax.Array]:
+        labels = _positions(scatter, labels.reshape(out.shape), length := x.aval.shape[axis])
+        picked = jnp.where((labels >= 0) & (labels < length), updates.reshape(out.shape), 0)
+        return [0 - picked if negation else picked]
+
+    return _in_place_of(node, sums, [labels, updates])
+
+
+def _positions(scatter: Node, labels: jax.Array, length: int) -> jax.Array:
+    labels = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
+    is_clipped = scatter.eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    return jnp.clip(labels, 0, length - 1) if is_clipped else labels
+
+
+def _in_place_of(node: Node, function: Callable[..., object], inputs: list[Value]) -> Substitute | None:
+    jaxpr = jax.make_jaxpr(function)(*(x.aval for x in inputs))
+    return Substitute(jaxpr, inputs) if jaxpr.out_avals == [node.outputs[0].aval] else None
 
 
 def _along_axis(node: Node) -> tuple[int, Value] | None:

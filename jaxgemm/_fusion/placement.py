@@ -103,7 +103,7 @@ class Placement:
         problem, factors = self.rewrite.plans[node]._problem, node.inputs[:2]
         assert isinstance(problem, Product)
         weights = max(factors, key=lambda x: (x.is_known or bool(x.unpacking), x.aval.size))
-        is_sliced = weights.is_known and any(eqn.primitive.name == "scan" for eqn in node.within)
+        is_sliced = weights.is_known and any(x.name == "scan" for x in node.within)
         # XLA multiplies one row by `w.T` several times as slowly as by `w`.
         is_transposed = problem.m == 1 and weights.maker is not None and weights.maker.name == "transpose"
         is_copied = is_sliced or is_transposed or bool(weights.unpacking)

@@ -153,7 +153,7 @@ class RegionJob:
 
     def _launch(self, node: Node) -> Sequence[Array]:
         problem, config, device = node.eqn.params["problem"], node.eqn.params["config"], self.builder.device
-        plan: Plan = next(eqn.params["op"].decided for eqn in node.within if eqn.primitive is gemm_p)
+        plan: Plan = next(x.eqn.params["op"].decided for x in node.within if x.eqn.primitive is gemm_p)
         (a, b, *others), patches, packed = node.inputs, None, None
         lhs = self._arrays.get(a)
         is_fixed = problem.a.layout or problem.in_place or plan._request.config or problem.grouped == "k"

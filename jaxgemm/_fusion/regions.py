@@ -172,7 +172,7 @@ class Regional(Rewrite):
 
     def _key(self, node: Node) -> int:
         """Of the user's own equation, which unlike a substitute's is the same each time."""
-        return next(id(eqn) for eqn in (*node.within, node.eqn) if id(eqn) not in self._unrolled)
+        return next(id(x.eqn) for x in (*node.within, node) if id(x.eqn) not in self._unrolled)
 
     def _substitute(self, node: Node) -> Substitute | None:
         request = node.scope.request
@@ -280,7 +280,7 @@ class Regional(Rewrite):
                 self._regret(region.steps, "")
             elif not self._placement.pays(region.steps, region.inputs + region.outputs):
                 self._regret(region.steps, f"a region is not expected to be faster on {self.opencl.device}")
-        in_regions = {id(eqn) for node in self._anchors for eqn in node.within}
+        in_regions = {id(x.eqn) for node in self._anchors for x in node.within}
         self.regrets |= dict.fromkeys(self._unrolled - in_regions, "")
         for region in regions if not self.regrets else ():
             self._schedule(region)
@@ -355,5 +355,5 @@ class Regional(Rewrite):
             plan = Plan("opencl", "depthwise", None, False, "")
         if not node.is_convolving:
             return plan
-        product, flops = decomposition.describe_convolution(node.within[-1])
+        product, flops = decomposition.describe_convolution(node.within[-1].eqn)
         return replace(plan, product=product, _problem=None, _flops=flops)

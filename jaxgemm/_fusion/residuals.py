@@ -91,7 +91,7 @@ def _from_kernel(product: Node) -> Substitute:
 def _is_barred(x: Value) -> bool:
     """By `_outside_kernel`, and not by the model itself."""
     within = x.maker.within if x.maker and x.maker.name == "optimization_barrier" else ()
-    return any(eqn.primitive.name in ELEMENTWISE for eqn in within[-1:])
+    return any(node.name in ELEMENTWISE for node in within[-1:])
 
 
 def _unbarred(x: Value) -> Value:

@@ -1,5 +1,7 @@
 """A cross-entropy's gradient needs no scatter on Hopper, or on the interpreter that stands in for it."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,21 @@ def test_the_gradient_of_a_pick(name):
     gradient = fast(jax.grad(loss))
     assert_close(gradient(W, X), expected)
     assert ("stablehlo.scatter" in gradient.lower(W, X).as_text()) == (name in OTHERS)
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_gradient_of_log_softmax_does_not_add_up_a_row_with_one_term(axis, mode):
+    def loss(y):
+        picked = jnp.take_along_axis(jax.nn.log_softmax(y, axis), WILD, 2, mode, fill_value=0)
+        return (picked * X[..., :1]).sum()
+
+    with jax.enable_x64(True):
+        expected = jax.grad(loss)(wide(X @ W))
+    gradient = fast(jax.grad(loss))
+    assert_close(gradient(X @ W), expected)
+    sums = re.findall(r"stablehlo.reduce.*stablehlo.add.*\(tensor<2x5x12x", gradient.lower(X @ W).as_text())
+    assert len(sums) == (1 if axis == 2 else 2)  # one is the softmax's own
 
 
 def test_a_backward_pass_of_its_own_keeps_an_infinity_in_its_place():

@@ -59,9 +59,10 @@ CASES = {
         (),
         [[None]],
     ),
-    "a gate": (lambda x, g, u: jnp.tanh(x @ g) * (x @ u), (), [[], [0]]),
-    "a gate that is returned too": (lambda x, g, u: (y := x @ g, y * (x @ u)), (), [[], [None]]),
-    "a gate that is read afterwards": (lambda x, g, u: ((y := x @ g) * (x @ u)).sum(0) * y, (), [[], [None]]),
+    "a gate": (lambda x, g, u: jnp.tanh(x @ g) * (g @ u), (), [[], [0]]),
+    "a gate that is returned too": (lambda x, g, u: (y := x @ g, y * (g @ u)), (), [[], [None]]),
+    "a gate that is read afterwards": (lambda x, g, u: ((y := x @ g) * (g @ u)).sum(0) * y, (), [[], [None]]),
+    "a gate of the same rows, which is never stored": (lambda x, g, u: jnp.tanh(x @ g) * (x @ u), (), [[]]),
     "a loop's residual stream": (
         lambda x, v, w: repeat(lambda x: residual(2 * residual(x, v), w), x),
         (),

@@ -27,7 +27,9 @@ def _slower(chip: Chip, first: float, second: float) -> float:
 
 def _memory_time(problem: Product, chip: Chip) -> float:
     nbytes, terms = problem.nbytes, chip.terms
-    return nbytes / (terms.l2_rate if nbytes < terms.l2_share * chip.l2_bytes else terms.memory_rate)
+    # A gated product's matrices are as likely to be in L2 as they are for two products.
+    is_cached = nbytes / problem.accumulators < terms.l2_share * chip.l2_bytes
+    return nbytes / (terms.l2_rate if is_cached else terms.memory_rate)
 
 
 def has_epilogue(problem: Product) -> bool:

@@ -205,9 +205,20 @@ def _changes(config: GemmConfig) -> list[dict[str, Any]]:
     ]
 
 
+def _paired(geometry: Geometry) -> GemmConfig | None:
+    """A gated tile has only 64 lines of each matrix. With many rows, neighbours gain by sharing loads."""
+    config, is_even = geometry.config, geometry.tiles_m % 2 == 0
+    if not (geometry.original.gated and is_even and geometry.cluster_size == 1 < geometry.tiles_n):
+        return None
+    paired = replace(config, cluster_m=2, group=min(config.group, 8))
+    return None if replace(geometry, config=paired).misfit() else paired
+
+
 def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
     """The model's best tiles, then the settings that it cannot tell apart on the first few."""
     ranked = ranked_configs(problem, chip)
+    if paired := _paired(Geometry(problem, ranked[0], chip)):
+        ranked = paired, *ranked
     yield ranked[0]
     variants = [replace(config, **change) for config in ranked[:2] for change in _changes(config)]
     for config in dict.fromkeys((*ranked[1:6], *variants, *ranked[6:16])):
@@ -236,8 +247,11 @@ def gates(problem: Product, chip: Chip) -> bool:
 
     if not ranked_configs(problem, chip) or best(problem).copies_b:
         return False
-    steps = map(best, problem.in_two_steps(problem.dtype))
-    return estimated_time(best(problem)) < sum(map(estimated_time, steps))
+    time = estimated_time(best(problem))
+    apart = sum(estimated_time(best(x)) for x in problem.in_two_steps(problem.dtype))
+    if is_memory_bound(problem, chip):  # the model overrates tiles that read the weights again
+        return best(problem).tiles_n == 1 and time < apart
+    return chip.margin * time < apart  # and it leaves out what pairs of blocks gain
 
 
 def beats_xla(problem: Problem, chip: Chip) -> bool:
