@@ -40,6 +40,7 @@ PRODUCTS = [
     lambda x, y: (x.reshape(2, 3, 6) @ y + y[:3]).reshape(6, 6) / 2,
     lambda x, y: jaxgemm.gemm(x, y, y[0], alpha=0.5, activation=lambda z: jnp.tanh(z) * x),
     odd_tangent,
+    lambda x, y: jnp.tanh(x @ y / 2) * (x @ jnp.sin(y) / 2),
     lambda x, y: jnp.sin(x @ y / 2) @ jnp.abs(y) / 4,
 ]
 STEPS = [

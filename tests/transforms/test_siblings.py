@@ -9,18 +9,19 @@ import pytest
 from inspection import H100, lowered_for, on_abstract
 from jax import lax
 from oracle import assert_close, normal, wide
-from problems import needs_kernels
+from problems import needs_kernels, on_hopper
 
 import jaxgemm
 from jaxgemm import accelerate
 
 X, G, U, BIAS = normal((2, 8, 8), (8, 8), (8, 8), (8,))
-G, U = G / 3, U / 3
+X, G, U = (np.float32(y.astype(jnp.bfloat16)) for y in (X, G / 3, U / 3))  # which TF32 multiplies exactly
 
 
-def sharing(function, *args):
+def sharing(function, *args, platform="cpu"):
     """For each product, how many its launch computes."""
-    found = (re.search(r"one launch of (\d)", x.reason) for x in jaxgemm.explain(function, *args))
+    with jax.default_device(jax.devices(platform)[0]):
+        found = [re.search(r"one launch of (\d)", x.reason) for x in jaxgemm.explain(function, *args)]
     return [int(x[1]) if x else 1 for x in found]
 
 
@@ -62,6 +63,19 @@ def test_only_the_same_elements_of_one_input_share_a_launch(name):
     fast = jax.jit(accelerate(function, backend="pallas"))
     assert_close(fast(X, G, U, BIAS), in_float64(function, X, G, U, BIAS))
     assert sharing(fast, X, G, U, BIAS) == [2 if name in GATES else 1] * 2
+
+
+@pytest.mark.skipif(not on_hopper(), reason="needs an NVIDIA Hopper GPU")
+@pytest.mark.parametrize("name", [name for name in GATES if "flattened" not in name])
+def test_a_gate_on_the_card_errs_no_more_than_plain_jax(name):
+    x, g, u, bias = normal((2, 2048, 512), (512, 1024), (512, 1024), (1024,))
+    g, u = (y.T if name in ("transposed weights", "weights first") else y for y in (g, u))
+    args = [jnp.asarray(y, jnp.bfloat16) for y in (x, g / 23, u / 23, bias)]
+    fast = jax.jit(accelerate(GATES[name], backend="pallas"))
+    assert sharing(fast, *args, platform="gpu") == [2, 2]
+    results = fast(*args), jax.jit(GATES[name])(*args), in_float64(GATES[name], *args)
+    for ours, plain, exact in zip(*map(jax.tree.leaves, results), strict=True):
+        assert np.linalg.norm(wide(ours) - exact) <= 1.25 * np.linalg.norm(wide(plain) - exact)
 
 
 def test_a_gate_is_rounded_as_if_it_were_stored():
