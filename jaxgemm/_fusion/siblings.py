@@ -52,14 +52,8 @@ def described(plan: Plan, call: Call, launch: Sequence[Call]) -> Plan:
 def _is_ordinary(call: Call) -> bool:
     """Its operands go to a kernel as they are, with a config that nobody asked for."""
     op, problem = call.fusion.op, _problem(call)
-    if (
-        type(op) is not Gemm
-        or op.request.config
-        or op.a_packing
-        or op.b_packing
-        or op.weak_type
-        or problem is None
-    ):
+    is_special = op.request.config or op.a_packing or op.b_packing or op.weak_type
+    if type(op) is not Gemm or is_special or problem is None:
         return False
     is_expanded = sum(bool(x.quantized) for x in call.factors[:2]) != problem.is_quantized
     return not is_expanded and all(map(in_place.is_plain, (*call.fusion.stored, *call.read)))
@@ -88,13 +82,15 @@ def _side_by_side(calls: Sequence[Call], site: Site) -> list[Call] | None:
         return None
     with calls[0].nodes[0].eqn.ctx.manager:
         config = planner.open_backend("pallas", find_target(site.platform)).shared_config(problems)
+    if config is None:
+        return None
+    ops = [call.fusion.op for call in calls]
+    shared = (replace(op, decided=op.decided and replace(op.decided, config=config)) for op in ops)
+    return list(map(_with, calls, shared))
 
-    def with_config(call: Call) -> Call:
-        op = call.fusion.op
-        op = replace(op, decided=op.decided and replace(op.decided, config=config))
-        return replace(call, fusion=replace(call.fusion, op=op))
 
-    return list(map(with_config, calls)) if config else None
+def _with(call: Call, op: Gemm) -> Call:
+    return replace(call, fusion=replace(call.fusion, op=op))
 
 
 # Gates.
@@ -127,9 +123,7 @@ def _is_same(x: Value, y: Value) -> bool:
 
 
 def _commuted(call: Call) -> Call:
-    return replace(
-        call, fusion=replace(call.fusion, op=call.fusion.op.commuted()), factors=call.factors[::-1]
-    )
+    return replace(_with(call, call.fusion.op.commuted()), factors=call.factors[::-1])
 
 
 def _form(call: Call) -> object:

@@ -155,12 +155,11 @@ class HopperBackend(Backend):
         return not quantized.refusal(problem) and self.shared_config([problem]) is not None
 
     def shared_config(self, problems: Sequence[Product]) -> Config | None:
-        """For quantized weights, which take little longer than a launch. A split k would take another."""
+        """Only `weight_only` has such a launch. With a split k, XLA would follow it with more."""
         if any(x.grouped or x.a.is_quantized or not x.is_quantized for x in problems):
             return None
-        config = next(
-            quantized.weight_only_candidates(quantized.as_read(quantized.side_by_side(problems)), self.chip)
-        )
+        joined = quantized.as_read(quantized.side_by_side(problems))
+        config = next(quantized.weight_only_candidates(joined, self.chip))
         return config if config.splits == 1 else None
 
     def launch_side_by_side(

@@ -388,7 +388,10 @@ class Geometry:
 
     @property
     def overwritten(self) -> dict[int, int]:
-        """For each result that is stored over an input, that input. A chunk is read before it is written."""
+        """For each result that is stored over an input, that input. A chunk is read before it is written.
+
+        Not if its rows are single sectors: loads beside one that was just written take up to 4 times as long.
+        """
         problem = self.original
         if problem.grouped or len(self.parts) > 1:
             return {}
@@ -399,6 +402,7 @@ class Geometry:
             and i in self.inputs("matrix")
             and (x.shape, x.dtype) == (problem.out_shape, self.result_dtypes[x.overwritten_by])
             and aligned_row(problem.n, x.dtype.itemsize) == problem.n
+            and (self.config.swap or self.chunk_cols * x.dtype.itemsize > SECTOR)
         }
 
     @property

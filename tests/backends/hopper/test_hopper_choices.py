@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import IN_FLOAT64, erf, erfc
-from problems import TYPES, product, program_of, quantized
+from problems import TYPES, gated, product, program_of, quantized, with_epilogue
 
 from jaxgemm import UnsupportedError
 from jaxgemm._backends.hopper import chip
@@ -23,7 +23,7 @@ from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.pallas import EMULATED
 from jaxgemm._core.blocks import INT8
-from jaxgemm._core.problem import Addition
+from jaxgemm._core.problem import BF16, Addition, Input
 from jaxgemm._core.program import ACCUMULATOR, Builder
 
 H100 = HopperBackend("NVIDIA H100", CHIP := find_chip("H100"))
@@ -50,6 +50,28 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     assert geometry.stages >= 2
     assert geometry.k_steps * geometry.step_k * config.splits >= k
     assert config.splits == 1 or geometry.tiles <= geometry.wave  # so the partial sums stay small
+
+
+def gate(m, n, k, *form, overwritten_by=None):
+    return with_epilogue(product(m, n, k, *form), "gate", [Input((m, n), BF16, overwritten_by)], [BF16])
+
+
+def test_a_gate_gets_two_accumulators_unless_the_weights_would_be_copied_or_read_again():
+    assert H100.gates(gated(gate(6000, 3072, 1152)))
+    assert H100.choose(gated(gate(6000, 3072, 1152))).config.cluster_m == 2
+    assert H100.gates(gated(gate(4, 9216, 2304)))
+    assert not H100.gates(gated(gate(128, 11008, 4096)))
+    assert not H100.gates(gated(gate(6000, 3071, 1152)))
+    assert not H100.gates(gated(gate(6000, 3072, 1152, "tf32")))
+
+
+@pytest.mark.parametrize(("tile_n", "overwritten"), [(176, {}), (160, {0: 0})])
+def test_chunks_one_sector_wide_are_not_stored_over_their_input(tile_n, overwritten):
+    problem, config = (
+        gate(512, 1024, 64, "bf16", "nt", overwritten_by=0),
+        GemmConfig(tile_m=128, tile_n=tile_n),
+    )
+    assert Geometry(problem, config, CHIP).overwritten == overwritten
 
 
 def test_backend_none_comes_here_only_for_clear_wins():

@@ -85,9 +85,7 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
         for x in (4, 2, 1)
         if x == 1 or (x <= most and x * blocks(cols) <= most * chip.cores and 4 * x <= steps)
     )
-    splits = max(
-        1, min(chip.cores // (2 * blocks(cols)), steps // (16 * warpgroups), 1 if problem.gated else 64)
-    )
+    splits = max(1, min(chip.cores // (2 * blocks(cols)), steps // (16 * warpgroups), 64))
     default = WeightOnlyConfig(rows=rows, cols=cols, warpgroups=warpgroups, splits=splits)
     others = (
         WeightOnlyConfig(rows=rows, cols=cols, warpgroups=warpgroups, splits=splits)
@@ -96,7 +94,7 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
         )
         if warpgroups < 4 or (rows * cols <= 512 and rows < 32)
     )
-    return iter(dict.fromkeys((default, *(x for x in others if x.splits == 1 or not problem.gated))))
+    return iter(dict.fromkeys(replace(x, splits=1) if problem.gated else x for x in (default, *others)))
 
 
 def side_by_side(problems: Sequence[Product]) -> Product:
