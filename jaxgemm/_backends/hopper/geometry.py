@@ -390,7 +390,7 @@ class Geometry:
     def overwritten(self) -> dict[int, int]:
         """For each result that is stored over an input, that input. A chunk is read before it is written.
 
-        Not if its rows are single sectors: loads beside one that was just written take up to 4 times as long.
+        Not with the narrowest chunks, with which the kernel then takes 2 to 4 times as long.
         """
         problem = self.original
         if problem.grouped or len(self.parts) > 1:
@@ -402,7 +402,7 @@ class Geometry:
             and i in self.inputs("matrix")
             and (x.shape, x.dtype) == (problem.out_shape, self.result_dtypes[x.overwritten_by])
             and aligned_row(problem.n, x.dtype.itemsize) == problem.n
-            and (self.config.swap or self.chunk_cols * x.dtype.itemsize > SECTOR)
+            and (self.config.swap or self.chunk_cols > 16)
         }
 
     @property

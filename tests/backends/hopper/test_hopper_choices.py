@@ -66,7 +66,7 @@ def test_a_gate_gets_two_accumulators_unless_the_weights_would_be_copied_or_read
 
 
 @pytest.mark.parametrize(("tile_n", "overwritten"), [(176, {}), (160, {0: 0})])
-def test_chunks_one_sector_wide_are_not_stored_over_their_input(tile_n, overwritten):
+def test_the_narrowest_chunks_are_not_stored_over_their_input(tile_n, overwritten):
     problem, config = (
         gate(512, 1024, 64, "bf16", "nt", overwritten_by=0),
         GemmConfig(tile_m=128, tile_n=tile_n),
