@@ -21,6 +21,7 @@ SWIZZLE = 128  # bytes. TMA moves a row in two cycles however short it is, so na
 THREAD_LOADED_COLS = 128  # one for each thread of the producer
 TMA_ALIGNMENT = 16  # bytes, for row strides and for the start of a copy
 SECTOR = 32  # bytes, the least that L2 reads or writes
+CACHE_LINE = 128  # bytes
 GEMV_PERIOD = 8  # rows of b, after which their alignment repeats
 GEMV_COLS = 128 - GEMV_PERIOD  # of the 128 that a block loads, those that every misalignment leaves
 _MOST_GEMV_COLS = 2**27  # the offsets within a period have 32 bits
@@ -34,7 +35,7 @@ _SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulator
 
 def aligned_row(size: int, itemsize: int) -> int:
     """A row length that TMA can step over. An array that must be copied anyway gets whole cache lines."""
-    return size if size * itemsize % TMA_ALIGNMENT == 0 else round_up(size, 128 // itemsize)
+    return size if size * itemsize % TMA_ALIGNMENT == 0 else round_up(size, CACHE_LINE // itemsize)
 
 
 def _whole_tiles(size: int, tile: int) -> int:
@@ -388,10 +389,7 @@ class Geometry:
 
     @property
     def overwritten(self) -> dict[int, int]:
-        """For each result that is stored over an input, that input. A chunk is read before it is written.
-
-        Not with the narrowest chunks, with which the kernel then takes 2 to 4 times as long.
-        """
+        """For each result that is stored over an input, that input. A chunk is read before it is written."""
         problem = self.original
         if problem.grouped or len(self.parts) > 1:
             return {}
@@ -402,8 +400,15 @@ class Geometry:
             and i in self.inputs("matrix")
             and (x.shape, x.dtype) == (problem.out_shape, self.result_dtypes[x.overwritten_by])
             and aligned_row(problem.n, x.dtype.itemsize) == problem.n
-            and (self.config.swap or self.chunk_cols > 16)
+            and not self._loads_beside_stores(x.dtype.itemsize)
         }
+
+    def _loads_beside_stores(self, itemsize: int) -> bool:
+        """Whether, in place, it would load from cache lines that it is writing: 2 to 4 times as slow."""
+        width = self.chunk_cols * itemsize
+        shares_lines = width % CACHE_LINE or self.original.n * itemsize % CACHE_LINE
+        lead = (self.slots - 1 + self.refills_early) * width  # from the last chunk stored to the next loaded
+        return bool(shares_lines) and lead < CACHE_LINE and not self.config.swap
 
     @property
     def chunks(self) -> list[Chunk]:

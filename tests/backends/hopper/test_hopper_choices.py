@@ -52,8 +52,8 @@ def test_the_default_config_fits_and_covers_the_product(m, n, k, kind, transpose
     assert config.splits == 1 or geometry.tiles <= geometry.wave  # so the partial sums stay small
 
 
-def gate(m, n, k, *form, overwritten_by=None):
-    return with_epilogue(product(m, n, k, *form), "gate", [Input((m, n), BF16, overwritten_by)], [BF16])
+def gate(m, n, k, *form):
+    return with_epilogue(product(m, n, k, *form), "gate", [Input((m, n), BF16)], [BF16])
 
 
 def test_a_gate_gets_two_accumulators_unless_the_weights_would_be_copied_or_read_again():
@@ -65,13 +65,22 @@ def test_a_gate_gets_two_accumulators_unless_the_weights_would_be_copied_or_read
     assert not H100.gates(gated(gate(6000, 3072, 1152, "tf32")))
 
 
-@pytest.mark.parametrize(("tile_n", "overwritten"), [(176, {}), (160, {0: 0})])
-def test_the_narrowest_chunks_are_not_stored_over_their_input(tile_n, overwritten):
-    problem, config = (
-        gate(512, 1024, 64, "bf16", "nt", overwritten_by=0),
-        GemmConfig(tile_m=128, tile_n=tile_n),
-    )
-    assert Geometry(problem, config, CHIP).overwritten == overwritten
+@pytest.mark.parametrize(
+    ("dtype", "n", "tile", "is_overwritten"),
+    [
+        ("bf16", 5632, (128, 176), False),
+        ("bf16", 5632, (256, 160), False),
+        ("f32", 5632, (128, 176), False),
+        ("bf16", 5632, (128, 160), True),
+        ("bf16", 5640, (128, 192), True),
+        ("f32", 5632, (128, 192), True),
+    ],
+)
+def test_no_result_goes_over_an_input_whose_cache_lines_are_still_being_read(dtype, n, tile, is_overwritten):
+    spent = Input((8192, n), TYPES[dtype], overwritten_by=0)
+    problem = with_epilogue(product(8192, n, 1024, "bf16", "nt"), "addend", [spent], [spent.dtype])
+    config = GemmConfig(tile_m=tile[0], tile_n=tile[1], ping_pong=tile[0] == 128)
+    assert bool(Geometry(problem, config, CHIP).overwritten) == is_overwritten
 
 
 def test_backend_none_comes_here_only_for_clear_wins():
