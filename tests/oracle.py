@@ -59,6 +59,11 @@ def assert_close(actual, expected, tolerance=None):
         np.testing.assert_allclose(wide(x), wide(y), rtol=0, atol=bound * scale)
 
 
+def in_float64(function, *args):
+    with jax.enable_x64(True):
+        return jax.tree.map(np.asarray, function(*(jnp.asarray(wide(x)) for x in args)))
+
+
 def random_arguments(problem, seed=0):
     """For a product with no packed operand. Sums are near 1 where scales allow, so that an epilogue shows."""
     rng, (a_likes, b_likes, _) = np.random.default_rng(seed), problem.sort(problem.arguments)

@@ -7,15 +7,14 @@ can wait for each other.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from jaxgemm._core.problem import HALF_TYPES, MAX_INPUTS, MAX_RESULTS, Product
-from jaxgemm._core.program import Builder
+from jaxgemm._core.problem import MAX_INPUTS, MAX_RESULTS, Product
 from jaxgemm._core.target import Site, find_target
 from jaxgemm._fusion import in_place
 from jaxgemm._fusion.calls import Call
 from jaxgemm._fusion.epilogue import Fusion
 from jaxgemm._fusion.graph import Node, Value
 from jaxgemm._fusion.operands import Leaf
-from jaxgemm._fusion.translate import CAST
+from jaxgemm._fusion.translate import CAST, Term, Translator
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan
 from jaxgemm._primitives.product import Axes, Epilogue, Gemm
@@ -144,15 +143,12 @@ def _fused(gate: Fusion, own: Fusion, is_kept: Callable[[Value], bool]) -> Fusio
     leaves = list(dict.fromkeys(x for x in (*gate.inputs, *own.inputs) if x not in handed))
     if not handed or len(leaves) >= MAX_INPUTS or gate.op.parts or own.op.parts:
         return None
-    builder, first, second = Builder(), gate.op.epilogue, own.op.epilogue
+    builder, first, second = Translator(), gate.op.epilogue, own.op.epilogue
     *positions, gate_sums = map(builder.input, range(len(leaves) + 1))
     read = dict(zip(leaves, positions, strict=True))
     earlier = builder.copy(first.program, [read[x] for x in gate.inputs], gate_sums)
     for leaf, index in handed.items():
-        dtype = first.result_dtypes[index]
-        read[leaf] = (
-            builder.apply(f"round_to_{dtype}", earlier[index]) if dtype in HALF_TYPES else earlier[index]
-        )
+        read[leaf] = builder.read(Term.of_type(earlier[index], first.result_dtypes[index]), exactly=True)
     later = builder.copy(second.program, [read[x] for x in own.inputs])
 
     kept = {x: place for x, place in gate.stored.items() if is_kept(x)}
@@ -174,10 +170,7 @@ def _fused(gate: Fusion, own: Fusion, is_kept: Callable[[Value], bool]) -> Fusio
 
 def _result_behind(leaf: Leaf, gate: Fusion) -> int | None:
     """If each of the leaf's elements is the gate's in the same place: which of its results."""
-    x = leaf.value
-    while x not in gate.stored and x.maker and not x.kernel and x.maker.only_reshapes:
-        x = x.maker.inputs[0]
-    if x not in gate.stored:
+    if (x := leaf.value.before_reshapes) not in gate.stored:
         return None
     index, frame = gate.stored[x]
     return index if tuple(label for label in frame.order if label in leaf.labels) == leaf.labels else None

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from inspection import H100, lowered_for, on_abstract
 from jax import lax
-from oracle import assert_close, normal, wide
+from oracle import assert_close, in_float64, normal
 from problems import needs_kernels
 
 import jaxgemm
@@ -46,11 +46,6 @@ OTHERS = {
     "halves of a batch": lambda x, w, b: gate(*halves(x @ jnp.stack([w, -w]), 0)),
     "few rows": lambda x, w, b: gate(*halves(x[:, :2] @ w)),
 }
-
-
-def in_float64(function, *args):
-    with jax.enable_x64(True):
-        return jax.tree.map(np.asarray, function(*(jnp.asarray(wide(x)) for x in args)))
 
 
 @pytest.mark.parametrize("name", GATED | OTHERS)

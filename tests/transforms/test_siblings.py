@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from inspection import H100, lowered_for, on_abstract
 from jax import lax
-from oracle import assert_close, normal, wide
+from oracle import assert_close, in_float64, normal, wide
 from problems import needs_kernels, on_hopper
 
 import jaxgemm
@@ -23,11 +23,6 @@ def sharing(function, *args, platform="cpu"):
     with jax.default_device(jax.devices(platform)[0]):
         found = [re.search(r"one launch of (\d)", x.reason) for x in jaxgemm.explain(function, *args)]
     return [int(x[1]) if x else 1 for x in found]
-
-
-def in_float64(function, *args):
-    with jax.enable_x64(True):
-        return jax.tree.map(np.asarray, function(*(jnp.asarray(wide(x)) for x in args)))
 
 
 GATES = {
