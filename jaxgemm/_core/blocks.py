@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._core.jax_compat import bitcast
+from jaxgemm._core.jax_compat import bitcast, nibbles_p
 from jaxgemm._core.layout import ceil_div
 
 Shape = tuple[int, ...]
@@ -44,7 +44,11 @@ def to_bytes(values: jax.Array) -> jax.Array:
 
 def from_bytes(data: jax.Array, dtype: np.dtype, cols: int) -> jax.Array:
     values = data if data.dtype == dtype else bitcast(data, dtype)
-    return values.reshape(*data.shape[:-1], 2 * data.shape[-1])[..., :cols] if dtype == INT4 else values
+    return _in_rows(values, cols) if dtype == INT4 else values
+
+
+def _in_rows(pairs: jax.Array, cols: int) -> jax.Array:
+    return pairs.reshape(*pairs.shape[:-2], 2 * pairs.shape[-2])[..., :cols]
 
 
 def grid(shape: Shape, block: Shape) -> Shape:
@@ -179,6 +183,13 @@ class Values:
     def array(self) -> jax.Array:
         return lax.transpose(from_bytes(self.data, self.dtype, self.stored_shape[-1]), self.order)
 
+    def astype(self, dtype: np.dtype) -> jax.Array:
+        """XLA is never given int4 to cast: see `nibbles_p`."""
+        if self.dtype != INT4:
+            return self.array().astype(dtype)
+        values = _in_rows(nibbles_p.bind(self.data), self.stored_shape[-1])
+        return lax.transpose(values, self.order).astype(dtype)
+
     def in_order(self) -> "Values":
         """Stored as the axes are ordered, which may take a copy."""
         long_axes = [stored for stored in self.order if self.stored_shape[stored] > 1]
@@ -232,7 +243,7 @@ class BlockScaled:
         in_one_step = self.offset is None and (self.scale is None or self.scale.entries.dtype == dtype)
         exact = dtype if in_one_step or dtype == np.float64 else np.dtype(np.float32)
         stored = self.as_stored()  # so that XLA can leave the transposition to the product
-        x = stored.values.array().astype(exact)
+        x = stored.values.astype(exact)
         x = x * stored.scale.astype(exact).broadcastable() if stored.scale else x
         x = x + stored.offset.astype(exact).broadcastable() if stored.offset else x
         return lax.transpose(x.astype(dtype), self.values.order)

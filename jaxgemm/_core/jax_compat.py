@@ -132,25 +132,47 @@ def mosaic_gpu_calls(function: Any) -> list[dict[str, Any]]:
     ]
 
 
+def _like_bitcast(name: str, lowered: Callable[..., jax.Array]) -> core.Primitive:
+    """It has no derivative, and only the last axis may come or go."""
+    primitive = core.Primitive(name)
+    ad.defjvp(primitive, None)
+    batching.primitive_batchers[primitive] = lambda args, axes, **params: (
+        primitive.bind(jnp.moveaxis(args[0], axes[0], 0), **params),
+        0,
+    )
+    mlir.register_lowering(primitive, mlir.lower_fun(lowered, False))
+    return primitive
+
+
 # In 0.10.2, XLA folds a constant's bitcast between bytes and int4 into garbage; by 0.11.2 it is right. This
 # hides the constant from XLA, and has the usual name and parameter so that a scope still sees a bitcast.
-_bitcast_p = core.Primitive(lax.bitcast_convert_type_p.name)
+_bitcast_p = _like_bitcast(
+    lax.bitcast_convert_type_p.name,
+    lambda x, new_dtype: lax.bitcast_convert_type(lax.optimization_barrier(x), new_dtype),
+)
 _bitcast_p.def_impl(lax.bitcast_convert_type_p.bind)
 _bitcast_p.def_effectful_abstract_eval(lax.bitcast_convert_type_p.abstract_eval)
-ad.defjvp(_bitcast_p, None)
-batching.primitive_batchers[_bitcast_p] = lambda args, axes, **params: (
-    _bitcast_p.bind(jnp.moveaxis(args[0], axes[0], 0), **params),
-    0,
-)
-mlir.register_lowering(
-    _bitcast_p,
-    mlir.lower_fun(
-        lambda x, new_dtype: lax.bitcast_convert_type(lax.optimization_barrier(x), new_dtype), False
-    ),
-)
 
 
 def bitcast(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if jax.__version_info__ >= (0, 11, 2) or jnp.int4 not in (x.dtype, dtype):
         return lax.bitcast_convert_type(x, dtype)
     return _bitcast_p.bind(x, new_dtype=np.dtype(dtype))
+
+
+def _nibbles(data: jax.Array) -> jax.Array:
+    """Each byte's two int4 values as int8, along a new last axis."""
+    shifts = np.int8([4, 0]).reshape(*(1,) * data.ndim, 2)
+    return (lax.bitcast_convert_type(data, np.int8)[..., None] << shifts) >> 4
+
+
+def _nibbles_aval(data: Any) -> Any:
+    pairs, _ = lax.bitcast_convert_type_p.abstract_eval(data, new_dtype=np.dtype(jnp.int4))
+    return pairs.update(dtype=np.dtype(np.int8))
+
+
+# In 0.11.2 on a GPU, XLA's autotuner may cast int4 to floats with a Triton kernel that gets values wrong.
+# Shifts give it no int4, and as one primitive they are as easy for a scope to recognise as a bitcast.
+nibbles_p = _like_bitcast("jaxgemm_nibbles", _nibbles)
+nibbles_p.def_impl(jax.jit(_nibbles))
+nibbles_p.def_abstract_eval(_nibbles_aval)

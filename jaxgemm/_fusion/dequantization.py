@@ -16,11 +16,10 @@ import numpy as np
 from jaxgemm._core import jax_compat, stacks
 from jaxgemm._core.blocks import INT4, VALUE_TYPES, Blocks, BlockScaled, NeedsExpanding, Quantization, Values
 from jaxgemm._core.problem import F32, HALF_TYPES
-from jaxgemm._fusion.graph import Node, Value
+from jaxgemm._fusion.graph import BITCASTS, Node, Value
 from jaxgemm._fusion.translate import CAST, IDENTITIES
 
 _SMALLEST_BLOCK = 4  # elements. With fewer, the scales take as much room as the expanded array
-_BITCAST = "bitcast_convert_type"
 Arrays = Mapping[Value, Any]
 
 
@@ -110,9 +109,10 @@ def _moved(x: Any, node: Node, arrays: Arrays) -> Any:
 
 def _attempt(start: Value, steps: Sequence[tuple[Node, int]]) -> Dequantization | None:
     maker = start.maker
-    is_bytes = maker is not None and maker.name == _BITCAST and maker.inputs[0].aval.dtype.itemsize == 1
+    is_bytes = maker is not None and maker.name in BITCASTS and maker.inputs[0].aval.dtype.itemsize == 1
     is_bytes = is_bytes and maker.inputs[0].aval.dtype != INT4  # type: ignore[union-attr]
     first = maker.inputs[0] if maker and is_bytes else start
+    dtype = INT4 if maker and maker.name == jax_compat.nibbles_p.name else start.aval.dtype
     sides = {
         node: _spread(node.inputs[1 - index])
         for node, index in steps
@@ -126,8 +126,8 @@ def _attempt(start: Value, steps: Sequence[tuple[Node, int]]) -> Dequantization 
     def build(arrays: Arrays) -> BlockScaled:
         data, shape = jnp.asarray(arrays[first], first.aval.dtype), start.aval.shape
         if is_bytes:
-            data = data[..., None] if start.aval.dtype == INT4 else data
-            x = BlockScaled(Values(data, start.aval.dtype, shape, tuple(range(len(shape)))))
+            data = data[..., None] if dtype == INT4 else data
+            x = BlockScaled(Values(data, dtype, shape, tuple(range(len(shape)))))
         else:
             x = BlockScaled(Values.of(data))
         for node, index in steps:

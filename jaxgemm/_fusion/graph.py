@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxgemm._core import stacks
 from jaxgemm._core.blocks import VALUE_TYPES
-from jaxgemm._core.jax_compat import open_jaxpr
+from jaxgemm._core.jax_compat import nibbles_p, open_jaxpr
 from jaxgemm._core.problem import BOOL
 from jaxgemm._core.weights import Origin, is_tracked
 from jaxgemm._fusion.translate import CAST, ELEMENTWISE, IDENTITIES, RESHAPES
@@ -30,6 +30,7 @@ RAGGED_DOT, CONVOLUTION = "ragged_dot_general", "conv_general_dilated"
 OWN_PRODUCTS = frozenset({"jaxgemm_gemm", "jaxgemm_grouped"})
 PRODUCTS = OWN_PRODUCTS | {"dot_general", RAGGED_DOT}
 MOVES = RESHAPES | {"transpose", "slice", "rev", "pad", "concatenate", "split", "stack", "unstack", "tile"}
+BITCASTS = frozenset({"bitcast_convert_type", nibbles_p.name})
 REDUCTIONS = {f"reduce_{name}": step for name, step in [("sum", "add"), ("or", "max"), ("and", "min")]}
 REDUCTIONS |= {"reduce_max": "max", "reduce_min": "min"}
 # Primitives that, with no transformation to come, only call the jaxpr in this parameter.
@@ -44,16 +45,8 @@ _READ_FROM_MEMORY = PRODUCTS | {CONVOLUTION, WINDOWS, "optimization_barrier"}
 _KEEP_QUANTIZED = (
     IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
 )
-_FOLDABLE = (ELEMENTWISE | IDENTITIES | MOVES | REDUCTIONS.keys()) | {
-    *(
-        "bitcast_convert_type",
-        "dynamic_slice",
-        "gather",
-        "iota",
-        "rem",
-        "shift_left",
-        "shift_right_arithmetic",
-    ),
+_FOLDABLE = (ELEMENTWISE | IDENTITIES | MOVES | BITCASTS | REDUCTIONS.keys()) | {
+    *("dynamic_slice", "gather", "iota", "rem", "shift_left", "shift_right_arithmetic"),
 }
 _SHORTEST_PADDED_ROW = 2048  # which grows by 3% at most
 _LARGEST_FOLDED_BROADCAST, _LONGEST_FOLDED_CHAIN = 4096, 100

@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxgemm._core.blocks import Shape, runs
 from jaxgemm._core.problem import BF16, F16, F32
-from jaxgemm._fusion.graph import Node, Value
+from jaxgemm._fusion.graph import BITCASTS, Node, Value
 from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES, RESHAPES, refusal
 from jaxgemm._primitives.labels import Labels, Sizes, shape_of, without
 from jaxgemm._primitives.product import Axes
 
 _MAX_DEPTH = 64  # of the computation of an operand
 _READ_IN_PLACE = frozenset({"concatenate", "dynamic_slice", "iota", "pad", "rev", "slice", "split"})  # by XLA
-_NEVER_WRITTEN = ELEMENTWISE | RESHAPES | _READ_IN_PLACE | {"bitcast_convert_type"}  # unless a user needs it
+_NEVER_WRITTEN = ELEMENTWISE | RESHAPES | _READ_IN_PLACE | BITCASTS  # unless a user needs it
 _COSTLY = frozenset({"sin", "cos", "pow"})
 Placement = tuple[int | None, ...]  # for each axis of an operand, the frame's; None where the size is 1
 

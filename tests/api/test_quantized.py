@@ -257,3 +257,17 @@ def test_int4_weights_that_xla_can_fold(backend, block):
     np.testing.assert_array_equal(jax.jit(w.dequantize)(), values)
     np.testing.assert_array_equal(jax.jit(lambda: jaxgemm.Quantized(nibbles, scale))().dequantize(), values)
     assert_close(jax.jit(lambda x: jaxgemm.matmul(x, w, backend=backend))(x), wide(x) @ values)
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 8), (48, 20)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_int4_is_expanded_rightly_by_whichever_kernel_xla_picks(shape, dtype):
+    """A GPU's autotuner takes Triton's on some runs, which casts int4 of these shapes wrongly."""
+    values = np.random.default_rng(0).integers(-8, 8, shape)
+    scale = jnp.full((*shape[:-2], shape[-2] // 16, shape[-1]), 2, dtype)
+    w = Quantized(jnp.asarray(values, jnp.int4), scale)
+    always_triton = {"xla_gpu_experimental_enable_fusion_block_level_rewriter": True}  # gone by 0.12.2
+    lowered = jax.jit(Quantized.dequantize).lower(w)
+    compiled = lowered.compile(always_triton if jax.__version__ == "0.11.2" else None)
+    np.testing.assert_array_equal(wide(compiled(w)), 2 * values)
+    assert "xi4>" not in lowered.as_text()

@@ -169,6 +169,7 @@ def test_weights_that_no_kernel_reads_are_expanded_a_layer_at_a_time(name):
     stack, fast = weights(4, K, K), accelerate(LOOPS[name], backend="xla")
     lowered = jax.jit(fast).lower(X, stack)
     assert f"4x{K}x{K}xf32" not in lowered.as_text()
+    assert not re.search(r"stablehlo.convert.*xi4>\) ->", lowered.as_text())  # which a GPU may get wrong
     assert_close(lowered.compile()(X, stack), jax.jit(LOOPS[name])(X, stack.dequantize()))
 
 
