@@ -37,6 +37,7 @@ HAS_HOPPER_KERNELS = jax.__version_info__[:3] >= (0, 11, 2)
 needs_kernels = pytest.mark.skipif(
     not HAS_HOPPER_KERNELS, reason="the Hopper kernels need JAX 0.11.2 or later"
 )
+needs_regions = pytest.mark.skipif(jax.default_backend() != "cpu", reason="regions need JAX to be on a CPU")
 TYPES = {"bf16": BF16, "f16": F16, "tf32": F32, "f32": F32}
 
 

@@ -9,6 +9,7 @@ import oracle
 import pytest
 from jax import lax
 from oracle import assert_close, normal, wide
+from problems import needs_regions
 
 import jaxgemm
 
@@ -209,6 +210,7 @@ def test_accelerate_takes_a_mapped_product(kernels):
 
 
 @pytest.mark.slow
+@needs_regions
 def test_known_experts_stay_on_a_mali(rehearsal):
     weights = W / 4, W[::-1] / 4, W.transpose(0, 2, 1) / 4
     fast = jaxgemm.accelerate(lambda x, sizes: expert_layer(x, *weights, sizes), backend="opencl")

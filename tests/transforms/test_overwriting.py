@@ -23,7 +23,8 @@ def overwrites(function, donated=()):
         found.append([x.overwritten_by for x in problem.inputs])
         return [jnp.zeros(x.shape, x.dtype) for x in problem.results]
 
-    with mock.patch("jaxgemm._primitives.product.launch_once", launch):
+    interpreter = jax.default_device(jax.devices("cpu")[0])  # Hopper has no gated kernel for f32
+    with interpreter, mock.patch("jaxgemm._primitives.product.launch_once", launch):
         jax.jit(accelerate(function, backend="pallas"), donate_argnums=donated).lower(X, X, X)
     return found
 

@@ -15,6 +15,7 @@ import pytest
 from inspection import is_freed
 from jax import lax
 from oracle import assert_close, convolve, normal, wide
+from problems import needs_regions
 
 import jaxgemm
 from jaxgemm._backends.opencl.runtime.memory import Staging
@@ -23,6 +24,7 @@ from jaxgemm._backends.opencl.runtime.session import Session
 from jaxgemm._planning import records
 from jaxgemm._tools.bench import models, networks
 
+pytestmark = needs_regions
 X, W, V = (x / 4 for x in normal((8, 32), (32, 32), (32, 32)))
 IMAGE, FILTERS = normal((1, 4, 6, 6), (8, 4, 3, 3))
 on_opencl = functools.partial(jaxgemm.accelerate, backend="opencl")
