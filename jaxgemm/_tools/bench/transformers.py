@@ -39,8 +39,9 @@ def cases(backend: str | None) -> Iterator[Case]:
     for name, sizes in {"1.9 GB": (16, 2048, 8192), "14 GB": (32, 4096, 14336)}.items():
         for stacked in True, False:
             yield forward(decoder(name, *sizes, stacked), backend)
-    for stacked in True, False:
-        yield int4_decoding(decoder("14 GB", 32, 4096, 14336, stacked), backend)
+    scanned, unrolled = (decoder("14 GB", 32, 4096, 14336, stacked) for stacked in (True, False))
+    for model in scanned, indexed(scanned), unrolled:
+        yield int4_decoding(model, backend)
 
 
 # The models.
@@ -171,6 +172,20 @@ def decoder(size: str, layers: int, width: int, hidden: int, stacked: bool) -> M
     )
 
 
+def _unstacked(weights: Any) -> Any:
+    if isinstance(layers := weights["layers"], list):
+        return weights
+    return {"layers": [jax.tree.map(operator.itemgetter(i), layers) for i in range(len(layers["norm 1"]))]}
+
+
+def indexed(model: Model) -> Model:
+    """A Python loop over the stacks, in the place of `scan`."""
+    return model._replace(
+        name=model.name.replace("scan", "unrolled over stacks"),
+        forward=lambda run, w, x: model.forward(run, _unstacked(w), x),
+    )
+
+
 # The cases.
 
 
@@ -221,10 +236,7 @@ def int4_decoding(model: Model, backend: str | None) -> Case:
         return jax.tree.map(lambda x: function(x) if is_quantized(x) else x, weights, is_leaf=is_quantized)
 
     def expanded(weights: Any) -> Any:
-        layers = quantized(weights)["layers"]
-        if not isinstance(layers, list):
-            layers = [jax.tree.map(operator.itemgetter(i), layers) for i in range(len(layers["norm 1"]))]
-        return each(jax.jit(jaxgemm.Quantized.dequantize), {"layers": layers})
+        return each(jax.jit(jaxgemm.Quantized.dequantize), _unstacked(quantized(weights)))
 
     model = model._replace(
         name=f"{model.name}, int4", weights=jax.tree.map(stored, model.weights, is_leaf=_is_array)
