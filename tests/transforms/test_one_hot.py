@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import assert_close, normal, wide
+from oracle import assert_close, in_float64, normal, wide
 
 from jaxgemm import accelerate
 
@@ -41,8 +41,7 @@ def test_the_gradient_of_a_pick(name):
     def loss(w, x):
         return jnp.square((ONE_FROM_EACH_ROW | OTHERS)[name](jax.nn.log_softmax(x @ w))).sum()
 
-    with jax.enable_x64(True):
-        expected = jax.grad(loss)(wide(W), wide(X))
+    expected = in_float64(jax.grad(loss), W, X)
     gradient = fast(jax.grad(loss))
     assert_close(gradient(W, X), expected)
     assert ("stablehlo.scatter" in gradient.lower(W, X).as_text()) == (name in OTHERS)
@@ -55,8 +54,7 @@ def test_the_gradient_of_log_softmax_does_not_add_up_a_row_with_one_term(axis, m
         picked = jnp.take_along_axis(jax.nn.log_softmax(y, axis), WILD, 2, mode, fill_value=0)
         return (picked * X[..., :1]).sum()
 
-    with jax.enable_x64(True):
-        expected = jax.grad(loss)(wide(X @ W))
+    expected = in_float64(jax.grad(loss), X @ W)
     gradient = fast(jax.grad(loss))
     assert_close(gradient(X @ W), expected)
     sums = re.findall(r"stablehlo.reduce.*stablehlo.add.*\(tensor<2x5x12x", gradient.lower(X @ W).as_text())
