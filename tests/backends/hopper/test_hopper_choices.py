@@ -22,7 +22,7 @@ from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
 from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.pallas import EMULATED
-from jaxgemm._core.blocks import INT8
+from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.problem import BF16, Addition, Input
 from jaxgemm._core.program import ACCUMULATOR, Builder
 
@@ -114,6 +114,12 @@ def test_int8_weights_come_here_with_more_rows_where_xla_would_write_them_out_ex
     assert not H100.beats_xla(quantized(many, whole))
     assert not H100.beats_xla(quantized(many, (INT8,)))
     assert not H100.beats_xla(quantized(product(1024, 3000, 5120, "bf16", "nt"), columns))
+
+
+def test_a_few_rows_by_int4_keep_enough_loads_in_flight_while_blocks_are_few():
+    for n in range(1024, 8448, 384):
+        config = H100.choose(quantized(product(8, n, 8192, "bf16", "nt"), (INT4, 1, 128))).config
+        assert config.cols * config.warpgroups >= 64, n
 
 
 @pytest.mark.parametrize(

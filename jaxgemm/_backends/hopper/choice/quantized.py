@@ -77,8 +77,12 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
         """The lines of both operands that the busiest SM reads."""
         return ceil_div(blocks(cols), chip.cores) * (rows + cols)
 
-    # Eight staged rows cost little to read again, and narrower tiles leave registers for more warps.
-    cols = min((32, 16) if rows == 8 and stages_rows(problem, rows, 32) else (64, 32, 16), key=load)
+    if rows > 8 or not stages_rows(problem, rows, 32):
+        cols = min((64, 32, 16), key=load)
+    elif problem.b.scales and problem.b.scales.has_offset:  # arithmetic is the bound: spread it evenly
+        cols = min((32, 16), key=load)
+    else:  # staged rows cost little to read again, so take the tile that keeps most loads in flight
+        cols = 16 if blocks(16) <= chip.cores else 32
     most = 4 if rows * cols <= 512 and rows < 32 else 2
     warpgroups = next(
         x
