@@ -7,6 +7,7 @@ from jaxgemm._api.packed import Packed, prepack
 from jaxgemm._api.products import gemm, gemm_reshaped
 from jaxgemm._api.quantized import Quantized, quantize
 from jaxgemm._api.ragged import ragged_dot
+from jaxgemm._api.stacked import Stacked
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._tools.tuning.tune import tune
@@ -17,6 +18,7 @@ __all__ = [
     "OpenCLConfig",
     "Packed",
     "Quantized",
+    "Stacked",
     "UnsupportedError",
     "accelerate",
     "activations",

@@ -108,14 +108,20 @@ def call_with_aliases(kernel: Callable[..., Any], operands: Any, aliases: Mappin
     return jax.core.eval_jaxpr(*open_jaxpr(marked(traced)), *leaves)
 
 
+def is_lowering_main() -> bool:
+    """Whether the step being lowered lies directly in the program's function."""
+    owner: Any = ir.InsertionPoint.current.block.owner
+    return owner.operation.name == "func.func" and owner.name.value == "main"
+
+
 def donations(operands: Sequence[Any], results: int) -> tuple[int | None, ...]:
     """If the call being lowered makes all of a program's results: the operand donated to each, or None.
 
     Only the attributes of the program's function show that, and only on one device.
     """
-    function: Any = ir.InsertionPoint.current.block.owner
-    if function.operation.name != "func.func" or function.name.value != "main":
+    if not is_lowering_main():
         return ()
+    function: Any = ir.InsertionPoint.current.block.owner
     positions = {x: index for index, x in enumerate(operands)}
     pairs = zip(function.arguments, dict(function.attributes).get("arg_attrs", ()), strict=False)
     donors = {own[_ALIASED].value: positions.get(x) for x, own in pairs if _ALIASED in own}

@@ -30,21 +30,24 @@ class Dequantization:
     form: Quantization
     order: tuple[int, ...]  # the stored axis of each of the value's
     avals: tuple[Any, ...]  # of `arrays`
-    given: tuple[int | None, ...]  # for each of those, the source that already is that array
+    reshaped: tuple[int | None, ...]  # for each of those, the source that has its elements in their order
 
     @property
     def is_layer(self) -> bool:
         """Whether its values are sliced from a stack."""
-        stack, own = self.sources[0].aval, self.avals[0]
-        return stack.ndim > own.ndim and stack.size > own.size
+        source, own = self.sources[0], self.avals[0]
+        is_unstacked = source.pick is not None and source.pick.is_constant
+        return is_unstacked or (source.aval.ndim > own.ndim and source.aval.size > own.size)
 
     def build(self, sources: Sequence[Any]) -> BlockScaled:
         return self._build(dict(zip(self.sources, sources, strict=True))).uniform()
 
     def arrays(self, sources: Sequence[Any]) -> list[jax.Array]:
         """What `form` assembles. Outside `jit` even a reshape would copy, so a source is passed as it is."""
-        built: Sequence[Any] = self.build(sources).as_stored().arrays if None in self.given else self.given
-        return [x if index is None else sources[index] for x, index in zip(built, self.given, strict=True)]
+        pairs = zip(self.reshaped, self.avals, strict=True)
+        given = [i if i is not None and self.sources[i].aval.shape == x.shape else None for i, x in pairs]
+        built: Sequence[Any] = self.build(sources).as_stored().arrays if None in given else given
+        return [x if index is None else sources[index] for x, index in zip(built, given, strict=True)]
 
 
 def find(value: Value, *, as_values: bool = False) -> Dequantization | None:
@@ -155,9 +158,7 @@ def _attempt(start: Value, steps: Sequence[tuple[Node, int]]) -> Dequantization 
     (form, order), avals = found[0], traced.out_avals
     if form.scales and _SMALLEST_BLOCK * avals[1].size > np.prod(form.shape):
         return None
-    pairs = zip(stacks.reshaped_inputs(traced), avals, strict=True)
-    given = (i if i is not None and traced.in_avals[i] == aval else None for i, aval in pairs)
-    return Dequantization(sources, build, form, order, tuple(avals), tuple(given))
+    return Dequantization(sources, build, form, order, tuple(avals), tuple(stacks.reshaped_inputs(traced)))
 
 
 def _combined(x: BlockScaled, name: str, index: int, other: Blocks) -> BlockScaled:

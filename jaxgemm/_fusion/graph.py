@@ -66,6 +66,7 @@ class Scope:
     x64: bool = field(default_factory=lambda: jax.enable_x64.value)
     marks_results: bool = True  # so any others are what differentiation has added for the backward pass
     takes_quantized: bool = False  # among its arguments, so the weights may not fit in memory as floats
+    is_outermost: bool = False  # it is in no loop, branch or call of the program
     # For each result, as far as is known: the carried or donated argument whose memory it takes, or None.
     replaced: tuple[int | None, ...] = ()
 
@@ -87,6 +88,10 @@ class Pick(NamedTuple):
 
     stack: "Value"
     position: "Value"
+
+    @property
+    def is_constant(self) -> bool:
+        return self.position.scalar is not None
 
 
 @dataclass(eq=False, repr=False)  # which would print every path through the graph
@@ -420,7 +425,8 @@ def _is_stack(x: Value) -> bool:
 
 
 def _fixed_pick(stack: Value, index: int) -> Pick:
-    return Pick(stack, Value(jax.typeof(np.int32(index)), constant=np.int32(index)))
+    position = np.int32(index)
+    return Pick(stack, Value(jax.typeof(position), constant=position, scalar=position))
 
 
 def _pick(node: Node) -> Pick | None:

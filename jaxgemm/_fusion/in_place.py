@@ -19,8 +19,10 @@ from jaxgemm._fusion import nested
 from jaxgemm._fusion.epilogue import Fusion
 from jaxgemm._fusion.graph import MOVES, Node, Scope, Substitute, Value
 from jaxgemm._fusion.translate import CAST, ELEMENTWISE, IDENTITIES
-from jaxgemm._primitives.labels import Sizes
+from jaxgemm._primitives.labels import Sizes, among, shape_of
 from jaxgemm._primitives.product import Gemm
+
+_FEW_ROWS = 64  # by 256, XLA may choose cuBLAS
 
 
 def applies(jaxpr: Any, scope: Scope, site: Site | None) -> bool:
@@ -117,6 +119,17 @@ def cut_axis(node: Node) -> int | None:
     pairs = enumerate(zip(node.inputs[0].aval.shape, node.outputs[0].aval.shape, strict=True))
     axes = [axis for axis, (before, after) in pairs if before != after]
     return axes[0] if len(axes) == 1 and set(node.eqn.params["strides"] or [1]) == {1} else None
+
+
+def would_be_copied(factor: Value, op: Gemm, sizes: Sizes, scope: Scope) -> bool:
+    """Out of its stack, for XLA's product.
+
+    For a few rows XLA generates that product, and takes in a constant slice of the program's own argument.
+    """
+    if (pick := factor.pick) is None:
+        return False
+    rows = min(math.prod(shape_of(among(labels, op.out), sizes)) for labels, *_ in op.factors)
+    return not (rows <= _FEW_ROWS and pick.is_constant and scope.is_outermost and not pick.stack.maker)
 
 
 def would_be_repeated(stored: Iterable[Value], results: Sequence[Value]) -> bool:

@@ -31,7 +31,7 @@ def inner_scope(node: Node) -> Scope:
     carried = roles(node)[0] if node.name in ("scan", "while") else ()
     first = node.eqn.params.get("cond_nconsts", 0)  # of the operands that the body gets
     replaced = tuple(operand - first for operand in carried)
-    return replace(node.scope, activation="", marks_results=False, replaced=replaced)
+    return replace(node.scope, activation="", marks_results=False, is_outermost=False, replaced=replaced)
 
 
 def operands(node: Node) -> list[Value]:

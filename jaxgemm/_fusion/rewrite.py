@@ -82,7 +82,7 @@ class Rewrite:
             return found | gates.find(graph, takes_a_kernel)
 
         self.graph = graph = with_hindsight(build, self._substitute, find)
-        self._replaced = scope.replaced
+        self._scope = scope
         self._launches: dict[Node, list[Call]] = {}
         self.plans: dict[Node, Plan] = {}
         self.fusions: dict[Node, Fusion] = {}  # the other products stay as they were written
@@ -128,7 +128,7 @@ class Rewrite:
     def _overwrite_spent_inputs(self, steps: Sequence[Node]) -> None:
         alone = (node for node in steps if node in self.fusions and len(self._products(node)) == 1)
         kernels = {node: self.fusions[node] for node in alone if self.plans[node].backend == "pallas"}
-        chosen = overwriting.choose(self.graph, self._replaced, kernels, steps, self.inputs_of)
+        chosen = overwriting.choose(self.graph, self._scope.replaced, kernels, steps, self.inputs_of)
         for node, overwrites in chosen.items():
             kernels[node].op = replace(kernels[node].op, overwrites=tuple(overwrites))
 
@@ -226,7 +226,6 @@ class Rewrite:
             op = replace(op, as_written=node.name not in OWN_PRODUCTS)
         op, quantized = _read_quantized(op, factors, dtype)
         sources = list(map(Source, factors, quantized))
-        op = replace(op, picked=(bool(sources[0].read[0].pick), bool(sources[1].read[0].pick)))
         if op.request.half_sums and dtype == F16 and not any(quantized):
             op = replace(op, half_sums=True)
         if dtype in VALUE_TYPES and not all(quantized):
@@ -235,6 +234,8 @@ class Rewrite:
         sizes = op.sizes(avals)
         if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes.values()):
             return None
+        a_picked, b_picked = (in_place.would_be_copied(x.read[0], op, sizes, self._scope) for x in sources)
+        op = replace(op, picked=(a_picked, b_picked))
 
         call = Call((node,), Finder(node, op, sizes, op.acc_dtype(avals[0])).find(), sources, dtype)
         if node.is_convolving:  # channels stay last in memory, whatever order the function has them in

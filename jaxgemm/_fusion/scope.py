@@ -43,6 +43,7 @@ def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequ
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, scope: Scope, **_: Any) -> Any:
+    scope = replace(scope, is_outermost=jax_compat.is_lowering_main())
     if not scope.replaced:
         scope = replace(scope, replaced=jax_compat.donations(args, len(ctx.avals_out)))
 

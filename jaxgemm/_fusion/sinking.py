@@ -13,8 +13,8 @@ from jax import lax
 from jaxgemm._core import jax_compat
 from jaxgemm._core.blocks import BlockScaled, Quantization
 from jaxgemm._fusion import dequantization, nested
-from jaxgemm._fusion.dequantization import Dequantization
-from jaxgemm._fusion.graph import Node, Substitute
+from jaxgemm._fusion.dequantization import Arrays, Dequantization
+from jaxgemm._fusion.graph import Node, Substitute, Value
 
 
 def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
@@ -33,9 +33,10 @@ def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
         return Substitute(jax.make_jaxpr(lambda x: _as_slices(node, x))(node.inputs[0].aval), node.inputs)
     if nested.is_entered(node) and node.name in _REBINDERS and not node.eqn.params.get("branches_platforms"):
         found = _movable(node)
-        inputs = [y for x, own in zip(node.inputs, found, strict=True) for y in (own.sources if own else [x])]
+        inputs = list(dict.fromkeys(x for index, own in enumerate(found) for x in _read(node, index, own)))
         if any(found):
-            jaxpr = jax.make_jaxpr(lambda *args: _sink(node, found, args))(*(x.aval for x in inputs))
+            trace = jax.make_jaxpr(lambda *args: _sink(node, found, dict(zip(inputs, args, strict=True))))
+            jaxpr = trace(*(x.aval for x in inputs))
             return Substitute(jaxpr, inputs) if node.scope.takes_quantized or pays(jaxpr) else None
     return None
 
@@ -102,16 +103,25 @@ def _is_batched(loop: Node) -> bool:
     return loop.eqn.params["cond_jaxpr"].out_avals[0].ndim > 0
 
 
-def _sink(node: Node, found: Sequence[Dequantization | None], args: Sequence[Any]) -> Sequence[Any]:
+def _read(node: Node, index: int, own: Dequantization | None) -> list[Value]:
+    """For one operand. A stack takes the place of its layer, which XLA would copy out before the step."""
+    if own is None:
+        return [node.inputs[index]]
+    if None in own.reshaped or index in nested.roles(node)[1] or node.name == "shard_map":
+        return list(own.sources)
+    return [x.pick.stack if x.pick and x.pick.is_constant else x for x in own.sources]
+
+
+def _sink(node: Node, found: Sequence[Dequantization | None], arrays: Arrays) -> Sequence[Any]:
     """Each operand becomes a list of arrays, and a function that makes the body's argument of those."""
-    given, (_, sliced) = iter(args), nested.roles(node)
-    groups, expanders = [], []
+    (_, sliced), groups, expanders = nested.roles(node), [], []
     for index, own in enumerate(found):
-        if own is None:
-            groups.append([next(given)])
-            expanders.append(lambda x: x)
+        read = _read(node, index, own)
+        if own is None or read != list(own.sources):
+            groups.append([arrays[x] for x in read])
+            expanders.append(_layer_expander(own, node.inputs[index].aval.dtype) if own else lambda x: x)
             continue
-        x, order = own.build([next(given) for _ in own.sources]).as_stored(), own.order
+        x, order = own.build([arrays[x] for x in read]).as_stored(), own.order
         if index in sliced:  # each trip needs scales of its own
             x = BlockScaled(x.values, *(y and y.refined((1, *y.block[1:])) for y in (x.scale, x.offset)))
         form = Quantization.of(x)
@@ -134,6 +144,16 @@ def _sink(node: Node, found: Sequence[Dequantization | None], args: Sequence[Any
 
 def _expander(form: Quantization, order: Sequence[int], dtype: np.dtype) -> Callable[..., jax.Array]:
     return lambda *arrays: form.assemble(*arrays).transpose(order).expand(dtype)
+
+
+def _layer_expander(own: Dequantization, dtype: np.dtype) -> Callable[..., jax.Array]:
+    def source(x: Value, array: jax.Array) -> jax.Array:
+        if x.pick and x.pick.is_constant:
+            index = np.clip(int(x.pick.position.scalar), 0, len(array) - 1)  # as `dynamic_slice` has it
+            return lax.index_in_dim(array, int(index)).reshape(x.aval.shape)
+        return array
+
+    return lambda *arrays: own.build(list(map(source, own.sources, arrays))).expand(dtype)
 
 
 def _scan(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:

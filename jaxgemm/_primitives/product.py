@@ -100,7 +100,7 @@ class Gemm(Operation):
     precision: lax.Precision = lax.Precision.DEFAULT
     half_sums: bool = False
     in_place: bool = False
-    picked: tuple[bool, bool] = False, False  # whether a and b are layers of a stack
+    picked: tuple[bool, bool] = False, False  # of a and b, as in `Operand`
     parts: tuple[int, ...] = ()  # `run` may give its one result cut along the last axis, to these sizes
     overwrites: tuple[tuple[int, int], ...] = ()  # inputs of the epilogue, each with the result to replace it
     gated: bool = False  # as in `Product`

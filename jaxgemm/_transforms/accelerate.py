@@ -4,14 +4,15 @@ import functools
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.typing import DTypeLike
 
-from jaxgemm._api.packed import Packed, as_array, holds_quantized, is_stand_in
+from jaxgemm._api.packed import Packed
+from jaxgemm._api.stacked import as_arrays, has_quantized, stands_in
 from jaxgemm._core import checks
 from jaxgemm._core.problem import F16, F32
 from jaxgemm._fusion.graph import Scope
@@ -21,6 +22,7 @@ from jaxgemm._transforms.tracing import split_arrays
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Snapshot = tuple[list[Any], Any]  # a tree's leaves and its structure
 _CHANGE_LOST = (
     "An accelerated function changed one of its arguments, and the change is lost. Return the new state, and "
     "store it outside: with NNX, put accelerate inside, on a pure function between nnx.split and nnx.update."
@@ -33,8 +35,8 @@ def accelerate(
     """`fn`, with its matrix products on jaxgemm's kernels and the elementwise steps after each folded in.
 
     `backend` is a preference: a product that it cannot run stays on XLA, and `explain` says so. Arguments may
-    hold `Packed` and `Quantized` weights, which `fn` sees as float arrays. Only arrays are traced, at every
-    call: put `jax.jit` outside. `acc_dtype=float16` lets f16 products sum in f16.
+    hold `Packed` and `Quantized` weights, which `fn` sees as float arrays, and `Stacked` trees. Only arrays
+    are traced, at every call: put `jax.jit` outside. `acc_dtype=float16` lets f16 products sum in f16.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, not {fn!r}.")
@@ -52,8 +54,8 @@ def accelerate(
 
 def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
     structure: Any
-    leaves, structure = jax.tree.flatten(arguments, lambda x: is_stand_in(x) or _is_variable(x))
-    scope = replace(scope, takes_quantized=any(map(holds_quantized, jax.tree.leaves(arguments, is_stand_in))))
+    leaves, structure = jax.tree.flatten(arguments, lambda x: stands_in(x) or _is_variable(x))
+    scope = replace(scope, takes_quantized=has_quantized(arguments))
     # A variable that occurs twice is still one variable.
     keys = [id(x) if _is_variable(x) else -1 - place for place, x in enumerate(leaves)]
     distinct = dict(zip(keys, leaves, strict=True))
@@ -61,16 +63,17 @@ def _call(fn: Callable[..., Any], scope: Scope, arguments: Any) -> Any:
     order, rebuilders = list(distinct), []
 
     def accelerated(*arrays: jax.Array) -> Sequence[Any]:
-        copies = dict(zip(order, jax.tree.map(as_array, rebuild(arrays), is_leaf=is_stand_in), strict=True))
+        copies = dict(zip(order, as_arrays(rebuild(arrays)), strict=True))
         args, kwargs = structure.unflatten(copies[key] for key in keys)
         variables = {key: x for key, x in copies.items() if _is_variable(x)}
-        before = _snapshot((args, kwargs))
+        kept = set(map(id, variables.values()))  # not those within a `Stacked`, whose changes are lost
+        before = _snapshot((args, kwargs), kept)
         initial = {key: _snapshot(x.get_raw_value()) for key, x in variables.items()}
         result = fn(*args, **kwargs)
-        if _differs((args, kwargs), before):
+        if _differs(_snapshot((args, kwargs), kept), before):
             warnings.warn(_CHANGE_LOST, stacklevel=2)
         values = {key: x.get_raw_value() for key, x in variables.items()}
-        changed = {key: x for key, x in values.items() if _differs(x, initial[key])}
+        changed = {key: x for key, x in values.items() if _differs(_snapshot(x), initial[key])}
         outputs, rebuild_outputs = split_arrays((result, changed))
         rebuilders.append(rebuild_outputs)
         return outputs
@@ -90,10 +93,10 @@ def _is_variable(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("flax.nnx"), "Variable", ())) and hasattr(x, "set_raw_value")
 
 
-def _snapshot(tree: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree, _is_variable)
+def _snapshot(tree: Any, whole: Container[int] = ()) -> Snapshot:
+    """It does not look into the objects whose ids are in `whole`."""
+    return jax.tree.flatten(tree, lambda x: id(x) in whole)
 
 
-def _differs(tree: Any, before: tuple[list[Any], Any]) -> bool:
-    leaves, structure = _snapshot(tree)
-    return structure != before[1] or any(map(operator.is_not, leaves, before[0]))
+def _differs(after: Snapshot, before: Snapshot) -> bool:
+    return after[1] != before[1] or any(map(operator.is_not, after[0], before[0]))

@@ -79,8 +79,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
     live, *_ = pe.dce_jaxpr_consts(traced, [True] * len(traced.outvars))  # as `jit` would
     prepacked = {(x.size, x.dtype) for x in arrays if weights.is_tracked(x)}
     survey = _Survey(Site(devices=_devices_in(live), purpose="explain"), prepacked)
-    for eqn in live.eqns:
-        survey.equation(eqn, 1)
+    is_jitted = [eqn.primitive.name for eqn in live.eqns] == ["jit"]  # then that is the program
+    for eqn in (live.eqns[0].params["jaxpr"] if is_jitted else live).eqns:
+        survey.equation(eqn, 1, is_outermost=True)
     plans = Plans(survey.plans)
     plans.totals, plans.regions = survey.totals, tuple(survey.regions)
     return plans
@@ -97,9 +98,10 @@ class _Survey:
         default_factory=list
     )  # a whole function's records, for its first product to tell
 
-    def equation(self, eqn: JaxprEqn, trips: int) -> None:
+    def equation(self, eqn: JaxprEqn, trips: int, *, is_outermost: bool = False) -> None:
         if eqn.primitive is scope_p:
-            self._scope(eqn.params["call_jaxpr"], eqn.params["scope"], (), trips)
+            scope = replace(eqn.params["scope"], is_outermost=is_outermost)
+            self._scope(eqn.params["call_jaxpr"], scope, (), trips)
         elif eqn.primitive.name in OWN_PRODUCTS:
             with eqn.ctx.manager:
                 self._product(plan_for(eqn.params["op"], [x.aval for x in eqn.invars], self.site), trips)

@@ -72,7 +72,14 @@ def test_the_leaves_of_quantized_weights_are_laid_out_as_they_were():
             np.testing.assert_array_equal(x, y, strict=True)
 
 
-@pytest.mark.parametrize("name", ["packed_1", "opencl_config_1", "quantized_1"])
+def test_stacked_weights_and_their_leaves_are_what_they_were():
+    stacked, tree, leaves = unpickled("stacked_1")
+    jax.tree.map(np.testing.assert_array_equal, stacked.unstack(), tree)
+    for x, y in zip(jax.tree.leaves(jaxgemm.Stacked(tree)), leaves, strict=True):
+        np.testing.assert_array_equal(x, y, strict=True)
+
+
+@pytest.mark.parametrize("name", ["packed_1", "opencl_config_1", "stacked_1", "quantized_1"])
 @pytest.mark.slow
 @pytest.mark.sampled(3)
 def test_pickles_open_before_jaxgemm_is_imported(name):

@@ -54,7 +54,8 @@ def fast(function):
 def test_layers_of_a_stack(name):
     function, order = LOOPS[name]
     assert_close(fast(function)(X, W, BIAS), in_float64(order))
-    assert all(plan._problem.b.picked for plan in jaxgemm.explain(fast(function), X, W, BIAS))
+    is_copied = name not in ("unrolled", "unstacked")  # by XLA, for so few rows
+    assert {plan._problem.b.picked for plan in jaxgemm.explain(fast(function), X, W, BIAS)} == {is_copied}
 
 
 def test_gradients_of_a_scan_in_either_order():
@@ -158,6 +159,32 @@ def test_hopper_gets_a_scans_whole_stack():
     text = on_h100(lambda x, w: lax.scan(lambda x, w: (x @ w, None), x, w)[0], (8, 2048), (16, 2048, 2048))
     (call,) = re.findall(r"custom_call @mosaic_gpu.*", text)
     assert "tensor<16x1x2048x2048xbf16>" in call
+
+
+def in_a_loop(function):
+    return lambda x, w: lax.fori_loop(0, 4, lambda _, x: function(x, w), x)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("rows", "wrap", "takes_a_kernel"),
+    [
+        (8, accelerate, False),
+        (2048, accelerate, True),
+        (8, lambda f: accelerate(in_a_loop(f)), True),
+        (8, lambda f: in_a_loop(accelerate(f)), True),
+        (8, lambda f: accelerate(lambda x, w: f(x, lax.optimization_barrier(w))), True),
+    ],
+    ids=["few rows", "many rows", "a loop inside", "a loop outside", "no argument"],
+)
+def test_a_layer_at_a_constant_index_takes_a_kernel_only_if_xla_would_copy_it(rows, wrap, takes_a_kernel):
+    function = wrap(lambda x, w: x @ w[3])
+    args = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(rows, 2048), (16, 2048, 2048)]]
+    calls = re.findall(r"custom_call @mosaic_gpu.*", lowered_for(H100, function, *args))
+    assert ["tensor<16x1x2048x2048xbf16>" in call for call in calls] == [True] * takes_a_kernel
+    with on_abstract(H100):
+        for explained in function, jax.jit(function):
+            assert [plan.backend != "xla" for plan in jaxgemm.explain(explained, *args)] == [takes_a_kernel]
 
 
 @needs_kernels

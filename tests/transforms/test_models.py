@@ -163,3 +163,23 @@ def test_classifier_follows_the_xla_loss_curve(opencl):
     losses = curve(fast)
     assert losses[-1] < losses[0] / 4
     np.testing.assert_allclose(losses, curve(model.apply), rtol=1e-4)
+
+
+def test_an_equinox_model_as_a_stacked():
+    mlp, x = eqx.nn.MLP(16, 16, 16, 3, key=jax.random.key(0)), X[0, 0]
+    fast = eqx.filter_jit(jaxgemm.accelerate(lambda mlp, x: mlp(x), backend="pallas"))
+    assert_close(fast(jaxgemm.Stacked(mlp), x), mlp(x))
+
+
+def test_nnx_state_as_a_stacked_and_a_change_to_it():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
+    net = nnx.Sequential(*(nnx.Linear(16, 16, rngs=nnx.Rngs(i)) for i in range(3)))
+    graph, state = nnx.split(net)
+    fast = jax.jit(jaxgemm.accelerate(lambda state, x: nnx.merge(graph, state)(x), backend="pallas"))
+    assert_close(fast(jaxgemm.Stacked(state), X), net(X))
+
+    def count(variables):
+        variables[0][...] += 1
+
+    with pytest.warns(UserWarning, match="the change is lost"):
+        jaxgemm.accelerate(count)(jaxgemm.Stacked([nnx.Variable(jnp.zeros(2)), nnx.Variable(jnp.ones(2))]))

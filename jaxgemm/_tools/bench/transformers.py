@@ -42,6 +42,9 @@ def cases(backend: str | None) -> Iterator[Case]:
     scanned, unrolled = (decoder("14 GB", 32, 4096, 14336, stacked) for stacked in (True, False))
     for model in scanned, indexed(scanned), unrolled:
         yield int4_decoding(model, backend)
+    yield as_stacked(int4_decoding(unrolled, backend))
+    for model in gpt2(), decoder("1.9 GB", 16, 2048, 8192, stacked=False):
+        yield as_stacked(forward_of_tree(model, backend))
 
 
 # The models.
@@ -194,6 +197,13 @@ def forward(model: Model, backend: str | None) -> Case:
     return _case("forward", model, jaxgemm.accelerate(plain, backend=backend), plain, _in_float64(model))
 
 
+def forward_of_tree(model: Model, backend: str | None) -> Case:
+    """Ours takes the tree of weights, and not its leaves."""
+    ours = jaxgemm.accelerate(functools.partial(model.forward, _layers), backend=backend)
+    prepare = _flatten(model)[1].unflatten
+    return dataclasses.replace(forward(model, backend), ours=ours, prepare=lambda *leaves: prepare(leaves))
+
+
 def training(model: Model, backend: str | None) -> Iterator[Case]:
     """The loss and all gradients, in both orders."""
 
@@ -255,6 +265,16 @@ def int4_decoding(model: Model, backend: str | None) -> Case:
     case = _case("forward", model, plain, plain, lambda weights, x: exact(expanded(weights), x))
     ours = jaxgemm.accelerate(plain, backend=backend)
     return dataclasses.replace(case, ours=ours, xla=None, prepare=prepare, libraries={"XLA": peer})
+
+
+def as_stacked(case: Case) -> Case:
+    """The same function, with its weights in a `Stacked`."""
+
+    def prepare(*operands: jax.Array) -> Sequence[Any]:
+        weights, x = case.prepare(*operands)
+        return jaxgemm.Stacked(weights), x
+
+    return dataclasses.replace(case, name=f"{case.name}, Stacked", prepare=prepare)
 
 
 def _in_float64(model: Model) -> Callable[[Any, jax.Array], jax.Array]:
