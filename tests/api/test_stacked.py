@@ -86,6 +86,15 @@ def test_outside_jit_and_within_another():
     assert_close(accelerate(model)(nested, X), model(in_float64(layers), wide(X), np))
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_weights_that_are_split_over_a_mesh(axis_type):
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("n",), (axis_type,))
+    layers = jax.device_put([w["up"] for w in FLOATS], jax.NamedSharding(mesh, jax.P(None, "n")))
+    with jax.set_mesh(mesh):
+        results = jax.jit(accelerate(lambda layers, x: [x @ w for w in layers]))(Stacked(layers), X)
+    assert_close(results, [wide(X) @ wide(w["up"]) for w in FLOATS])
+
+
 def twice_by_while(step, x):
     return lax.while_loop(lambda state: state[0] < 2, lambda state: (state[0] + 1, step(state[1])), (0, x))[1]
 
