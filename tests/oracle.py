@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm import Quantized
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
 from jaxgemm._core.program import PREDICATES, ROUNDINGS
 
@@ -47,6 +48,13 @@ def normal(*shapes, dtype="float32", seed=0):
 
 def wide(x):
     return np.asarray(x).astype(np.float64)
+
+
+def dequantized(tree):
+    def is_quantized(x):
+        return isinstance(x, Quantized)
+
+    return jax.tree.map(lambda x: x.dequantize() if is_quantized(x) else x, tree, is_leaf=is_quantized)
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from inspection import H100, lowered_for, on_abstract
 from jax import lax
-from oracle import assert_close, normal, wide
+from oracle import assert_close, dequantized, normal, wide
 from problems import needs_kernels
 
 import jaxgemm
@@ -35,12 +35,7 @@ def quantized(layers, dtype="int4", block=(32, 1), **options):
 
 
 def in_float64(layers):
-    def is_quantized(w):
-        return isinstance(w, jaxgemm.Quantized)
-
-    return jax.tree.map(
-        lambda w: wide(w.dequantize() if is_quantized(w) else w), layers, is_leaf=is_quantized
-    )
+    return jax.tree.map(wide, dequantized(layers))
 
 
 KINDS = {

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from inspection import H100, TPU, lowered_for, on_abstract
 from jax import lax
-from oracle import assert_close, normal
+from oracle import assert_close, dequantized, normal
 from problems import needs_kernels
 
 import jaxgemm
-from jaxgemm import Quantized, accelerate, quantize
+from jaxgemm import accelerate, quantize
 
 K, N = 256, 384
 X = normal((3, K))
@@ -22,13 +22,6 @@ VALUES = np.random.default_rng(0).integers(-8, 8, (K, N)).astype(np.int8)
 
 def weights(*shape, dtype="int4", block=(64, 1), **options):
     return quantize(normal(shape) / shape[-2] ** 0.5, dtype, block=block, **options)
-
-
-def dequantized(tree):
-    def is_quantized(x):
-        return isinstance(x, Quantized)
-
-    return jax.tree.map(lambda x: x.dequantize() if is_quantized(x) else x, tree, is_leaf=is_quantized)
 
 
 def check(model, *args, backend="opencl", products=1, tolerance=None):

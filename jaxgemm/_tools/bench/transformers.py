@@ -36,14 +36,16 @@ def cases(backend: str | None) -> Iterator[Case]:
     for model in gpt2(), vit(), llama():
         yield forward(model, backend)
         yield from training(model, backend)
-    for name, sizes in {"1.9 GB": (16, 2048, 8192), "14 GB": (32, 4096, 14336)}.items():
-        for stacked in True, False:
-            yield forward(decoder(name, *sizes, stacked), backend)
-    scanned, unrolled = (decoder("14 GB", 32, 4096, 14336, stacked) for stacked in (True, False))
+    small, (scanned, unrolled) = (
+        [decoder(*sizes, stacked) for stacked in (True, False)]
+        for sizes in [("1.9 GB", 16, 2048, 8192), ("14 GB", 32, 4096, 14336)]
+    )
+    for model in *small, scanned, unrolled:
+        yield forward(model, backend)
     for model in scanned, indexed(scanned), unrolled:
         yield int4_decoding(model, backend)
     yield as_stacked(int4_decoding(unrolled, backend))
-    for model in gpt2(), decoder("1.9 GB", 16, 2048, 8192, stacked=False):
+    for model in gpt2(), small[1]:
         yield as_stacked(forward_of_tree(model, backend))
 
 
