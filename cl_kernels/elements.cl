@@ -149,7 +149,17 @@
 #define load_f16(lanes, aligned, p) REINTERPRET(half, lanes, READ_SHORTS(lanes, aligned, p))
 #define store_f16(lanes, aligned, value, p) WRITE(half, lanes, aligned, CONVERT(half, lanes, value), p)
 #else
+// PoCL takes the address of vload_halfn and vstore_halfn to be aligned to the whole vector, so it gets such a one.
+#if defined(__x86_64__) || defined(__aarch64__)
+#define store_f16(lanes, aligned, value, p) \
+    do { \
+        VECTOR(ushort, lanes) bits; \
+        vstore_half##lanes(value, 0, (half *)&bits); \
+        WRITE(ushort, lanes, aligned, bits, p); \
+    } while (0)
+#else
 #define store_f16(lanes, aligned, value, p) vstore_half##lanes(value, 0, (__global half *)(p))
+#endif
 #if USE_CLANG && (defined(__F16C__) || defined(__aarch64__))  // a CPU that converts halves in one instruction
 #define load_f16(lanes, aligned, p) JOIN(widen_, lanes)(READ(ushort, lanes, aligned, p), lanes)
 #define widen_1(bits, lanes) widen_2((ushort2)(bits), 2).x
@@ -159,6 +169,11 @@
 #define widen_16 widen_2
 typedef half halves2 __attribute__((ext_vector_type(2))), halves4 __attribute__((ext_vector_type(4))),
     halves8 __attribute__((ext_vector_type(8))), halves16 __attribute__((ext_vector_type(16)));
+#elif defined(__x86_64__) || defined(__aarch64__)
+#define load_f16(lanes, aligned, p) JOIN(widen_, lanes)(READ(ushort, lanes, aligned, p))
+#define DEFINE_WIDEN(lanes) \
+    INLINE VECTOR(float, lanes) widen_##lanes(const VECTOR(ushort, lanes) bits) { return vload_half##lanes(0, (const half *)&bits); }
+DEFINE_WIDEN(1) DEFINE_WIDEN(2) DEFINE_WIDEN(4) DEFINE_WIDEN(8) DEFINE_WIDEN(16)
 #else
 #define load_f16(lanes, aligned, p) \
     ((aligned) ? vloada_half##lanes(0, (__global const half *)(p)) : vload_half##lanes(0, (__global const half *)(p)))
@@ -175,6 +190,15 @@ typedef half halves2 __attribute__((ext_vector_type(2))), halves4 __attribute__(
         bits = (bits & 0x7fffffffu) > 0x7f800000u ? (VECTOR(uint, lanes))0x7fc00000u \
                                                   : bits + 0x7fffu + (bits >> 16 & 1u); \
         WRITE(ushort, lanes, aligned, CONVERT(ushort, lanes, bits >> 16), p); \
+    } while (0)
+
+// The error of a sum grows with its length. So a long one is moved into a total after every run of terms, and
+// goes on from what that addition has rounded off. An infinite total leaves nothing over.
+#define END_RUN(type, total, sum) \
+    do { \
+        const type before = total, after = before + sum; \
+        sum = after - after == 0 ? sum - (after - before) : 0; \
+        total = after; \
     } while (0)
 
 // A program's roundings, in f32, to nearest with ties to even.

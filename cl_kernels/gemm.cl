@@ -9,7 +9,7 @@
 //
 //   KERNEL_NAME   one of the above
 //   K_LEFTOVER    1: K0 may not divide the length of a sum
-//   CARRY         1: k is too long for one launch, and the sums wait in `carry` between launches
+//   CARRY         1: k is too long for one launch, and the sums wait in `carry` between launches. It needs a RUN
 //   SPLITS        above 1: few rows would not fill a GPU, so this many items along y share a tile. They take
 //                 blocks of k in turn, and their sums meet once, in a fixed order. A work-group has 64 items
 //   PREFETCH      1: a CPU has few rows, so it would wait for each panel of packed B
@@ -42,9 +42,12 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
 
     Sums sums[M0][ROW_VECTORS];
     EACH_VECTOR(i, v) sums[i][v] = 0;
+#if RUN
+    DECLARE_TOTALS;
+#endif
 #if CARRY
     carry += (((size_t)z * tiles_down + y) * tiles_across + x) * (M0 * ROW_VECTORS);
-    if (sizes.k_begin > 0) EACH_VECTOR(i, v) sums[i][v] = carry[i * ROW_VECTORS + v];
+    if (sizes.k_begin > 0) EACH_VECTOR(i, v) totals[i][v] = carry[i * ROW_VECTORS + v];
 #endif
 #if K_GROUPS  // which start anywhere in a block, so their operands are plain buffers
     a += share.k_begin * (LHS_K_FASTEST ? sizeof(Element) : a_stride);
@@ -74,12 +77,24 @@ __kernel void KERNEL_NAME(__global const uchar *restrict lhs, RHS_KERNEL_PARAMET
 #endif
         a += a_step * SPLITS;
         b += b_step * SPLITS;
+#if RUN
+        if (blocks % RUN == 0) {
+#if DOT_PRODUCTS
+            collect_dot_products(sums, dots);
+            UNROLL for (int i = 0; i < M0 * N0; i++) dots[i / N0][i % N0] = 0;
+#endif
+            END_RUNS(sums);
+        }
+#endif
     }
 #if DOT_PRODUCTS
     collect_dot_products(sums, dots);
 #endif
 #if K_LEFTOVER
     if (split == whole_blocks % SPLITS) add_leftover(sums, BLOCK_ARGUMENTS, (share.k_end - share.k_begin) % K0);
+#endif
+#if RUN
+    ADD_TOTALS(sums);
 #endif
 
 #if SPLITS > 1

@@ -91,6 +91,9 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
     __local Sums lhs_chunk[BLOCK_ROWS][CHUNK_VECTORS];
     __local Sums rhs_chunk[H0][K0 + 1][ROW_VECTORS];
     __local Sums sums[V0][H0][M0][ROW_VECTORS];
+#if RUN
+    Sums totals[V0][H0][M0][ROW_VECTORS];
+#endif
 
     // The items share the columns evenly. There are enough of them that none gets more than H0 tiles.
     const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
@@ -129,6 +132,11 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
                 }
                 if (k > k_begin) EACH_VECTOR(i, v) tile[i][v] += sums[y][h][i][v];
                 EACH_VECTOR(i, v) sums[y][h][i][v] = tile[i][v];
+#if RUN
+                if (k == k_begin) EACH_VECTOR(i, v) totals[y][h][i][v] = 0;
+                if (share.k_end - k <= K0) EACH_VECTOR(i, v) sums[y][h][i][v] += totals[y][h][i][v];
+                else if (k / K0 % RUN == RUN - 1) EACH_VECTOR(i, v) END_RUN(Sums, totals[y][h][i][v], sums[y][h][i][v]);
+#endif
             }
         }
     }

@@ -72,6 +72,9 @@ void gemm_local(__global const Element *restrict lhs, __global const Element *re
 
     Sums sums[M0][ROW_VECTORS], lhs_share[SHARE(BLOCK_ROWS)], rhs_share[SHARE(BLOCK_COLS)];
     EACH_VECTOR(i, v) sums[i][v] = 0;
+#if RUN
+    DECLARE_TOTALS;
+#endif
 #define FETCH_BOTH(k_left) \
     fetch(lhs_share, lhs, sizes.lhs_pitch, BLOCK_ROWS, LHS_K_FASTEST, LHS_ALIGNED, sizes.m - row, k_left, item); \
     fetch(rhs_share, rhs, sizes.rhs_pitch, BLOCK_COLS, RHS_K_FASTEST, RHS_ALIGNED, sizes.n - col, k_left, item)
@@ -94,7 +97,13 @@ void gemm_local(__global const Element *restrict lhs, __global const Element *re
             UNROLL for (int v = 0; v < ROW_VECTORS; v++) b[v] = b_row[v * H0 + x];
             EACH_VECTOR(i, v) sums[i][v] += a[i] * b[v];
         }
+#if RUN
+        if ((uint)k_left / K0 % RUN == 0) END_RUNS(sums);
+#endif
     }
+#if RUN
+    ADD_TOTALS(sums);
+#endif
 
     NO_UNROLL for (int done = 0; done < M0; done++) {
         const uint out_row = row + (done / 4 * V0 + y) * 4 + done % 4;

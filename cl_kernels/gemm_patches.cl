@@ -47,6 +47,10 @@ __kernel void gemm_patches(__global const uchar *restrict lhs, RHS_KERNEL_PARAME
 
     Sums sums[M0][ROW_VECTORS];
     EACH_VECTOR(i, v) sums[i][v] = 0;
+#if RUN
+    DECLARE_TOTALS;
+    uint done = 0;
+#endif
     NO_UNROLL for (uint tap = 0; tap * patches.run < sizes->k; tap++) {
         LhsCursor a = lhs + (size_t)find_tap(&patches, tap) * sizeof(Element);
         NO_UNROLL for (uint blocks = patches.run / K0; blocks > 0; blocks--) {
@@ -55,8 +59,14 @@ __kernel void gemm_patches(__global const uchar *restrict lhs, RHS_KERNEL_PARAME
             add_runs(sums, a_runs, rhs, b, b_stride);
             a += K0 * sizeof(Element);
             b += b_step;
+#if RUN
+            if (++done % RUN == 0) END_RUNS(sums);
+#endif
         }
     }
+#if RUN
+    ADD_TOTALS(sums);
+#endif
     finish_tile(EPILOGUE_ARGUMENTS sizes, z, row, col, y * M0, sizes->m, col, sums);
     END_KERNEL;
 }

@@ -12,6 +12,7 @@
 //   EACH_RESULT(DO)   DO(index, format) for each
 //   PROGRAM           statements that set `results[i]` from `accumulator` and `input0`, `input1` and so on
 //   PROGRAM_LANES     lanes in a Value: LANES, or 1
+//   RUN               steps of the kernel's loop over k after which a run ends (see END_RUN), or 0 for a short k
 //   M_GROUPS          how many groups divide m, or 0. Their sizes are input 0, and each has its own matrix of B
 //   K_GROUPS          the same for k. Each has its own matrix of the result
 
@@ -22,6 +23,13 @@ typedef VECTOR(REAL, LANES) Reals;
 // A tile is an array of M0 rows of vectors.
 #define ROW_VECTORS (N0 / LANES)
 #define EACH_VECTOR(i, v) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+
+// Totals are touched once in a run, so they are kept out of the registers.
+#define DECLARE_TOTALS \
+    volatile Sums totals[M0][ROW_VECTORS]; \
+    EACH_VECTOR(i, v) totals[i][v] = 0
+#define END_RUNS(sums) EACH_VECTOR(i, v) END_RUN(Sums, totals[i][v], sums[i][v])
+#define ADD_TOTALS(sums) EACH_VECTOR(i, v) sums[i][v] += totals[i][v]
 
 // Vectors are finished as they move through the tile's first place. So the epilogue is compiled only once,
 // and no register is indexed by a variable, which would put the whole tile in memory.

@@ -4,6 +4,7 @@
 //   FORMAT                   i4 (two to a byte, the first in the low half), i8, e4m3, e5m2, or a float format
 //   BITS                     of one value
 //   SCALES                   0, 1 for a scale, or 2 for a scale and an offset
+//   SHIFTS_FIRST             1: it is `(values + offset) * scale`, which is exactly 0 at a zero point
 //   SCALE_FORMAT             of both
 //   BLOCK_ROWS, BLOCK_COLS   the stored rows and columns that share a scale; 0 for all of them
 //   ALIGNED                  1: a row is whole loads of 16 bytes
@@ -52,6 +53,8 @@ typedef VECTOR(float, WIDTH) Floats;
 #define nibbles_16(p, col) \
     (as_uint2(READ_UNALIGNED(uchar, 8, p)).s0000000011111111 << (uint16)(TO_TOP, TO_TOP))
 
+#define SCALED(SIDE, values, scale, offset) (SIDE##_SHIFTS_FIRST ? ((values) + (offset)) * (scale) : (values) * (scale) + (offset))
+
 #define BLOCK_OF(index, block) ((block) ? (index) / ((block) + !(block)) : 0)
 #define BLOCKS_IN(size, block) (BLOCK_OF((size) - 1, block) + 1)
 
@@ -84,15 +87,17 @@ typedef VECTOR(float, WIDTH) Floats;
             const Floats scale = scale_per_lane ? FLOAT_VALUES(SIDE##_SCALE_FORMAT, WIDTH, 0, side##_scales, line.y + col) \
                                                 : (Floats)side##_entry(side##_scales, line, col); \
             if (SIDE##_SCALES == 1) return values * scale; \
-            return values * scale + (scale_per_lane ? FLOAT_VALUES(SIDE##_SCALE_FORMAT, WIDTH, 0, side##_offsets, line.y + col) \
-                                                    : (Floats)side##_entry(side##_offsets, line, col)); \
+            const Floats offset = scale_per_lane ? FLOAT_VALUES(SIDE##_SCALE_FORMAT, WIDTH, 0, side##_offsets, line.y + col) \
+                                                 : (Floats)side##_entry(side##_offsets, line, col); \
+            return SCALED(SIDE, values, scale, offset); \
         } \
         float lanes[WIDTH]; \
         UNROLL for (int j = 0; j < WIDTH; j++) lanes[j] = 0; \
         NO_UNROLL for (int j = 0; j < MIN(count, WIDTH); j++) { \
             float value = VALUES(SIDE##_FORMAT, 1, 0, side + line.x, col + j); \
-            if (SIDE##_SCALES >= 1) value *= side##_entry(side##_scales, line, col + j); \
-            if (SIDE##_SCALES == 2) value += side##_entry(side##_offsets, line, col + j); \
+            if (SIDE##_SCALES == 1) value *= side##_entry(side##_scales, line, col + j); \
+            if (SIDE##_SCALES == 2) \
+                value = SCALED(SIDE, value, side##_entry(side##_scales, line, col + j), side##_entry(side##_offsets, line, col + j)); \
             SET_LANE(lanes, j, value); \
         } \
         return GATHER(float, WIDTH, lanes, 0); \

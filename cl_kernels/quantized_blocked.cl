@@ -15,6 +15,9 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
     __local Floats lhs_chunk[M0][K0 / WIDTH + 1];
     __local Floats rhs_chunk[H0][K0 + 1][ROW_VECTORS];
     __local Sums sums[BLOCK_ROWS][H0 * ROW_VECTORS];
+#if RUN
+    Sums totals[BLOCK_ROWS][H0 * ROW_VECTORS];
+#endif
 
     // The items share the rows and the columns evenly, in whole tiles. Groups decide that for A's side.
     const uint z = get_global_id(2);
@@ -60,6 +63,12 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
                 EACH_VECTOR(i, v) {
                     Sums sum = k ? sums[y + i][h * ROW_VECTORS + v] : 0;
                     ADD_TO(LANES, sum, tile[i][v]);
+#if RUN
+                    Sums *total = &totals[y + i][h * ROW_VECTORS + v];
+                    if (k == 0) *total = 0;
+                    if (share.k_end - k <= K0) sum += *total;
+                    else if (k / K0 % RUN == RUN - 1) END_RUN(Sums, *total, sum);
+#endif
                     sums[y + i][h * ROW_VECTORS + v] = sum;
                 }
             }

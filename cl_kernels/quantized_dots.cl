@@ -122,6 +122,10 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
     UNROLL for (int j = 0; j < N0; j++) cols[j] = rhs_line(&sizes, rhs_matrix, MIN(col + j, sizes.n - 1));
     Partial sums[M0][N0];
     EACH_SUM(i, j) sums[i][j] = 0;
+#if RUN
+    volatile Partial earlier[M0][N0];
+    EACH_SUM(i, j) earlier[i][j] = 0;
+#endif
 
 #define ADD_VECTORS(along, count, b_vector) \
     do { \
@@ -146,7 +150,7 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
             Floats parts[M0];
             UNROLL for (int v = 0; v < 8; v++) {
                 Floats b = from_nibbles(words, v);
-                if (RHS_SCALES == 2) b = b * scale + of_words(rhs_offsets, cols[j], along);
+                if (RHS_SCALES == 2) b = SCALED(RHS, b, scale, of_words(rhs_offsets, cols[j], along));
                 UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i][v] * b : a[i][v] * b;
             }
             UNROLL for (int i = 0; i < M0; i++) sums[i][j] += RHS_SCALES == 1 ? parts[i] * scale : parts[i];
@@ -167,12 +171,13 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
         float scales[N0], offsets[N0];
         UNROLL for (int j = 0; j < N0; j++) {
             scales[j] = (RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1) * (RHS_BITS == 4 ? 0.0625f : 1);
-            offsets[j] = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) : -0.0f;
+            offsets[j] = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) * (RHS_BITS == 4 && RHS_SHIFTS_FIRST ? 16 : 1)
+                                         : -0.0f;
         }
         // Words move through the first place, as a loop that is not unrolled needs few registers.
         NO_UNROLL for (uint first = along; first < along + STEP; first += STEP / 4) {
-            ADD_VECTORS(first, WIDTH, from_word(words[j].x, 0) * scales[j] + offsets[j]);
-            if (RHS_BITS == 4) ADD_VECTORS(first + WIDTH, WIDTH, from_word(words[j].x, 1) * scales[j] + offsets[j]);
+            ADD_VECTORS(first, WIDTH, SCALED(RHS, from_word(words[j].x, 0), scales[j], offsets[j]));
+            if (RHS_BITS == 4) ADD_VECTORS(first + WIDTH, WIDTH, SCALED(RHS, from_word(words[j].x, 1), scales[j], offsets[j]));
             UNROLL for (int j = 0; j < N0; j++) words[j] = words[j].yzwx;
         }
 #endif
@@ -180,7 +185,13 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
         UNROLL for (int part = 0; part < STEP; part += WIDTH)
             ADD_VECTORS(along + part, WIDTH, read_rhs(OPERAND(rhs), cols[j], along + part, WIDTH));
 #endif
+#if RUN
+        if (along / (SPLITS * STEP) % RUN == RUN - 1) EACH_SUM(i, j) END_RUN(Partial, earlier[i][j], sums[i][j]);
+#endif
     }
+#if RUN
+    EACH_SUM(i, j) sums[i][j] += earlier[i][j];
+#endif
 #if K_LEFTOVER
     NO_UNROLL for (uint along = whole_steps_end + split * WIDTH; along < k; along += SPLITS * WIDTH)
         ADD_VECTORS(along, k - along, read_rhs(OPERAND(rhs), cols[j], along, k - along));

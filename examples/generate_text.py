@@ -6,8 +6,9 @@ python examples/generate_text.py SmolLM2-135M-Instruct-Q4_0.gguf "The capital of
 
 import argparse
 import functools
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gguf
@@ -20,6 +21,40 @@ from tokenizers import Tokenizer
 import jaxgemm
 
 Cache = list[tuple[jax.Array, jax.Array]]
+# A file with any other setting or tensor is another model than `step` computes.
+SETTINGS = re.compile(
+    r"llama\.(block_count|context_length|embedding_length|feed_forward_length|vocab_size"
+    r"|attention\.(head_count|head_count_kv|key_length|value_length|layer_norm_rms_epsilon)"
+    r"|rope\.(dimension_count|freq_base|scale_linear|scaling\.(type|factor|original_context_length|finetuned)))"
+)
+TENSORS = re.compile(
+    r"(token_embd|output|output_norm|rope_freqs|blk\.\d+\.(attn|ffn)_norm)\.weight"
+    r"|blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.(weight|bias)"
+)
+
+
+def position_scale(settings: Mapping[str, Any]) -> float:
+    """Of linear RoPE scaling, under its present name or its older one."""
+    factor = settings.get("llama.rope.scaling.factor", settings.get("llama.rope.scale_linear"))
+    return factor if factor and settings.get("llama.rope.scaling.type") != "none" else 1.0
+
+
+def head_size(settings: Mapping[str, Any]) -> int:
+    usual = settings["llama.embedding_length"] // settings["llama.attention.head_count"]
+    return settings.get("llama.attention.key_length", usual)
+
+
+def unsupported(settings: Mapping[str, Any], tensors: Iterable[str]) -> list[str]:
+    if settings["general.architecture"] != "llama":
+        return [f"the architecture {settings['general.architecture']}"]
+    sizes = "llama.rope.dimension_count", "llama.attention.value_length"
+    allowed = dict.fromkeys(sizes, (head_size(settings),)) | {"llama.rope.scaling.type": ("none", "linear")}
+    allowed |= {"split.count": (0, 1), "llama.expert_count": (0,), "llama.expert_used_count": (0,)}
+    return [
+        *(f"{name} = {x}" for name, x in settings.items() if name in allowed and x not in allowed[name]),
+        *(x for x in settings if x.startswith("llama.") and x not in allowed and not SETTINGS.fullmatch(x)),
+        *(x for x in tensors if not TENSORS.fullmatch(x)),
+    ]
 
 
 def step(
@@ -27,14 +62,16 @@ def step(
 ) -> tuple[jax.Array, Cache]:
     """The logits after one more token."""
     context, key_heads, size = cache[0][0].shape
-    angles = position * settings["llama.rope.freq_base"] ** (-jnp.arange(0, size, 2) / size)
+    frequencies = settings.get("llama.rope.freq_base", 10000.0) ** (-jnp.arange(0, size, 2) / size)
+    angles = position / position_scale(settings) * frequencies / w.get("rope_freqs.weight", 1)
 
     def norm(x: jax.Array, name: str) -> jax.Array:
         mean_square = (x * x).mean(-1, keepdims=True) + settings["llama.attention.layer_norm_rms_epsilon"]
         return x * jax.lax.rsqrt(mean_square) * w[f"{name}.weight"]
 
     def dense(x: jax.Array, name: str) -> jax.Array:
-        return x @ w[f"{name}.weight"].T
+        y = x @ w[f"{name}.weight"].T
+        return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
     def rotated(x: jax.Array) -> jax.Array:  # GGUF keeps the two halves of each pair side by side
         (a, b), cos, sin = jnp.unstack(x.reshape(-1, size // 2, 2), axis=-1), jnp.cos(angles), jnp.sin(angles)
@@ -58,13 +95,13 @@ def step(
 def read(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
     reader = gguf.GGUFReader(path)
     settings = {name: field.contents() for name, field in reader.fields.items()}
+    if found := unsupported(settings, (x.name for x in reader.tensors)):
+        raise SystemExit(f"{path} has {', '.join(found[:5])}, which this example does not compute.")
     floats = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16
     weights = {
         x.name: jnp.asarray(x.data, "float32") if x.tensor_type in floats else jaxgemm.Quantized.from_gguf(x)
         for x in reader.tensors
     }
-    if settings["general.architecture"] != "llama" or "rope_freqs.weight" in weights:
-        raise SystemExit(f"{path} is no llama, or scales its positions, which this example does not.")
     return settings, weights
 
 
@@ -86,8 +123,8 @@ def main() -> None:
     fast = jaxgemm.accelerate(functools.partial(step, settings), backend=args.backend)
     # The jitted function closes over the weights, so they are uploaded only once.
     fast_step = jax.jit(functools.partial(fast, weights), donate_argnums=2)
-    size = settings["llama.embedding_length"] // settings["llama.attention.head_count"]
-    shape = (context := len(tokens) + args.tokens), settings["llama.attention.head_count_kv"], size
+    key_heads = settings.get("llama.attention.head_count_kv", settings["llama.attention.head_count"])
+    shape = (context := len(tokens) + args.tokens), key_heads, head_size(settings)
     cache = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(settings["llama.block_count"])]
     seconds = []
     for position in range(context - 1):

@@ -32,7 +32,7 @@ from jaxgemm._tools.bench import cases
 from jaxgemm._tools.bench.shapes import SHAPE_KINDS, Shape, draw_shape, draw_size
 from jaxgemm._tools.tuning.workload import Workload
 
-_XLA_EVERY = 11  # products, since its autotuner takes far longer than all of our kernels
+_XLA_EVERY = 3  # products, since its autotuner takes far longer than all of our kernels
 # These follow from the data sheet. Left free, they would pass what the card can do, to hide other errors.
 _RATES = "multiply", "memory_rate", "l2_rate"
 _STEPS = 2.0 ** np.array([1 / 16, 1 / 4, 1])  # factors by which a term is tried larger and smaller
@@ -102,13 +102,15 @@ def _measure_share(indices: range, seconds: float, compiled: Any, card: Any) -> 
         ]
 
 
-def measure(name: str, seconds: float, jobs: int) -> None:
+def measure(name: str, seconds: float, jobs: int, first: int) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(jobs) as pool:
         shared = manager.Barrier(jobs), manager.Lock()
         shares = pool.starmap(
-            _measure_share, [(range(i, 10_000, jobs), seconds, *shared) for i in range(jobs)], 1
+            _measure_share,
+            [(range(first + i, first + 10_000, jobs), seconds, *shared) for i in range(jobs)],
+            1,
         )
     with (CHIPS / f"{name}.csv").open("w", newline="") as file:
         rows = [(*Work._fields, "config", "microseconds"), *(row for share in shares for row in share)]
@@ -174,5 +176,6 @@ if __name__ == "__main__":
     parser.add_argument("chip", help="the name of a file in chips/, without .json")
     parser.add_argument("--seconds", type=float, default=120, help="after which no product is added")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first product")
     args = parser.parse_args()
-    measure(args.chip, args.seconds, args.jobs) if args.action == "measure" else fit(args.chip)
+    measure(args.chip, args.seconds, args.jobs, args.first) if args.action == "measure" else fit(args.chip)

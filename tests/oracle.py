@@ -89,6 +89,8 @@ def random_arguments(problem, seed=0):
             own[0] = (own[0] * np.exp2(rng.integers(-9, 2, own[0].shape))).astype(x.dtype).view(np.uint8)
         for entries, spread in zip(own[1:], ({INT4: 5, INT8: 74}.get(x.dtype, 1), 1), strict=False):
             entries *= size / spread
+        if x.scales and x.scales.shifts_first:  # zero points, half of them whole
+            own[2] = np.round(own[2] / size * 6) / 2
     b = [x for own in matrices for x in own]
     if problem.grouped:
         rows = getattr(problem, problem.grouped)
@@ -115,6 +117,9 @@ def expanded(x, arrays, lines, k):
     for entries in arrays[1:]:
         entries = wide(entries if x.k_major else entries.mT)
         terms.append(entries[..., np.arange(lines) // x.scales.lines, :][..., np.arange(k) // x.scales.k])
+    if x.scales and x.scales.shifts_first:
+        exact = (values + terms[1]) * terms[0]
+        return exact, np.abs(exact) + np.abs(terms[0])  # a fraction of a zero point may be summed apart
     terms[:1] = [values * terms[0] if terms else values]
     return sum(terms), sum(map(np.abs, terms))
 
@@ -152,7 +157,7 @@ def sum_error(problem, *, tensor_cores=False, half_sums=False):
     if problem.dtype != np.float32:
         return (4 + problem.k / 16) * 2.0**-23  # they truncate, after each 16 terms
     if problem.precision != jax.lax.Precision.HIGHEST:
-        return 2.0**-9
+        return 2.0**-10 + (4 + problem.k / 8) * 2.0**-23  # each operand is rounded to TF32
     return 2.0**-22 * (1 + 2 / math.sqrt(problem.k))  # the second part is for adding up its six sums
 
 

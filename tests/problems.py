@@ -169,15 +169,14 @@ def draw_product(draw, largest):
 
 
 def quantized(problem, b, a=None):
-    """A side is `(dtype,)`, or `(dtype, lines, k)` with a block, then perhaps its scales' type and offset."""
+    """A side is `(dtype,)`, or `(dtype, lines, k)` with a block, then perhaps more fields of `Scales`."""
 
     def operand(x, lines, dtype, *block):
         if not block:
             return replace(x, dtype=np.dtype(dtype))
-        scale_dtype, has_offset = (*block[2:], *(F32, False)[len(block) - 2 :])
-        scales = Scales(
-            scale_dtype, min(block[0] or lines, lines), min(block[1] or problem.k, problem.k), has_offset
-        )
+        scale_dtype, *offset = block[2:] or (F32,)
+        sides = min(block[0] or lines, lines), min(block[1] or problem.k, problem.k)
+        scales = Scales(scale_dtype, *sides, *offset)
         return replace(x, dtype=np.dtype(dtype), scales=scales)
 
     a = operand(problem.a, problem.m, *a) if a else problem.a
@@ -188,6 +187,7 @@ QUANTIZED = {
     "int4 in groups, with offsets": quantized(
         product(3, 19, 160, "bf16", "nt", "relu", (1, 19)), (INT4, 1, 64, F16, True)
     ),
+    "int4 with zero points": quantized(product(3, 19, 256, "bf16", "nt"), (INT4, 1, 128, F32, True, True)),
     "fp8 in blocks": quantized(product(5, 20, 200, "bf16", "nt"), (E4M3, 128, 128), (E4M3, 1, 128)),
     "int8 with rows' and columns' scales": quantized(
         product(9, 21, 70, c=(1, 21)), (INT8, 1, None), (INT8, 1, None)
@@ -199,7 +199,8 @@ def draw_quantized(draw, largest):
     problem = draw_product(draw, largest)
     if draw.random() < 0.55:
         lines, k = draw.choice([1, 1, 1, 128, 5, None]), draw.choice([None, 128, 128, 64, 32, 96, 16, 7, 1])
-        block = lines, k, draw.choice([F32, F16, BF16]), draw.random() < 0.4
+        offset = draw.choice([(), (), (), (True,), (True, True)])
+        block = lines, k, draw.choice([F32, F16, BF16]), *offset
         m = min(problem.m, draw.choice([1, 3, 8, 16, 23, 70]))
         inputs = tuple(x._replace(shape=(*x.batch, min(x.shape[-2], m), x.shape[-1])) for x in problem.inputs)
         return quantized(

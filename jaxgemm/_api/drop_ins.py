@@ -150,9 +150,7 @@ def _product(
         return on_xla(unpacked(a), unpacked(b), **options)
     if multiplies_bytes(a.dtype, b.dtype, out_dtype):  # JAX's own product has the rules for these types
         return enter(Scope(request), lambda a, b: [on_xla(a, b, **options)], (a, b))[0]
-    wanted = options["out_sharding"]
-    if isinstance(wanted, PartitionSpec):
-        wanted = NamedSharding(jax.sharding.get_abstract_mesh(), wanted)
-    types = checks.gemm_types(a, b, None, out_dtype)
+    wanted = sharding.named(options["out_sharding"])
+    types = checks.dot_types(a, b, out_dtype)
     result = multiply(*labelled, types, options["precision"], request, weak_type=weak_type, wanted=wanted)
-    return result if wanted is None else sharding.reshard(result, wanted)
+    return sharding.as_asked(result, wanted)

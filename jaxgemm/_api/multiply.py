@@ -38,7 +38,7 @@ class Labelled:
             return cls(x, tuple(labels))
         if x._packing and not x._transposed:
             labels = (*labels[:-2], labels[-1], labels[-2])
-        return cls(x._checked(), tuple(labels), x._packing, x._embedding())
+        return cls(x._leaf(), tuple(labels), x._packing, x._embedding())
 
     def drop(self, labels: Sequence[int]) -> "Labelled":
         """Without these axes of size 1: an operand is shared along an axis by not having it."""

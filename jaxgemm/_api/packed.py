@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxgemm._api.quantized import Quantized, as_quantized, dequantized, is_quantized
+from jaxgemm._api.stand_in import InferenceOnlyError, StandIn, refusing_derivatives
 from jaxgemm._core import checks, weights
 from jaxgemm._core.backend import Config, UnsupportedError
 from jaxgemm._core.blocks import Shape
@@ -22,11 +23,16 @@ from jaxgemm._planning.planner import Request
 from jaxgemm._primitives.rearrange import rearrange
 
 _TYPICAL_ROWS = 128  # of the a that weights will meet
+_for_inference = refusing_derivatives(
+    InferenceOnlyError,
+    "A Packed is for inference, and has no derivative. Train the array from .unpack(), and prepack it "
+    "afterwards.",
+)
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False, repr=False)
-class Packed:
+class Packed(StandIn):
     """What `prepack` returns: a stand-in for the array that it was given, and a pytree with one leaf.
 
     For a `Quantized` it has the leaves of one.
@@ -56,9 +62,15 @@ class Packed:
     def unpack(self) -> Any:
         """The array, or the `Quantized`, that was packed."""
         if self._packing is None:
-            return self._data
-        leaf = embed() if (embed := self._embedding()) else self._checked()
+            return self._leaf()
+        leaf = embed() if (embed := self._embedding()) else self._leaf()
         return rearrange(leaf, self._packing, not self._transposed, Request(), inverse=True)
+
+    def __post_init__(self) -> None:
+        self._register_with_flax()
+
+    def __jax_array__(self) -> jax.Array:
+        return as_array(self)
 
     def __repr__(self) -> str:
         whole = hasattr(self._data, "dtype") and (self._packing is None or _fits(self._data, self._packing))
@@ -67,6 +79,7 @@ class Packed:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        self._register_with_flax()
         leaf = self._data
         if self._packing and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
             self.__dict__["_data"] = leaf.copy()  # an unpickled array may lie in a buffer of the caller's
@@ -82,6 +95,10 @@ class Packed:
         if packing and _fits(leaf, packing) and checks.is_mapped_within_matrix(leaf):  # seen only here
             raise ValueError("vmap can map a Packed only over its batch axes. Call .unpack() first.")
         return cls(leaf, *static)
+
+    def _leaf(self) -> Any:
+        """For computing with. An optimizer would take a gradient in this layout for a matrix."""
+        return jax.tree.map(_for_inference, self._checked())
 
     def _checked(self) -> Any:
         if self._packing and not _fits(self._data, self._packing):

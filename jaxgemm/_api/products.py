@@ -109,8 +109,8 @@ def gemm_reshaped(
     lhs = checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
     rhs = checks.reshaped_operand("rhs", rhs, b_layout, n, k, k_first=True)
     return _gemm(
-        Packed(lhs, Packing(a_layout, m, k) if a_layout else None, True),
-        Packed(rhs, Packing(b_layout, n, k) if b_layout else None, False),
+        _Reshaped(lhs, Packing(a_layout, m, k) if a_layout else None, True),
+        _Reshaped(rhs, Packing(b_layout, n, k) if b_layout else None, False),
         c,
         request,
         acc_dtype=acc_dtype,
@@ -119,6 +119,13 @@ def gemm_reshaped(
         beta=beta,
         activation=activation,
     )
+
+
+class _Reshaped(Packed):
+    """An operand of `gemm_reshaped`. Its caller knows the layout, so it has a derivative."""
+
+    def _leaf(self) -> Any:
+        return self._data
 
 
 def on_factors(

@@ -1,6 +1,7 @@
 """`Quantized`, and the ways to make one."""
 
 import operator
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api import gguf
+from jaxgemm._api.stand_in import StandIn, refusing_derivatives
 from jaxgemm._core import checks
 from jaxgemm._core.blocks import (
     INT4,
@@ -38,6 +40,7 @@ class _Format(NamedTuple):
     matrix: Shape  # the last two axes of the array that the leaves stand for
     block: Block
     transposed: bool  # the leaves have those two axes the other way round
+    shifts_first: bool = False  # they mean `(values + offset) * scale`, as qwix's zero points do
 
     @property
     def sides(self) -> Shape:
@@ -67,14 +70,14 @@ class _Format(NamedTuple):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Quantized:
-    """Stands for `values * scale + offset`, as an operand of a product or an argument of `accelerate`.
+class Quantized(StandIn):
+    """Stands for the float array `values * scale + offset`, wherever JAX takes an array.
 
     Args:
         values: `(..., rows, cols)` of int4, int8, float8_e4m3fn or float8_e5m2.
         scale, offset: floats, with one entry for each block of each matrix.
         block: the elements that share an entry along the last two axes; None is the whole axis. The last
-            block may be short. It can be left out where the scale's sides divide those of the values.
+            block may be short. It can be left out where the shapes allow only one likely block.
         dtype: the float type of the array that this stands for; by default the scale's.
     """
 
@@ -120,6 +123,7 @@ class Quantized:
         data = to_bytes(values.mT if form.transposed else values)
         self._leaves = data, leaf("scale", scale), None if offset is None else leaf("offset", offset)
         self._format = form
+        self._register_with_flax()
 
     @classmethod
     def from_gguf(cls, tensor: Any) -> "Quantized":
@@ -157,11 +161,15 @@ class Quantized:
 
     @property
     def offset(self) -> jax.Array | None:
-        return self._upright(self._checked()[2])
+        _, scale, offset = self._checked()
+        return self._upright(offset * scale if self._format.shifts_first else offset)
 
     def dequantize(self) -> jax.Array:
         """The array that this stands for."""
         return jnp.zeros(self.shape, self.dtype) if 0 in self.shape else self._parts().expand(self.dtype)
+
+    def __jax_array__(self) -> jax.Array:
+        return self.dequantize()
 
     def __repr__(self) -> str:
         form, whole = self._format, self._misfit() is None
@@ -169,12 +177,13 @@ class Quantized:
         return f"Quantized({holds}, {form.value_dtype} in blocks of {form.block})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": 1, "leaves": self._leaves, "format": tuple(self._format)}
+        return {"version": 2, "leaves": self._leaves, "format": tuple(self._format)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != 1:
+        if state["version"] > 2:  # 1 lacks `shifts_first`
             raise ValueError(f"This Quantized has version {state['version']}, from a newer jaxgemm.")
         self._leaves, self._format = state["leaves"], _Format(*state["format"])
+        self._register_with_flax()
 
     def tree_flatten(self) -> tuple[Any, tuple[Any, ...]]:
         """`jit` calls this for every weight at every step."""
@@ -230,9 +239,8 @@ class Quantized:
         shape, block = (*batch, *form.stored(form.matrix)), (*(1 for _ in batch), *form.stored(form.sides))
         axes = tuple(range(len(shape)))
         values = Values(data, jnp.dtype(form.value_dtype), shape, axes)
-        stored = BlockScaled(
-            values, *(None if x is None else Blocks(jnp.asarray(x), shape, block) for x in scales)
-        )
+        scale, offset = (None if x is None else Blocks(jnp.asarray(x), shape, block) for x in scales)
+        stored = BlockScaled(values, scale, offset, form.shifts_first)
         return stored.transpose((*axes[:-2], *form.stored(axes[-2:]))) if form.transposed else stored
 
 
@@ -249,17 +257,11 @@ def quantize(
     return _quantize(x, _value_type("dtype", dtype), _checked_block(block), bool(symmetric))
 
 
-@jax.custom_jvp
-def _refusing_derivatives(x: jax.Array) -> jax.Array:
-    return x
-
-
-@_refusing_derivatives.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "quantize has no derivative, since it rounds. Quantize outside the differentiated function, or pass "
-        "jax.lax.stop_gradient(x)."
-    )
+_refusing_derivatives = refusing_derivatives(
+    TypeError,
+    "quantize has no derivative, since it rounds. Quantize outside the differentiated function, or pass "
+    "jax.lax.stop_gradient(x).",
+)
 
 
 @jax.jit(static_argnums=(1, 2, 3))
@@ -297,13 +299,18 @@ def _quantize(x: jax.Array, dtype: np.dtype, block: Block, symmetric: bool) -> Q
 
 
 def is_quantized(x: Any) -> bool:
-    """A `Quantized`, or an array of qwix's."""
-    return isinstance(x, Quantized) or all(hasattr(x, name) for name in ("qvalue", "scale", "zero_point"))
+    """A `Quantized`, or an array of qwix's. Some objects, such as `nnx.Rngs`, claim to have any attribute."""
+    fields = vars(x) if type(x).__dictoffset__ else ()
+    return isinstance(x, Quantized) or all(name in fields for name in ("qvalue", "scale", "zero_point"))
 
 
 def dequantized(x: Any) -> jax.Array:
     """In plain JAX, for a scope to fold into the products that read it."""
-    return x.dequantize() if isinstance(x, Quantized) else _from_qwix(x).expand(x.scale.dtype)
+    if isinstance(x, Quantized):
+        return x.dequantize()
+    if _is_beyond_kernels(x) and "qwix" in sys.modules:
+        return sys.modules["qwix"].dequantize(x)
+    return _from_qwix(x).expand(x.scale.dtype)
 
 
 def as_quantized(x: Any) -> Quantized:
@@ -313,15 +320,28 @@ def as_quantized(x: Any) -> Quantized:
     scale, *offset = (
         y.refined((*(1 for _ in y.block[2:]), *y.block[-2:])) for y in (parts.scale, parts.offset) if y
     )
-    return Quantized(x.qvalue, scale.entries, *(y.entries for y in offset), dtype=x.scale.dtype)
+    sides = zip(scale.block[-2:], scale.shape[-2:], strict=True)
+    block: Any = tuple(None if side == size > 1 else side for side, size in sides)
+    result = Quantized(
+        x.qvalue, scale.entries, *(y.entries for y in offset), block=block, dtype=x.scale.dtype
+    )
+    result._format = result._format._replace(shifts_first=parts.shifts_first)
+    return result
+
+
+def _is_beyond_kernels(x: Any) -> bool:
+    is_table = isinstance(kind := getattr(x, "qtype", None), str) and kind == "nf4"
+    return is_table or x.qvalue.dtype not in VALUE_TYPES
 
 
 def _from_qwix(x: Any) -> BlockScaled:
     """Its blocks may span any axes, and it means `(qvalue - zero_point) * scale`."""
     values = checks.array("qvalue", x.qvalue, 1)
-    if isinstance(kind := getattr(x, "qtype", None), str) and kind == "nf4":
-        raise TypeError("nf4 values index a codebook, which jaxgemm does not read. Dequantize them first.")
-    _value_type("The type of qvalue", values.dtype)
+    if _is_beyond_kernels(x):
+        kind = getattr(x, "qtype", values.dtype)
+        raise TypeError(
+            f"No kernel reads qwix's {getattr(kind, '__name__', kind)} values. Dequantize them first."
+        )
     checks.float_type("The type of scale", x.scale.dtype)
 
     def blocks(name: str, entries: jax.Array) -> Blocks:
@@ -377,4 +397,14 @@ def _inferred_block(values: Shape, scale: Shape) -> Block:
         None if n == 1 < size else max(1, ceil_div(size, n))
         for size, n in zip(values[-2:], counts, strict=True)
     )
+    usual = tuple(side and 1 << (side - 1).bit_length() for side in (rows, cols))
+    fitting = tuple(
+        x if x and ceil_div(size, x) == n else side
+        for x, side, size, n in zip(usual, (rows, cols), values[-2:], counts, strict=True)
+    )
+    if fitting != (rows, cols):
+        raise ValueError(
+            f"Values {values} with scale {scale} may be in blocks of {(rows, cols)}, or of {fitting} with a "
+            "short last one. Pass block=."
+        )
     return rows, cols

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._api.packed import Packed, as_array, holds_quantized, is_stand_in
@@ -17,7 +18,7 @@ from jaxgemm._fusion.scope import enter
 from jaxgemm._planning import planner
 from jaxgemm._planning.coverage import beyond_grouped_kernels, kernel_precision
 from jaxgemm._planning.planner import Request
-from jaxgemm._primitives import grouped
+from jaxgemm._primitives import grouped, sharding
 from jaxgemm._primitives.grouped import GroupedGemm
 from jaxgemm._primitives.labels import GROUP, ROWS, K, N
 from jaxgemm._primitives.product import Axes
@@ -29,6 +30,8 @@ def ragged_dot(
     group_sizes: ArrayLike,
     precision: Any = None,
     preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
     backend: str | None = None,
 ) -> jax.Array:
@@ -39,21 +42,22 @@ def ragged_dot(
     request, sizes = Request.parse(backend), checks.array("group_sizes", group_sizes)
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes must be integers, not {sizes.dtype}.")
+    options = {"precision": precision, "preferred_element_type": preferred_element_type}
+    options |= {"group_offset": group_offset, "out_sharding": out_sharding}
     if not (is_stand_in(lhs) or is_stand_in(rhs)):
-        return _ragged_dot(lhs, rhs, sizes, precision, preferred_element_type, request)
+        return _ragged_dot(lhs, rhs, sizes, options, request)
     if request.must_use_kernel and request.backend == "opencl":
         planner.open_backend("opencl")  # to refuse while tracing
     request = replace(request, quantized=holds_quantized(rhs))
 
     def on_stand_ins() -> list[jax.Array]:
-        return [_ragged_dot(as_array(lhs), as_array(rhs), sizes, precision, preferred_element_type, request)]
+        return [_ragged_dot(as_array(lhs), as_array(rhs), sizes, options, request)]
 
     return enter(Scope(), on_stand_ins, ())[0]
 
 
-def _ragged_dot(
-    lhs: Any, rhs: Any, sizes: jax.Array, precision: Any, preferred: DTypeLike | None, request: Request
-) -> jax.Array:
+def _ragged_dot(lhs: Any, rhs: Any, sizes: jax.Array, options: dict[str, Any], request: Request) -> jax.Array:
+    precision, preferred = options["precision"], options["preferred_element_type"]
     lhs, rhs = checks.array("lhs", lhs), checks.array("rhs", rhs)
     if (lhs.ndim, rhs.ndim) != (2, 3) or (*sizes.shape, lhs.shape[1]) != rhs.shape[:2]:
         raise ValueError(
@@ -62,10 +66,10 @@ def _ragged_dot(
         )
     with jax.numpy_dtype_promotion("standard"):  # lax takes mixed types whatever that setting is
         out_dtype = checks.canonical(checks.result_type(lhs, rhs) if preferred is None else preferred)
-        if why := beyond_grouped_kernels(lhs, rhs, out_dtype, {"precision": precision}):
+        if why := beyond_grouped_kernels(lhs, rhs, out_dtype, options):
             planner.plan_without_kernel(why, request)
-            return lax.ragged_dot(lhs, rhs, sizes, precision, preferred)
-        types = checks.gemm_types(lhs, rhs, None, out_dtype)
+            return lax.ragged_dot(lhs, rhs, sizes, **options)
+        types = checks.dot_types(lhs, rhs, out_dtype)
     outgrows = types.operands == F16 and types.out != F16  # the cotangent may not fit f16's range
     op = GroupedGemm(
         axes=Axes((ROWS, K), (GROUP, K, N)),
@@ -77,4 +81,4 @@ def _ragged_dot(
         precision=kernel_precision(precision),
     )
     a, b = (x if x.dtype == types.operands else x.astype(types.operands) for x in (lhs, rhs))
-    return grouped.bind(op, a, b, sizes)
+    return sharding.as_asked(grouped.bind(op, a, b, sizes), options["out_sharding"])

@@ -1,5 +1,6 @@
 """`Stacked`: a model's many weights in a few arrays, since `jit` spends microseconds on each argument."""
 
+import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -7,8 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._api.packed import as_array, holds_quantized, is_stand_in
+from jaxgemm._api.packed import holds_quantized, is_stand_in
+from jaxgemm._api.stand_in import InferenceOnlyError, refusing_derivatives
 from jaxgemm._core.blocks import Shape
+
+_for_inference = refusing_derivatives(
+    InferenceOnlyError,
+    "A Stacked is for inference, and has no derivative. Train the tree from .unstack(), and stack it "
+    "afterwards.",
+)
 
 
 class _Contents(NamedTuple):
@@ -32,6 +40,11 @@ class Stacked:
     _contents: _Contents
 
     def __init__(self, tree: Any) -> None:
+        if state := [(path, x) for path, x in jax.tree.leaves_with_path(tree, _is_state) if _is_state(x)]:
+            raise TypeError(
+                f"A Stacked holds only weights, and tree{jax.tree_util.keystr(state[0][0])} is state of type "
+                f"{type(state[0][1]).__name__}, whose changes would be lost. Pass the state separately."
+            )
         leaves, structure = jax.tree.flatten(tree)
         alike = defaultdict(list)
         for place, x in enumerate(leaves):
@@ -39,7 +52,7 @@ class Stacked:
         groups = [[leaves[place] for place in places] for places in alike.values()]
         self._leaves = tuple(jnp.stack(group) if len(group) > 1 else group[0] for group in groups)
         shapes = tuple((len(group), *group[0].shape) if len(group) > 1 else None for group in groups)
-        self._contents = _Contents(structure, tuple(map(tuple, alike.values())), shapes, has_quantized(tree))
+        self._contents = _Contents(structure, tuple(map(tuple, alike.values())), shapes, _has_quantized(tree))
 
     def unstack(self) -> Any:
         """The tree that this stands for."""
@@ -50,8 +63,13 @@ class Stacked:
                     f"A leaf of this Stacked has shape {found}, where it needs {shape}. "
                     "It cannot be sliced or mapped: call .unstack() first."
                 )
+            x = _for_inference(x)
             leaves.update(zip(members, jnp.unstack(x) if shape else [x], strict=True))
         return contents.structure.unflatten(leaves[place] for place in sorted(leaves))
+
+    @property
+    def _has_quantized(self) -> bool:
+        return self._contents.has_quantized
 
     def __repr__(self) -> str:
         return f"Stacked({self._contents.structure.num_leaves} leaves in {len(self._leaves)})"
@@ -76,13 +94,12 @@ def stands_in(x: Any) -> bool:
     return isinstance(x, Stacked) or is_stand_in(x)
 
 
-def as_arrays(tree: Any) -> Any:
-    """With what they stand for in the place of stacked, packed and quantized weights."""
-    return jax.tree.map(
-        lambda x: as_arrays(x.unstack()) if isinstance(x, Stacked) else as_array(x), tree, is_leaf=stands_in
-    )
+def _is_state(x: Any) -> bool:
+    """An NNX variable that a forward pass may change, such as a random stream or a running mean."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Variable) and not isinstance(x, nnx.Param)
 
 
-def has_quantized(tree: Any) -> bool:
+def _has_quantized(tree: Any) -> bool:
     leaves = jax.tree.leaves(tree, stands_in)
-    return any(x._contents.has_quantized if isinstance(x, Stacked) else holds_quantized(x) for x in leaves)
+    return any(x._has_quantized if isinstance(x, Stacked) else holds_quantized(x) for x in leaves)

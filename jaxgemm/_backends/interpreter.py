@@ -182,6 +182,8 @@ def _expand(x: Operand, refs: Sequence[Any], batch: Sequence[jax.Array], rows: A
         return values
     block = (x.scales.lines, x.scales.k)[:: 1 if x.k_major else -1]
     scale, *offset = (each_element(ref, *block).astype(F32) for ref in refs[1:])
+    if x.scales.shifts_first:
+        return (values.astype(F32) + offset[0]) * scale
     return sum(offset, values.astype(F32) * scale)
 
 

@@ -27,7 +27,7 @@ def _gemm(xla: "XlaBackend", problem: Product, _: None, *arguments: jax.Array) -
     bare = problem.program == Program()
     dtype = xla.dot_dtype(given, problem.result_dtypes, bare=bare, m=m, n=n, k=k)
     if problem.grouped:
-        if given == BF16 and xla.target.platform == "cpu" and not jax_compat.CPU_HAS_ALL_BF16_DOTS:
+        if given == BF16 and xla.target.platform == "cpu" and not jax_compat.CPU_HAS_BF16_DOTS:
             a, b = a.astype(F32), b.astype(F32)
         options = {"precision": problem.precision, "preferred_element_type": dtype}
         product = groups.product(problem.grouped, a, b, inputs[0], **options)

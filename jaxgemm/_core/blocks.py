@@ -233,6 +233,7 @@ class BlockScaled:
     values: Values
     scale: Blocks | None = None
     offset: Blocks | None = None
+    shifts_first: bool = False  # it is `(values + offset) * scale`, so a value at its zero point gives 0
 
     @property
     def shape(self) -> Shape:
@@ -244,8 +245,9 @@ class BlockScaled:
         exact = dtype if in_one_step or dtype == np.float64 else np.dtype(np.float32)
         stored = self.as_stored()  # so that XLA can leave the transposition to the product
         x = stored.values.astype(exact)
-        x = x * stored.scale.astype(exact).broadcastable() if stored.scale else x
-        x = x + stored.offset.astype(exact).broadcastable() if stored.offset else x
+        steps = [(jnp.multiply, stored.scale), (jnp.add, stored.offset)]
+        for step, operand in steps[:: -1 if self.shifts_first else 1]:
+            x = step(x, operand.astype(exact).broadcastable()) if operand else x
         return lax.transpose(x.astype(dtype), self.values.order)
 
     def as_stored(self) -> "BlockScaled":
@@ -259,14 +261,22 @@ class BlockScaled:
             scale, offset = scale.matching(offset), offset.matching(scale)
         given = {x.entries.dtype.name for x in (scale, offset) if x}
         dtype = jnp.dtype(given.pop() if given in ({"float16"}, {"bfloat16"}) else "float32")
-        return BlockScaled(self.values, scale and scale.astype(dtype), offset and offset.astype(dtype))
+        return replace(self, scale=scale and scale.astype(dtype), offset=offset and offset.astype(dtype))
 
     def times(self, factor: Blocks) -> "BlockScaled":
         scale = self.scale.combine(jnp.multiply, factor) if self.scale else factor
-        return BlockScaled(self.values, scale, self.offset and self.offset.combine(jnp.multiply, factor))
+        if self.shifts_first or not self.offset:
+            return replace(self, scale=scale)
+        return replace(self, scale=scale, offset=self.offset.combine(jnp.multiply, factor))
 
     def plus(self, term: Blocks) -> "BlockScaled":
-        return replace(self, offset=self.offset.combine(jnp.add, term) if self.offset else term)
+        if self.shifts_first and self.scale:  # it would take two offsets
+            raise NeedsExpanding
+        offset = self.offset.combine(jnp.add, term) if self.offset else term
+        return replace(self, offset=offset, shifts_first=not self.scale)
+
+    def negated(self) -> "BlockScaled":
+        return self.times(Blocks.of(jnp.float32(-1)).broadcast(self.shape, ()))
 
     def transpose(self, order: Sequence[int]) -> "BlockScaled":
         return self._moved(lambda x: x.transpose(order))
@@ -286,7 +296,7 @@ class BlockScaled:
         stored_axis = values.order[axis]
         if values.dtype == INT4 and stored_axis == len(shape) - 1:
             pairs = jnp.take(values.data, indices // 2, -1, mode="clip")
-            nibbles = lax.bitcast_convert_type(pairs << (4 - indices % 2 * 4).astype(np.uint8), np.int8) >> 4
+            nibbles = (pairs << (4 - indices % 2 * 4).astype(np.uint8)).astype(np.int8) >> 4
             values = replace(Values.of(nibbles), order=values.order)
         else:
             stored = tuple(indices.size if i == stored_axis else n for i, n in enumerate(values.stored_shape))
@@ -300,14 +310,15 @@ class BlockScaled:
             entries = jnp.take(x.entries, indices // x.block[axis], axis, mode="clip")
             return Blocks(entries, shape, (*x.block[:axis], 1, *x.block[axis + 1 :]))
 
-        return BlockScaled(values, taken(self.scale), taken(self.offset))
+        return BlockScaled(values, taken(self.scale), taken(self.offset), self.shifts_first)
 
     @property
     def arrays(self) -> list[jax.Array]:
         return [self.values.data, *(x.entries for x in (self.scale, self.offset) if x)]
 
     def _moved(self, move: Callable[[Any], Any]) -> "BlockScaled":
-        return BlockScaled(move(self.values), *(x and move(x) for x in (self.scale, self.offset)))
+        scale, offset = (x and move(x) for x in (self.scale, self.offset))
+        return BlockScaled(move(self.values), scale, offset, self.shifts_first)
 
 
 @dataclass(frozen=True)
@@ -318,14 +329,17 @@ class Quantization:
     shape: Shape
     block: Shape
     scales: int  # 0, 1 for a scale, or 2 for a scale and an offset
+    shifts_first: bool = False
 
     @classmethod
     def of(cls, x: BlockScaled) -> "Quantization":
-        return cls(x.values.dtype, x.shape, x.scale.block if x.scale else x.shape, len(x.arrays) - 1)
+        block = x.scale.block if x.scale else x.shape
+        return cls(x.values.dtype, x.shape, block, len(x.arrays) - 1, x.shifts_first)
 
     def assemble(self, data: jax.Array, *scales: jax.Array) -> BlockScaled:
         values = Values(data, self.dtype, self.shape, tuple(range(len(self.shape))))
-        return BlockScaled(values, *(Blocks(x, self.shape, self.block) for x in scales))
+        scale, offset = [*(Blocks(x, self.shape, self.block) for x in scales), None, None][:2]
+        return BlockScaled(values, scale, offset, self.shifts_first)
 
     @property
     def split_units(self) -> Shape:

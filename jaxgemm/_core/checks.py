@@ -35,9 +35,9 @@ def array(name: str, x: Any, min_rank: int = 0) -> jax.Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
         x, "__jax_array__"
     ):
-        methods = [f"{name}.{method}()" for method in ("unpack", "dequantize") if hasattr(x, method)]
-        remedy = methods[0] if methods else f"jnp.asarray({name})"
-        raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}. Use {remedy}.")
+        raise TypeError(
+            f"{name} must be a JAX or NumPy array, not {type(x).__name__}. Use jnp.asarray({name})."
+        )
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     if x.ndim < min_rank:
         raise ValueError(f"{name} must have at least {min_rank} axes, but has shape {x.shape}.")
@@ -76,8 +76,10 @@ def canonical(dtype: DTypeLike) -> np.dtype:
 
 
 def result_type(*operands: Any) -> np.dtype:
-    """`jnp.result_type`, which also takes packed weights."""
-    return jnp.result_type(*(x if isinstance(x, jax.Array) else x.dtype for x in operands))
+    """`jnp.result_type`, which also takes packed weights, and integers of under 8 bits beside floats."""
+    floats = [x for x in operands if jnp.issubdtype(x.dtype, jnp.floating)]
+    promoted = [x for x in operands if jax.dtypes.itemsize_bits(x.dtype) >= 8] if floats else operands
+    return jnp.result_type(*(x if isinstance(x, jax.Array) else x.dtype for x in promoted or operands))
 
 
 def float_type(what: str, dtype: DTypeLike) -> np.dtype:
@@ -105,7 +107,26 @@ def gemm_types(a: Any, b: Any, acc_dtype: DTypeLike | None, out_dtype: DTypeLike
             f"Leave it out for {accumulator_type(given)}; float16 is for float16 operands only."
         )
     acc = accumulator_type(given, out, asked)
-    return Types(acc if acc == np.float64 else given, acc, out, half_sums and acc != np.float64)
+    if acc == F64 or (out != given and not all(_holds(given, x.dtype) for x in (a, b))):
+        return Types(acc, acc, out, False)  # integers meet a wider result unrounded, as in `jnp.matmul`
+    return Types(given, acc, out, half_sums)
+
+
+def dot_types(a: Any, b: Any, out_dtype: np.dtype) -> Types:
+    """JAX casts unlike operands to the result's type. A narrower one serves if that changes no value."""
+    if a.dtype != b.dtype:
+        own = [x.dtype for x in (a, b) if x.dtype in FLOAT_TYPES and _holds(out_dtype, x.dtype)]
+        exact = (x for x in own if _holds(x, a.dtype) and _holds(x, b.dtype))
+        a = b = jax.ShapeDtypeStruct((), next(exact, out_dtype))
+    return gemm_types(a, b, None, out_dtype)
+
+
+def _holds(dtype: np.dtype, other: np.dtype) -> bool:
+    """Whether a float type has every value of the other."""
+    info = jnp.finfo(dtype)
+    if jnp.issubdtype(other, jnp.floating):
+        return jnp.finfo(other).nmant <= info.nmant and jnp.finfo(other).nexp <= info.nexp
+    return other == np.bool_ or jax.dtypes.itemsize_bits(other) <= info.nmant + 1
 
 
 def product_shape(a: Shape, b: Shape, transpose_a: bool = False, transpose_b: bool = False) -> Shape:

@@ -18,7 +18,8 @@ _NUMBERS = {
 
 
 def as_int32(sizes: jax.Array) -> jax.Array:
-    """A size of another type must not wrap."""
+    """A size or an index of another type must not wrap. A negative one may become 0."""
+    sizes = jnp.asarray(sizes)
     if sizes.dtype == jnp.int32:
         return sizes
     return jnp.clip(sizes, 0, min(jnp.iinfo(sizes.dtype).max, 2**31 - 1)).astype(jnp.int32)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax._src import config, dispatch, dtypes, sharding_impls
 from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
@@ -17,7 +19,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 HAS_REDUCTION_ORDER = "reduction_order" in inspect.signature(lax.dot_general).parameters
-CPU_HAS_ALL_BF16_DOTS = jax.__version_info__ >= (0, 11)  # before, some with f32 sums fail as they run
+CPU_HAS_BF16_DOTS = jax.__version_info__ >= (0, 11)  # before, some with f32 sums fail as they run
+CPU_HAS_TRANSPOSED_BF16_DOTS = jax.__version_info__ >= (0, 12)  # and before this, some with k first in a
 _CALLS_HOLD_JAXPRS = hasattr(core, "create_call_primitive")  # from 0.11.1; before, they hold functions
 _ALIASED = "tf.aliasing_output"  # on a donated argument: the index of its result
 MOSAIC_GPU_CALL = "mosaic_gpu_v2"
@@ -114,18 +117,71 @@ def is_lowering_main() -> bool:
     return owner.operation.name == "func.func" and owner.name.value == "main"
 
 
-def donations(operands: Sequence[Any], results: int) -> tuple[int | None, ...]:
-    """If the call being lowered makes all of a program's results: the operand donated to each, or None.
+def donations(
+    operands: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]
+) -> tuple[int | None, ...]:
+    """For each result of the call being lowered: the operand that is donated to it, or None.
 
-    Only the attributes of the program's function show that, and only on one device.
+    JAX pairs donated arguments with the program's results of their type, in order. Only the attributes of the
+    program's function show which are donated, and only on one device.
     """
-    if not is_lowering_main():
+    if not is_lowering_main() or len(operands) != len(avals):
         return ()
     function: Any = ir.InsertionPoint.current.block.owner
-    positions = {x: index for index, x in enumerate(operands)}
+    positions, donors = {x: index for index, x in enumerate(operands)}, defaultdict(list)
     pairs = zip(function.arguments, dict(function.attributes).get("arg_attrs", ()), strict=False)
-    donors = {own[_ALIASED].value: positions.get(x) for x, own in pairs if _ALIASED in own}
-    return tuple(map(donors.get, range(results))) if len(function.type.results) == results else ()
+    donated = [(own[_ALIASED].value, positions[x]) for x, own in pairs if _ALIASED in own and x in positions]
+    for _, index in sorted(donated):
+        donors[avals[index].shape, avals[index].dtype].append(index)
+    alike = (donors[x.shape, x.dtype] if isinstance(x, jax.core.ShapedArray) else [] for x in results)
+    return tuple(own.pop(0) if own else None for own in alike)
+
+
+def current_trace() -> Any:
+    return core.find_top_trace(())
+
+
+def belongs_to(tracer: Any, trace: Any) -> bool:
+    return tracer._trace is trace
+
+
+def is_eager() -> bool:
+    own = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return own == core.get_opaque_trace_state()
+
+
+def let_primitives_take(kind: type, as_array: Callable[[Any], jax.Array]) -> None:
+    """`jax.numpy` looks for `__jax_array__`, and `jax.lax` does not."""
+    dtypes.register_canonicalize_value_handler(kind, as_array)
+
+
+def is_offloaded(context: Any) -> bool:
+    """Whether a step with this `JaxprEqnContext` runs under `compute_on`."""
+    with context.manager:
+        return config.compute_on_context_manager.value is not None
+
+
+def tell_devices_apart(primitive: core.Primitive) -> None:
+    """JAX shares one lowering among all cards, unless a primitive asks for its devices.
+
+    Such a primitive cannot be lowered for an abstract mesh, so it asks only on a host with unlike cards.
+    """
+    if len(local_device_kinds()) > 1:
+        dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+@functools.cache
+def local_device_kinds() -> frozenset[str]:
+    return frozenset(device.device_kind for device in jax.local_devices())
+
+
+def devices_of(ctx: mlir.LoweringRuleContext) -> tuple[int, Sequence[Any]]:
+    """How many the compiler shares the step out over, and which, if JAX says. In `shard_map` it is one."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, sharding_impls.ShardingContext):
+        return context.num_devices, tuple(context.device_assignment or ())
+    return 1, ()
 
 
 def mosaic_gpu_calls(function: Any) -> list[dict[str, Any]]:
@@ -133,8 +189,8 @@ def mosaic_gpu_calls(function: Any) -> list[dict[str, Any]]:
     operations = (dict(op.attributes) for region in function.regions for block in region for op in block)
     calls = (x for x in operations if getattr(x.get("call_target_name"), "value", None) == MOSAIC_GPU_CALL)
     return [
-        {x.name: getattr(x.attr, "value_bytes", None) or getattr(x.attr, "value", None) for x in config}
-        for config in (call.get("mhlo.backend_config", ()) for call in calls)
+        {x.name: getattr(x.attr, "value_bytes", None) or getattr(x.attr, "value", None) for x in own}
+        for own in (call.get("mhlo.backend_config", ()) for call in calls)
     ]
 
 
@@ -150,8 +206,8 @@ def _like_bitcast(name: str, lowered: Callable[..., jax.Array]) -> core.Primitiv
     return primitive
 
 
-# In 0.10.2, XLA folds a constant's bitcast between bytes and int4 into garbage; by 0.11.2 it is right. This
-# hides the constant from XLA, and has the usual name and parameter so that a scope still sees a bitcast.
+# XLA folds a constant's bitcast into garbage if a gather made it, and in 0.10.2 if it gives int4. This hides
+# the constant from XLA, and has the usual name and parameter so that a scope still sees a bitcast.
 _bitcast_p = _like_bitcast(
     lax.bitcast_convert_type_p.name,
     lambda x, new_dtype: lax.bitcast_convert_type(lax.optimization_barrier(x), new_dtype),
@@ -161,15 +217,13 @@ _bitcast_p.def_effectful_abstract_eval(lax.bitcast_convert_type_p.abstract_eval)
 
 
 def bitcast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    if jax.__version_info__ >= (0, 11, 2) or jnp.int4 not in (x.dtype, dtype):
-        return lax.bitcast_convert_type(x, dtype)
     return _bitcast_p.bind(x, new_dtype=np.dtype(dtype))
 
 
 def _nibbles(data: jax.Array) -> jax.Array:
     """Each byte's two int4 values as int8, along a new last axis."""
     shifts = np.int8([4, 0]).reshape(*(1,) * data.ndim, 2)
-    return (lax.bitcast_convert_type(data, np.int8)[..., None] << shifts) >> 4
+    return (data.astype(np.int8)[..., None] << shifts) >> 4
 
 
 def _nibbles_aval(data: Any) -> Any:

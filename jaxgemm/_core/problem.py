@@ -51,6 +51,7 @@ class Scales(NamedTuple):
     lines: int
     k: int
     has_offset: bool = False  # which has the scales' shape and type
+    shifts_first: bool = False  # as in `BlockScaled`
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,10 @@ class Operand:
     def quantization(self, lines: int, k: int) -> Quantization:
         sides = (min(self.scales.lines, lines), min(self.scales.k, k)) if self.scales else (lines, k)
         block = (*(1 for _ in self.batch), *sides[:: 1 if self.k_major else -1])
-        return Quantization(
-            self.dtype, self.shape(lines, k), block, (self.scales and 1 + self.scales.has_offset) or 0
-        )
+        if self.scales is None:
+            return Quantization(self.dtype, self.shape(lines, k), block, 0)
+        count, shifts_first = 1 + self.scales.has_offset, self.scales.shifts_first
+        return Quantization(self.dtype, self.shape(lines, k), block, count, shifts_first)
 
     def arrays(self, lines: int, k: int) -> list[jax.ShapeDtypeStruct]:
         """The elements, then any scales and offsets. Kernels take fp8 as bytes or in its own type."""

@@ -11,6 +11,7 @@ from jax.experimental import layout
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxgemm._core.equations import name_of
 from jaxgemm._core.jax_compat import open_jaxpr
 
 
@@ -103,7 +104,7 @@ def reshaped_inputs(traced: Any) -> list[int | None]:
 
 def only_reshapes(eqn: Any) -> bool:
     orders = {"reshape": "dimensions", "broadcast_in_dim": "broadcast_dimensions", "squeeze": ""}
-    if eqn.primitive.name not in orders or eqn.outvars[0].aval.size != eqn.invars[0].aval.size:
+    if name_of(eqn) not in orders or eqn.outvars[0].aval.size != eqn.invars[0].aval.size:
         return False
     order = eqn.params.get(orders[eqn.primitive.name]) or ()
     return list(order) == sorted(order)

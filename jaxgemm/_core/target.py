@@ -31,12 +31,19 @@ class Site:
     devices: int = 1  # that the enclosing `jit` spans
     purpose: Purpose = "run"
     failed: tuple[Any, ...] = ()  # the problems whose kernels did not lower here
+    cards: tuple[Any, ...] = ()  # the devices that it runs on, where the host has unlike ones
+    is_offloaded: bool = False  # it is under `compute_on`
+
+    def target(self, mesh: Any = None) -> Target:
+        if len(found := {_describe(x, _cores(x)) for x in self.cards}) > 1:
+            return Target(found.pop().platform, "unlike cards")  # no kernel suits them all
+        return found.pop() if found else find_target(self.platform, mesh)
 
 
 def find_target(platform: str | None = None, mesh: Any = None) -> Target:
     """The abstract device of `mesh` or of the current mesh, else a real one. By default, of any platform."""
     for candidate in (mesh, jax.sharding.get_abstract_mesh()):
-        if device := getattr(candidate, "abstract_device", None):
+        if device := candidate is not None and candidate.abstract_mesh.abstract_device:
             described = _describe(device, device.num_cores)
             if platform in (None, described.platform):
                 return described
@@ -46,7 +53,12 @@ def find_target(platform: str | None = None, mesh: Any = None) -> Target:
         if platform is None:
             raise
         return Target(platform)
-    return _describe(device, getattr(device, "core_count", None) or getattr(device, "num_cores", None))
+    return _describe(device, _cores(device))
+
+
+def _cores(device: Any) -> int | None:
+    """A CPU has neither attribute."""
+    return getattr(device, "core_count", None) or getattr(device, "num_cores", None)
 
 
 def cache_folder() -> Path:

@@ -11,9 +11,20 @@ from jax.extend.core import Primitive
 
 from jaxgemm._core.problem import F32, HALF_TYPES
 from jaxgemm._fusion import dequantization, nested
-from jaxgemm._fusion.graph import TRIP, WINDOWS, Node, Substitute, Value
+from jaxgemm._fusion.graph import (
+    CONVOLUTION,
+    PRODUCTS,
+    TRIP,
+    WINDOWS,
+    Graph,
+    Node,
+    Substitute,
+    Value,
+    holds_products,
+)
 
 _MOST_UNROLLED = 50_000  # equations
+_MOST_LAYERS = 128
 
 
 def _windows_shape(x: Any, *, sizes: Any, strides: Any, dilation: Any, padding: Any) -> Any:
@@ -96,8 +107,10 @@ def _convolve(x: jax.Array, w: jax.Array, params: dict[str, Any], out: Any) -> j
 def unrolled(node: Node) -> Substitute | None:
     """A `scan` over a stack of known weights. Each layer's then are known too."""
     (carried, sliced), body, length = nested.roles(node), node.eqn.params["jaxpr"], node.eqn.params["length"]
-    has_weights = any(_is_known(node.inputs[i]) and node.inputs[i].aval.ndim > 2 for i in sliced)
-    if not has_weights or node.eqn.effects or not 0 < length * len(body.eqns) <= _MOST_UNROLLED:
+    if node.eqn.effects or not 0 < length <= _MOST_LAYERS or length * len(body.eqns) > _MOST_UNROLLED:
+        return None
+    stacks = [i for i in sliced if _is_known(node.inputs[i]) and node.inputs[i].aval.ndim > 2]
+    if not stacks or not _holds_weights(Graph(body, node.scope, folds=True), stacks, carried):
         return None
 
     def loop(*args: jax.Array) -> Sequence[jax.Array]:
@@ -109,6 +122,29 @@ def unrolled(node: Node) -> Substitute | None:
         return [*carry, *map(jnp.stack, zip(*(rows[trip] for trip in range(length)), strict=True))]
 
     return Substitute(jax.make_jaxpr(loop)(*(x.aval for x in node.inputs)), node.inputs)
+
+
+def _holds_weights(body: Graph, stacks: Sequence[int], carried: range) -> bool:
+    """Whether products apply these slices to what the loop carries, as they do a layer's weights.
+
+    Data meets weights that do not change. In training it meets the carry, and later its own gradient.
+    """
+    origins = {body.inputs[i]: {body.inputs[i]} for i in stacks}  # the slices that a value is computed from
+    used: dict[Value, set[Value]] = {body.inputs[i]: set() for i in carried}  # in products behind a value
+    found = False
+    for node in body.nodes:
+        fixed = set().union(*(origins.get(x, ()) for x in node.inputs))
+        if varying := [used[x] for x in node.inputs if x in used]:
+            behind = set().union(*varying)
+            applied = fixed if holds_products(node.eqn) else set()
+            if applied & behind:
+                return False
+            found = found or bool(applied)
+            used |= dict.fromkeys(node.outputs, behind | applied)
+        elif fixed and node.name not in PRODUCTS | {CONVOLUTION}:
+            is_cut = node.name in ("slice", "split", "unstack")  # one array may hold several matrices
+            origins |= {x: {x} if is_cut else fixed for x in node.outputs}
+    return found
 
 
 def _is_known(x: Value) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxgemm._core import jax_compat, stacks
 from jaxgemm._core.blocks import INT4, VALUE_TYPES, Blocks, BlockScaled, NeedsExpanding, Quantization, Values
+from jaxgemm._core.groups import as_int32
 from jaxgemm._core.problem import F32, HALF_TYPES
 from jaxgemm._fusion.graph import BITCASTS, Node, Value
 from jaxgemm._fusion.translate import CAST, IDENTITIES
@@ -104,9 +105,8 @@ def _moved(x: Any, node: Node, arrays: Arrays) -> Any:
         return x.window(params["start_indices"], shape)
     if node.name == "dynamic_slice":
         sides = zip(node.inputs[1:], x.shape, shape, strict=True)
-        return x.window(
-            [0 if old == new else jnp.clip(arrays[i], 0, old - new) for i, old, new in sides], shape
-        )
+        starts = (0 if old == new else jnp.clip(as_int32(arrays[i]), 0, old - new) for i, old, new in sides)
+        return x.window(list(starts), shape)
     return x if x.shape == shape else x.reshape(shape)
 
 
@@ -168,7 +168,7 @@ def _combined(x: BlockScaled, name: str, index: int, other: Blocks) -> BlockScal
     if name in ("mul", "div"):
         return x.times(other if name == "mul" else mapped(jnp.reciprocal))
     if name == "sub" and index == 1:
-        return x.times(Blocks.of(jnp.float32(-1)).broadcast(x.shape, ())).plus(other)
+        return x.plus(mapped(jnp.negative)).negated()
     return x.plus(other if name == "add" else mapped(jnp.negative))
 
 

@@ -1,5 +1,6 @@
 """A jaxpr with its calls opened up, as nodes that know their inputs' makers and their outputs' users."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxgemm._core import stacks
 from jaxgemm._core.blocks import VALUE_TYPES
+from jaxgemm._core.equations import name_of
 from jaxgemm._core.jax_compat import nibbles_p, open_jaxpr
 from jaxgemm._core.problem import BOOL
 from jaxgemm._core.weights import Origin, is_tracked
@@ -167,9 +169,9 @@ class Node:
     follows: "Node | None" = None  # for a node with effects, the previous such
     last_product: int = -1  # the position of the last product that it has to wait for, itself included
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return name_of(self.eqn)
 
     @property
     def is_convolving(self) -> bool:
@@ -324,7 +326,7 @@ class Graph:
         if (body := _called(eqn)) is None:
             return None
         if eqn.primitive.name == "jit":
-            is_quantized = any(x.quantized_size for x in args)  # it may dequantize, or look rows up
+            is_quantized = any(x.quantized_size for x in args) or _dequantizes(body)  # or looks rows up
             if _embedded(eqn) and not self._eager:
                 return None
             if not (
@@ -361,7 +363,7 @@ def with_hindsight(
 
 def _called(eqn: JaxprEqn) -> Any:
     """The jaxpr, if the equation does nothing but call one."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     if name not in _CALLS or params.get("differentiated"):  # that checkpoint is a barrier
         return None
     if name == "jit":
@@ -384,8 +386,14 @@ def holds_products(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in (*PRODUCTS, CONVOLUTION) or any(map(holds_products, inner))
 
 
+def _dequantizes(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name in BITCASTS and eqn.invars[0].aval.dtype == np.uint8 for eqn in jaxpr.eqns
+    ) or any(_dequantizes(x) for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
+
+
 def _is_elementwise(eqn: JaxprEqn, besides: Sequence[str]) -> bool:
-    if (name := eqn.primitive.name) in _CALLS:
+    if (name := name_of(eqn)) in _CALLS:
         return all(_is_elementwise(x, besides) for x in open_jaxpr(eqn.params[_CALLS[name]])[0].eqns)
     return name in ELEMENTWISE or name in IDENTITIES or name in RESHAPES or name in ("transpose", *besides)
 

@@ -14,7 +14,7 @@ from jax import lax
 from jaxgemm._core import jax_compat
 from jaxgemm._core.groups import as_int32
 from jaxgemm._core.stacks import Picked, row_major, take
-from jaxgemm._core.target import Site, find_target
+from jaxgemm._core.target import Site
 from jaxgemm._fusion import nested
 from jaxgemm._fusion.epilogue import Fusion
 from jaxgemm._fusion.graph import MOVES, Node, Scope, Substitute, Value
@@ -29,7 +29,7 @@ def applies(jaxpr: Any, scope: Scope, site: Site | None) -> bool:
     """On Hopper, and to the interpreter that stands in for it. A stack must not be gathered from a mesh."""
     if site is None or scope.request is None:
         return False
-    platform, inputs = find_target(site.platform).platform, jax_compat.open_jaxpr(jaxpr)[0].invars
+    platform, inputs = site.target().platform, jax_compat.open_jaxpr(jaxpr)[0].invars
     shardings = (x.aval.sharding for x in inputs if type(x.aval) is jax.core.ShapedArray)
     is_local = site.devices == 1 or any(x.mesh.are_all_axes_manual for x in shardings)
     return is_local and (platform == "cuda" or (platform == "cpu" and scope.request.backend == "pallas"))

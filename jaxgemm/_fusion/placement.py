@@ -11,7 +11,8 @@ from jax.extend.core import Literal
 
 from jaxgemm._backends.opencl.choice.prices import Prices, Work
 from jaxgemm._backends.opencl.region.builder import DTYPES, MOST_ELEMENTS
-from jaxgemm._core.problem import F32, Product
+from jaxgemm._core.equations import name_of
+from jaxgemm._core.problem import BF16, F32, Product
 from jaxgemm._fusion import partition
 from jaxgemm._fusion.graph import MOVES, REDUCTIONS, WINDOWS, Node, Value
 from jaxgemm._fusion.rewrite import Rewrite
@@ -26,8 +27,8 @@ _LEAST_GAIN = 0.05  # of the host's time
 
 def is_step(eqn: Any) -> bool:
     """Whether a region has this equation, which is no product."""
-    name, avals = eqn.primitive.name, [x.aval for x in (*eqn.invars, *eqn.outvars)]
-    if eqn.effects or getattr(eqn.ctx, "compute_type", None):
+    name, avals = name_of(eqn), [x.aval for x in (*eqn.invars, *eqn.outvars)]
+    if eqn.effects:
         return False
     if not all(isinstance(x, jax.core.ShapedArray) and 0 < x.size <= MOST_ELEMENTS for x in avals):
         return name == WINDOWS
@@ -113,6 +114,7 @@ class Placement:
             groups=problem.groups,
             nbytes=sum(x.size * x.dtype.itemsize for x in problem.arguments[:2]),
             widened=weights.aval.size * (problem.is_quantized or problem.dtype != F32),
+            in_bf16=problem.b.dtype == BF16 and min(problem.m, problem.n) > 1 and not node.is_convolving,
             copied=sum(map(_nbytes, copied)),
             has_packed_weights=weights.is_known or bool(weights.unpacking),
         )

@@ -20,7 +20,7 @@ from jaxgemm._backends.opencl.choice.prices import LEAST_FLOPS, Prices
 from jaxgemm._backends.opencl.description import may_have_mali
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import F64
-from jaxgemm._core.target import Site, find_target
+from jaxgemm._core.target import Site
 from jaxgemm._fusion import constants, decomposition, nested, partition
 from jaxgemm._fusion.graph import (
     CONVOLUTION,
@@ -70,7 +70,7 @@ def rewrite(jaxpr: Any, scope: Scope, site: Site | None, packed: nested.Unpackin
 
 def _device_for(jaxpr: Any, scope: Scope, site: Site) -> tuple[Any, bool] | None:
     """The backend, and whether `tune` found it fastest. It is not opened for what cannot gain."""
-    request, target = scope.request, find_target(site.platform)
+    request, target = scope.request, site.target()
     if request is None or request.backend not in (None, "opencl") or site.purpose == "export":
         return None
     if site.devices > 1 or (target.platform != "cpu" and not request.must_use_kernel):
@@ -263,7 +263,7 @@ class Regional(Rewrite):
             return "the function's results"
         foreign = next((node for node in found if node.name not in PRODUCTS and not is_step(node.eqn)), None)
         node, why = foreign or found[0], "a region cannot hold" if foreign else "costs less on the host"
-        return f"{node.name}, {source_info_util.summarize(node.source)}, which {why}"
+        return f"{node.eqn.primitive.name}, {source_info_util.summarize(node.source)}, which {why}"
 
     def _review(self, on_device: set[Node]) -> None:
         for node in self._sources.keys() - on_device:

@@ -336,8 +336,6 @@ def _on_kernels(jaxpr: Any, scope: Scope, site: Site | None) -> Iterator[Product
 
 def _as_gemm(node: Node) -> Gemm | None:
     params, request = node.eqn.params, node.scope.request
-    if getattr(node.eqn.ctx, "compute_type", None):
-        return None
     if node.name in OWN_PRODUCTS:
         op = params["op"]
         return (
@@ -361,7 +359,7 @@ def _as_gemm(node: Node) -> Gemm | None:
 def _operand_type(node: Node) -> Any:
     a, b, out = (value.aval for value in (*node.inputs[:2], *node.outputs))
     is_given = node.name in OWN_PRODUCTS or multiplies_bytes(a.dtype, b.dtype, out.dtype)
-    return a.dtype if is_given else checks.gemm_types(a, b, None, out.dtype).operands
+    return a.dtype if is_given else checks.dot_types(a, b, out.dtype).operands
 
 
 def _read_packed(op: Gemm, factors: list[Value], dtype: Any) -> tuple[Gemm, list[Value]]:

@@ -5,13 +5,14 @@ exactly what they would do without jaxgemm, and what gets fused is their outcome
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from jaxgemm._core import jax_compat
@@ -23,15 +24,30 @@ from jaxgemm._primitives import fallback, operation, precompile
 
 def enter(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
     """`function(*args)` in the scope. It is traced once, and anew at every call."""
+    return call(scope, trace(scope, function, args), args)
 
+
+def trace(scope: Scope, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Any:
     def body(*arrays: Any) -> list[Any]:
         return [_mark(x) if scope.marks_results else x for x in function(*arrays)]
 
     body.__name__ = getattr(function, "__name__", "scope")
-    traced = jax.make_jaxpr(body)(*args)
+    return jax.make_jaxpr(body)(*args)
+
+
+def call(scope: Scope, traced: Any, args: Sequence[Any]) -> Sequence[Any]:
     if scope.request and scope.request.backend in (None, "opencl") and jax.default_backend() == "cpu":
         traced, args = constants.embed(traced, args)
+    jax_compat.tell_devices_apart(scope_p)
+    scope = replace(scope, x64=scope.x64 or _has_wide_types(traced.jaxpr))
     return jax_compat.bind_call(scope_p, traced, args, scope=scope)
+
+
+def _has_wide_types(jaxpr: Any) -> bool:
+    """As under an `enable_x64` within the function."""
+    variables = itertools.chain(jaxpr.invars, jaxpr.constvars, *(eqn.outvars for eqn in jaxpr.eqns))
+    inner = (x for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
+    return operation.needs_x64(x.aval for x in variables) or any(map(_has_wide_types, inner))
 
 
 def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequence[Any]:
@@ -45,11 +61,12 @@ def _run(jaxpr: Any, *args: Any, scope: Scope, site: Site | None = None) -> Sequ
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, scope: Scope, **_: Any) -> Any:
     scope = replace(scope, is_outermost=jax_compat.is_lowering_main())
     if not scope.replaced:
-        scope = replace(scope, replaced=jax_compat.donations(args, len(ctx.avals_out)))
+        scope = replace(scope, replaced=jax_compat.donations(args, ctx.avals_in, ctx.avals_out))
 
     def lower(site: Site) -> Any:
         run = functools.partial(_run, call_jaxpr, scope=scope, site=site if site.platform else None)
-        return mlir.lower_fun(run)(ctx, *args)
+        with jax.enable_x64(scope.x64):
+            return mlir.lower_fun(run)(ctx, *args)
 
     with precompile.beside_lowering(site := operation.site_of(ctx)):
         return fallback.retrying(ctx, site, lower)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from jaxgemm._core.problem import MAX_INPUTS, MAX_RESULTS, Product
-from jaxgemm._core.target import Site, find_target
+from jaxgemm._core.target import Site
 from jaxgemm._fusion import in_place
 from jaxgemm._fusion.calls import Call
 from jaxgemm._fusion.epilogue import Fusion
@@ -80,7 +80,7 @@ def _side_by_side(calls: Sequence[Call], site: Site) -> list[Call] | None:
     if not 1 < len(problems) == len(calls) or len(alike) > 1 or not _can_start_together(calls):
         return None
     with calls[0].nodes[0].eqn.ctx.manager:
-        config = planner.open_backend("pallas", find_target(site.platform)).shared_config(problems)
+        config = planner.open_backend("pallas", site.target()).shared_config(problems)
     if config is None:
         return None
     ops = [call.fusion.op for call in calls]

@@ -1,5 +1,6 @@
 """Moves a dequantization to where its floats are read: past a lookup, and into loops and branches."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import partial_eval as pe
 
 from jaxgemm._core import jax_compat
-from jaxgemm._core.blocks import BlockScaled, Quantization
+from jaxgemm._core.blocks import VALUE_TYPES, BlockScaled, Quantization
 from jaxgemm._fusion import dequantization, nested
 from jaxgemm._fusion.dequantization import Arrays, Dequantization
-from jaxgemm._fusion.graph import Node, Substitute, Value
+from jaxgemm._fusion.graph import Graph, Node, Substitute, Value
 
 
 def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
@@ -23,6 +25,8 @@ def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
     If not, a model's own dequantization stays where it was written. That of an argument moves all the same,
     or every layer would be expanded before the first is used.
     """
+    if node.name == "scan" and (loop := _without_expanded_rows(node)):
+        return loop
     if not any(x.quantized_size for x in node.inputs):
         return None
     if _is_lookup(node) and (table := dequantization.find(node.inputs[0])):
@@ -39,6 +43,46 @@ def substitute(node: Node, pays: Callable[[Any], bool]) -> Substitute | None:
             jaxpr = trace(*(x.aval for x in inputs))
             return Substitute(jaxpr, inputs) if node.scope.takes_quantized or pays(jaxpr) else None
     return None
+
+
+def _without_expanded_rows(node: Node) -> Substitute | None:
+    """A differentiated `scan` stacks each layer's expanded weights for its backward pass.
+
+    They are the expansion of the whole stack, which can then move into the loop that reads them.
+    """
+    (carried, sliced), params = nested.roles(node), node.eqn.params
+    may_hold_values = (x.aval.dtype in (np.uint8, *VALUE_TYPES) for x in node.inputs[sliced.start :])
+    if len(node.outputs) == len(carried) or not nested.is_entered(node) or not any(may_hold_values):
+        return None
+    (body, consts), results = (
+        jax_compat.open_jaxpr(params["jaxpr"]),
+        Graph(params["jaxpr"], node.scope).results,
+    )
+    expanded = (
+        i for i, x in enumerate(results) if i >= len(carried) and not consts and dequantization.find(x)
+    )
+    parts = {i: pe.dce_jaxpr(body, [j == i for j in range(len(results))]) for i in expanded}
+    rows = {
+        i: (x, used) for i, (x, used) in parts.items() if not (x.effects or any(used[j] for j in carried))
+    }
+    if not rows:
+        return None
+
+    def loop(*args: jax.Array) -> list[Any]:
+        def call(jaxpr: Any, groups: Sequence[Sequence[Any]]) -> list[Any]:
+            results = jax.core.eval_jaxpr(*jax_compat.open_jaxpr(jaxpr), *(x for (x,) in groups))
+            return [None if index in rows else x for index, x in enumerate(results)]
+
+        results = list(_scan(node, [[x] for x in args], call, None))
+        for index, (jaxpr, used) in rows.items():
+            axes = [0 if i in sliced else None for i in itertools.compress(range(len(args)), used)]
+            expand = jax.vmap(
+                functools.partial(jax.core.eval_jaxpr, jaxpr, ()), axes, axis_size=params["length"]
+            )
+            (results[index],) = expand(*itertools.compress(args, used))
+        return results
+
+    return Substitute(jax.make_jaxpr(loop)(*(x.aval for x in node.inputs)), node.inputs)
 
 
 def _as_slices(node: Node, x: jax.Array) -> list[jax.Array]:
@@ -123,7 +167,8 @@ def _sink(node: Node, found: Sequence[Dequantization | None], arrays: Arrays) ->
             continue
         x, order = own.build([arrays[x] for x in read]).as_stored(), own.order
         if index in sliced:  # each trip needs scales of its own
-            x = BlockScaled(x.values, *(y and y.refined((1, *y.block[1:])) for y in (x.scale, x.offset)))
+            scale, offset = (y and y.refined((1, *y.block[1:])) for y in (x.scale, x.offset))
+            x = replace(x, scale=scale, offset=offset)
         form = Quantization.of(x)
         if index in sliced:
             form, order = (

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgemm._core.equations import name_of
 from jaxgemm._core.problem import BF16, BOOL, F16, F32, F64, HALF_TYPES
 from jaxgemm._core.program import COMPARISONS, OPERATIONS, PREDICATES, Builder
 
@@ -41,8 +42,9 @@ class Term(NamedTuple):
 
 def refusal(eqn: JaxprEqn, dtypes: Sequence[np.dtype], acc_dtype: np.dtype) -> str | None:
     """Why kernels cannot take this step on values of `dtypes`. It completes "not fused: ..."."""
-    name, params, out = eqn.primitive.name, eqn.params, getattr(eqn.outvars[0].aval, "dtype", None)
+    name, params, out = name_of(eqn), eqn.params, getattr(eqn.outvars[0].aval, "dtype", None)
     if name not in ELEMENTWISE or (name == "select_n" and len(eqn.invars) != 3):
+        name = name if eqn.primitive.name in ELEMENTWISE else eqn.primitive.name
         return f"{name} is not an elementwise step that kernels have"
     for dtype in (*dtypes, out):
         if dtype not in ((F64, BOOL) if acc_dtype == F64 else (F32, F16, BF16, BOOL)):

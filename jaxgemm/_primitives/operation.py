@@ -6,7 +6,7 @@ Each primitive has one parameter, `op`, an `Operation` that labels the axes of i
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
+from jaxgemm._core import jax_compat
 from jaxgemm._core.blocks import Shape
-from jaxgemm._core.target import Site, Target, find_target
+from jaxgemm._core.target import Purpose, Site, Target
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan, Request
 from jaxgemm._primitives import fallback, precompile, sharding
@@ -92,8 +93,15 @@ def site_of(ctx: mlir.LoweringRuleContext) -> Site:
     """Its platform is None if there are several."""
     module = ctx.module_context
     platform, *others = ctx.platforms or module.platforms
-    devices, exported = getattr(module.axis_context, "num_devices", 1), module.lowering_parameters.for_export
-    return Site(None if others else platform, devices, "export" if exported else "run")
+    purpose: Purpose = "export" if module.lowering_parameters.for_export else "run"
+    devices, cards = jax_compat.devices_of(ctx)
+    is_offloaded = ctx.jaxpr_eqn_ctx is not None and jax_compat.is_offloaded(ctx.jaxpr_eqn_ctx)
+    return Site(None if others else platform, devices, purpose, cards=tuple(cards), is_offloaded=is_offloaded)
+
+
+def needs_x64(avals: Iterable[Any]) -> bool:
+    dtypes = (x.dtype for x in avals if isinstance(x, jax.core.ShapedArray))
+    return any(x in (np.float64, np.int64, np.uint64, np.complex128) for x in dtypes)
 
 
 @contextlib.contextmanager
@@ -106,6 +114,7 @@ def usual_promotion() -> Iterator[None]:
 def bind(primitive: Primitive, op: Operation, *operands: Any, wanted: Any = None) -> Sequence[jax.Array]:
     """Binds on operands whose shardings agree. `wanted` is the result's sharding, if that is known."""
     split = _split(op, [jax.typeof(x) for x in operands], wanted)
+    jax_compat.tell_devices_apart(primitive)
     return primitive.bind(*sharding.agree(operands, op.operand_labels, split), op=op)
 
 
@@ -120,7 +129,9 @@ def plan_for(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None
 def _plan(op: Operation, avals: Sequence[Any], site: Site, wanted: Any = None) -> tuple[Plan, Target]:
     split = _split(op, avals, wanted)
     shards = [split.shard_of(aval, labels) for aval, labels in zip(avals, op.operand_labels, strict=True)]
-    target = find_target(site.platform, split.mesh)
+    target = site.target(split.mesh)
+    if site.is_offloaded:
+        return planner.plan_without_kernel("a step under compute_on", op.request), target
     conditions = {"would_gather": split.is_automatic(site.devices), "exported": site.purpose == "export"}
     return op.on_shard(split).plan(shards, target, **conditions), target
 
@@ -148,12 +159,13 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
     site = replace(site_of(ctx), platform=(ctx.platforms or ctx.module_context.platforms)[0])
     lower = functools.partial(_lower_at, ctx, args, op)
     # Whatever decided the plan must decide again: a scope then leaves the steps as they were written.
-    return lower(site) if op.decided else fallback.retrying(ctx, site, lower)
+    with jax.enable_x64(jax.enable_x64.value or needs_x64([*ctx.avals_in, *ctx.avals_out])):
+        return lower(site) if op.decided else fallback.retrying(ctx, site, lower)
 
 
 def _lower_at(ctx: mlir.LoweringRuleContext, args: Sequence[Any], op: Operation, site: Site) -> Any:
     split, plan = _split(op, ctx.avals_in), plan_for(op, ctx.avals_in, site)
-    target = find_target(site.platform, split.mesh)
+    target = site.target(split.mesh)
     run = functools.partial(op.on_shard(split).run, plan, target)
     results = [op.result_labels] * len(ctx.avals_out)
     on_mesh = split.map(run, op.operand_labels, results, site.devices, automatic_too=plan.backend != "xla")

@@ -341,7 +341,9 @@ class Gemm(Operation):
         bare = self.epilogue.program == Program()
         if a.dtype == INT8:
             return self._contract(a, b, INT32)
-        if a.dtype == BF16 and xla.target.platform == "cpu" and not jax_compat.CPU_HAS_ALL_BF16_DOTS:
+        is_transposed = self.axes.a[-1:] != self.summed[-1:]
+        has_dot = jax_compat.CPU_HAS_TRANSPOSED_BF16_DOTS if is_transposed else jax_compat.CPU_HAS_BF16_DOTS
+        if a.dtype == BF16 and xla.target.platform == "cpu" and not has_dot:
             a, b = a.astype(F32), b.astype(F32)
         dtype = xla.dot_dtype(a.dtype, self.epilogue.result_dtypes, bare=bare, m=m, n=n, k=k)
         return self._contract(a, b, dtype, by_reduction=xla.prefers_reduction(a.dtype, m=m, n=n))
@@ -384,7 +386,8 @@ class Gemm(Operation):
             if (form := factor.quantization) is None:
                 return Operand(own[0].dtype, major, batch)
             block = arrangement.merged_block(form, factor.labels, groups)[:: 1 if major is Major.K else -1]
-            scales = Scales(own[1].dtype, block[0], block[1], form.scales == 2) if form.scales else None
+            kind = form.scales == 2, form.shifts_first
+            scales = Scales(own[1].dtype, block[0], block[1], *kind) if form.scales else None
             return Operand(form.dtype, major, batch, scales=scales)
 
         inputs = zip(self.epilogue.inputs, input_avals, strict=True)

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching
 
 from jaxgemm._core.backend import launch_once
 from jaxgemm._core.blocks import Shape
+from jaxgemm._core.jax_compat import bitcast
 from jaxgemm._core.layout import Packing
 from jaxgemm._core.problem import Rearrangement
 from jaxgemm._core.target import Target
@@ -97,7 +98,9 @@ class Rearrange(operation.Operation):
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         (x,) = operands
-        bits, problem = _reinterpret(x, _bits_type(x.dtype) or x.dtype), plan._problem
+        # XLA moves the widest floats bit for bit, and a bitcast would keep it from fusing the move.
+        keeps_type = plan.backend == "xla" and x.dtype.itemsize >= 4
+        bits, problem = x if keeps_type else _reinterpret(x, _bits_type(x.dtype) or x.dtype), plan._problem
         if target.platform == "cpu" and x.dtype == jnp.bfloat16:
             # Or XLA cancels the two bitcasts and moves the values as f32, which changes NaNs' payloads.
             bits = lax.optimization_barrier(bits)
@@ -125,7 +128,7 @@ def _bits_type(dtype: np.dtype) -> np.dtype | None:
 def _reinterpret(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if x.dtype == dtype:
         return x
-    return x.astype(dtype) if "b" in (x.dtype.kind, dtype.kind) else lax.bitcast_convert_type(x, dtype)
+    return x.astype(dtype) if "b" in (x.dtype.kind, dtype.kind) else bitcast(x, dtype)
 
 
 rearrange_p = operation.define("rearrange")

@@ -119,6 +119,16 @@ def reshard(x: Any, sharding: NamedSharding) -> jax.Array:
         return jax.sharding.reshard(x, sharding)
 
 
+def named(wanted: NamedSharding | PartitionSpec | None) -> NamedSharding | None:
+    """An `out_sharding`, on the current mesh if it names none."""
+    is_spec = isinstance(wanted, PartitionSpec)
+    return NamedSharding(jax.sharding.get_abstract_mesh(), wanted) if is_spec else wanted  # type: ignore[arg-type, return-value]
+
+
+def as_asked(x: jax.Array, out_sharding: NamedSharding | PartitionSpec | None) -> jax.Array:
+    return x if (wanted := named(out_sharding)) is None else reshard(x, wanted)
+
+
 def explicit(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 

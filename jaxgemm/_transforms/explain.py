@@ -13,6 +13,8 @@ from tabulate import tabulate
 
 from jaxgemm._api.packed import Packed
 from jaxgemm._core import weights
+from jaxgemm._core.equations import name_of
+from jaxgemm._core.jax_compat import is_offloaded, local_device_kinds
 from jaxgemm._core.problem import Product
 from jaxgemm._core.target import Site
 from jaxgemm._fusion import nested, regions
@@ -78,7 +80,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
     traced = jax.make_jaxpr(of_arrays)(*arrays).jaxpr
     live, *_ = pe.dce_jaxpr_consts(traced, [True] * len(traced.outvars))  # as `jit` would
     prepacked = {(x.size, x.dtype) for x in arrays if weights.is_tracked(x)}
-    survey = _Survey(Site(devices=_devices_in(live), purpose="explain"), prepacked)
+    placed = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    cards = {y for x in placed if x.committed and len(local_device_kinds()) > 1 for y in x.devices()}
+    survey = _Survey(Site(devices=_devices_in(live), purpose="explain", cards=tuple(cards)), prepacked)
     is_jitted = [eqn.primitive.name for eqn in live.eqns] == ["jit"]  # then that is the program
     for eqn in (live.eqns[0].params["jaxpr"] if is_jitted else live).eqns:
         survey.equation(eqn, 1, is_outermost=True)
@@ -103,8 +107,9 @@ class _Survey:
             scope = replace(eqn.params["scope"], is_outermost=is_outermost)
             self._scope(eqn.params["call_jaxpr"], scope, (), trips)
         elif eqn.primitive.name in OWN_PRODUCTS:
+            site = replace(self.site, is_offloaded=is_offloaded(eqn.ctx))
             with eqn.ctx.manager:
-                self._product(plan_for(eqn.params["op"], [x.aval for x in eqn.invars], self.site), trips)
+                self._product(plan_for(eqn.params["op"], [x.aval for x in eqn.invars], site), trips)
         elif eqn.primitive.name == "dot_general":
             self._product(_left_to_xla(eqn), trips)
         elif eqn.primitive.name == RAGGED_DOT:
@@ -182,6 +187,7 @@ def _devices_in(jaxpr: Any) -> int:
 def _left_to_xla(eqn: Any) -> Plan:
     a, b, out = (x.aval for x in (*eqn.invars, *eqn.outvars))
     why = beyond_kernels(a, b, out.dtype, eqn.params)
+    why = why or (name_of(eqn) if name_of(eqn) != eqn.primitive.name else None)
     reason = f"no kernel covers {why}" if why else _OUT_OF_REACH
     (a_summed, b_summed), (a_batch, b_batch) = eqn.params["dimension_numbers"]
 

@@ -15,7 +15,7 @@ def split_arrays(
     """The arrays, and how to put others in their place. Weights that `hold` picks stay as they are."""
     structure: Any
     leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, Packed) and bool(hold(x)))
-    is_array = [isinstance(x, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) for x in leaves]
+    is_array = [isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for x in leaves]
     static = [None if array else leaf for leaf, array in zip(leaves, is_array, strict=True)]
 
     def rebuild(arrays: Sequence[Any]) -> Any:

@@ -58,14 +58,6 @@ def test_scan_and_vmap_over_a_stack(backend):
         assert_close(result, wide(a) @ wide(stack))
 
 
-def test_gradient_of_packed_weights_is_packed(backend):
-    a, b = normal((13, 21), (21, 33))
-    gradient = jax.jit(jax.grad(lambda a, b: jaxgemm.matmul(a, b, backend=backend).sum(), (0, 1)))
-    da, db = gradient(a, jaxgemm.prepack(b, backend=backend))
-    ones = np.ones((13, 33))
-    assert_close((da, db.unpack()), (ones @ wide(b).T, wide(a).T @ ones))
-
-
 def test_config_decides_the_layout(opencl):
     a, b = normal((13, 21), (21, 33))
     config = OpenCLConfig("reshaped_rhs", m0=3, n0=8, k0=2, h0=2, rhs_interleave=True)
@@ -130,9 +122,20 @@ def test_maps_that_make_no_weights_still_work(opencl):
     assert "Packed(" in repr(norms)
 
 
-def test_packed_is_no_addend_and_the_advice_works(opencl):
+def test_packed_weights_have_no_derivative_and_their_inputs_have(backend):
+    a, b = normal((13, 21), (21, 33))
+    packed = jaxgemm.prepack(b, backend=backend)
+    product = functools.partial(jaxgemm.matmul, backend=backend)
+    for fn in product, jnp.matmul, jaxgemm.accelerate(jnp.matmul, backend=backend):
+        with pytest.raises(TypeError, match="unpack"):
+            jax.jit(jax.grad(lambda a, b, fn=fn: fn(a, b).sum(), 1))(a, packed)
+        assert_close(
+            jax.jit(jax.grad(lambda a, b, fn=fn: fn(a, b).sum()))(a, packed), np.ones((13, 33)) @ b.T
+        )
+    with pytest.raises(TypeError, match="unpack"):
+        jax.jit(jaxgemm.accelerate(jax.grad(lambda b: (a @ b).sum())))(packed)
+
+
+def test_packed_weights_serve_as_any_array(opencl):
     a, b, c = normal((13, 21), (21, 33), (13, 33))
-    packed = jaxgemm.prepack(c, backend=opencl)
-    with pytest.raises(TypeError, match=r"Use c\.unpack\(\)"):
-        jaxgemm.gemm(a, b, packed)
-    assert_close(jaxgemm.gemm(a, b, packed.unpack()), wide(a) @ wide(b) + c)
+    assert_close(jaxgemm.gemm(a, b, jaxgemm.prepack(c, backend=opencl)), wide(a) @ wide(b) + c)

@@ -79,7 +79,7 @@ def test_quantize_has_no_derivative():
 
 
 @pytest.mark.parametrize(
-    ("scale", "block"), [((), (None, None)), ((36,), (None, 1)), ((200, 1), (1, None)), ((4, 3), (50, 12))]
+    ("scale", "block"), [((), (None, None)), ((36,), (None, 1)), ((200, 1), (1, None)), ((5, 6), (40, 6))]
 )
 def test_the_block_is_inferred(scale, block):
     scale = normal(scale, dtype="float16")
@@ -93,8 +93,8 @@ def test_the_block_is_inferred(scale, block):
     [
         (lambda: Quantized(VALUES, normal((7, 36))), ValueError, "do not divide.*pass block="),
         (lambda: Quantized(VALUES, normal((6, 36)), block=(32, 1)), ValueError, r"need \(7, 36\)"),
-        (lambda: Quantized(VALUES, normal((4, 36)), normal((2, 36))), ValueError, "offset has shape"),
-        (lambda: Quantized(VALUES, normal((3, 4, 36))), ValueError, "scale has shape"),
+        (lambda: Quantized(VALUES, normal((5, 36)), normal((2, 36))), ValueError, "offset has shape"),
+        (lambda: Quantized(VALUES, normal((3, 5, 36))), ValueError, "scale has shape"),
         (lambda: Quantized(VALUES.view(np.uint8), 1.0), TypeError, "not uint8"),
         (lambda: Quantized(VALUES, VALUES[:1]), TypeError, "scale"),
         (lambda: Quantized(VALUES[0], 1.0), ValueError, "values"),
@@ -103,7 +103,8 @@ def test_the_block_is_inferred(scale, block):
         (lambda: quantize(W, "int4", block=32), ValueError, "pair"),
         (lambda: quantize(W, "int4", block=(0, 1)), ValueError, "block"),
         (lambda: jaxgemm.matmul(X[:, :100], quantize(W, "int4")), (TypeError, ValueError), "100"),
-        (lambda: jaxgemm.gemm(X, W, quantize(X @ W, "int8")), TypeError, "dequantize"),
+        (lambda: Quantized(VALUES, normal((4, 36))), ValueError, r"\(50, 1\), or of \(64, 1\)"),
+        (lambda: Quantized(VALUES, normal((1, 3))), ValueError, r"\(None, 12\), or of \(None, 16\)"),
     ],
 )
 def test_bad_input_is_named(make, error, message):

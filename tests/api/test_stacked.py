@@ -148,14 +148,14 @@ def test_a_models_own_layer_moves_into_a_loop_with_its_index_clamped(index, laye
     assert_close(jax.jit(accelerate(function, backend="pallas"))(values, scales, X), wide(X) @ w @ w)
 
 
-def test_the_gradient_is_stacked_too():
+def test_only_its_tree_has_a_gradient():
     def loss(layers, x):
         return jnp.square(model(layers, x)).mean()
 
     with jax.enable_x64(True):
         expected = jax.grad(loss)(in_float64(FLOATS), wide(X))
-    gradient = jax.jit(jax.grad(accelerate(loss, backend="pallas")))(Stacked(FLOATS), X)
-    assert_close(gradient.unstack(), expected)
+    with pytest.raises(TypeError, match="unstack"):
+        jax.jit(jax.grad(accelerate(loss, backend="pallas")))(Stacked(FLOATS), X)
     outermost = jax.jit(accelerate(jax.grad(loss), backend="pallas"))(Stacked(FLOATS), X)
     assert_close(outermost, expected)
 

@@ -1,5 +1,6 @@
 """The examples run as their docstrings say, and agree with plain JAX. They download about 50 MB."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,19 @@ def test_generate_text(opencl, tmp_path):
     )
     assert ours == plain
     assert len(ours) > len("Once upon") + 5
+
+
+def test_generate_text_honours_or_refuses_each_setting():
+    pytest.importorskip("tokenizers", reason=NEEDS)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate_text.py"))
+    usual = {"general.architecture": "llama", "llama.embedding_length": 32, "llama.attention.head_count": 2}
+    linear = {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0}
+    assert example["unsupported"](usual | linear, ["blk.0.attn_q.bias", "rope_freqs.weight"]) == []
+    assert [example["position_scale"](usual | x) for x in ({}, linear)] == [1, 4]
+    for other in (
+        {"llama.rope.scaling.type": "yarn"},
+        {"llama.rope.dimension_count": 8},
+        {"llama.logit_scale": 2},
+    ):
+        assert example["unsupported"](usual | other, [])[0].startswith(*other)
+    assert example["unsupported"](usual, ["blk.0.attn_q_norm.weight"])

@@ -217,9 +217,11 @@ def test_packed_arguments_are_read_packed_at_any_depth(opencl):
 @pytest.mark.slow
 def test_other_uses_of_packed_arguments_unpack_them(opencl):
     def fn(x, w, bias):
-        assert (type(w), w.shape) == (type(x), W.shape)
         return jnp.concatenate([everything_nested(x, w, bias), w[3], lax.map(lambda row: row @ w, w)[0]])
 
     fast = jaxgemm.accelerate(fn, backend=opencl)
-    value, (dx, dw, dbias) = jax.jit(gradient_of(fast))(X, jaxgemm.prepack(W, backend=opencl), BIAS)
-    assert_close((value, (dx, dw.unpack(), dbias)), jax.jit(gradient_of(fn))(X, W, BIAS), 3e-5)
+    results = (
+        jax.jit(jax.value_and_grad(lambda *args, f=f: jnp.sin(f(*args)).sum(), (0, 2)))(X, w, BIAS)
+        for f, w in ((fast, jaxgemm.prepack(W, backend=opencl)), (fn, W))
+    )
+    assert_close(*results, 3e-5)

@@ -203,15 +203,6 @@ def test_nnx_state_moves_as_it_does_without():
         jax.jit(lambda x: fast(step)(model, x))(X)
 
 
-def test_any_other_change_to_an_argument_warns():
-    def step(state, x):
-        state["steps"] += 1
-        return x @ W
-
-    with pytest.warns(UserWarning, match="is lost"):
-        assert_close(fast(step)({"steps": jnp.zeros(())}, X), wide(X) @ wide(W))
-
-
 def test_effects_keep_their_order_and_references_their_contents():
     seen = []
 

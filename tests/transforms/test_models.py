@@ -181,5 +181,7 @@ def test_nnx_state_as_a_stacked_and_a_change_to_it():
     def count(variables):
         variables[0][...] += 1
 
-    with pytest.warns(UserWarning, match="the change is lost"):
-        jaxgemm.accelerate(count)(jaxgemm.Stacked([nnx.Variable(jnp.zeros(2)), nnx.Variable(jnp.ones(2))]))
+    with pytest.raises(TypeError, match=r"tree.*mean.* is state of type BatchStat"):
+        jaxgemm.Stacked(nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    with pytest.raises(TypeError, match="unstack"):
+        jaxgemm.accelerate(count)(jaxgemm.Stacked([nnx.Param(jnp.zeros(2)), nnx.Param(jnp.ones(2))]))

@@ -18,6 +18,7 @@ from oracle import assert_close, convolve, normal, wide
 from problems import needs_regions
 
 import jaxgemm
+from jaxgemm._backends.opencl.choice import prices
 from jaxgemm._backends.opencl.runtime.memory import Staging
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._backends.opencl.runtime.session import Session
@@ -278,3 +279,27 @@ def test_tune_races_whole_regions_and_its_record_steers_the_default(
         assert not jaxgemm.explain(jaxgemm.accelerate(mlp), X[:5]).regions
     finally:
         records.forget()
+
+
+def test_only_a_stack_of_weights_is_unrolled(opencl):
+    stack = normal((6, 32, 32))
+
+    def sgd(w, x):
+        return w - jax.grad(lambda w: jnp.square(jnp.tanh(x @ w) @ w).mean())(w), None
+
+    def count(step, stack):
+        return len(jaxgemm.explain(on_opencl(lambda start: lax.scan(step, start, stack)[0]), stack[0]))
+
+    assert count(lambda x, w: (jnp.tanh(x @ w), None), stack) == 6
+    assert count(lambda x, w: (jnp.tanh(x @ w), None), np.tile(stack, (50, 1, 1))) == 1
+    assert count(lambda total, x: (total + jnp.tanh(x @ stack[0]), None), stack) == 1
+    assert count(sgd, stack) == 5
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_cpu_with_bf16_instructions_keeps_bf16_products(opencl, monkeypatch, has_bf16):
+    monkeypatch.setattr(prices, "_xla_multiplies_bf16", lambda: has_bf16)
+    up, down, x = normal((384, 1536), (1536, 384), (64, 384), dtype="bfloat16")
+    with jax.default_device(jax.devices("cpu")[0]):
+        plans = jaxgemm.explain(jaxgemm.accelerate(lambda x: jax.nn.relu(x @ up) @ down), x)
+    assert {plan.backend for plan in plans} == {"xla" if has_bf16 else "opencl"}

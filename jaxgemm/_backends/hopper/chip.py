@@ -7,6 +7,7 @@ import functools
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 CHIPS = Path(__file__).with_name("chips")
 
@@ -86,14 +87,27 @@ class Chip:
     cores: int  # of the card at hand
 
     def with_cores(self, cores: int | None) -> "Chip":
-        return replace(self, cores=cores or self.measured_cores)
+        return replace(self, cores=cores or self.cores)
 
 
 @functools.cache
 def load_chip(path: Path) -> Chip:
     data = json.loads(path.read_bytes())
+    if "like" in data:
+        return _scaled(load_chip(path.with_stem(data["like"])), data)
     fields = {"names": tuple(data["names"]), "terms": Terms(**data["terms"]), "cores": data["measured_cores"]}
     return Chip(**data | fields)
+
+
+def _scaled(chip: Chip, data: dict[str, Any]) -> Chip:
+    """A chip that nobody has measured: a measured one, with the data sheet's share of two of its rates."""
+    terms, tensor_share = chip.terms, data["tensor_share"]
+    rates = {name: x * tensor_share for name, x in vars(terms).items() if name.startswith("xla_rate")}
+    rates |= {
+        "multiply": terms.multiply / tensor_share,
+        "memory_rate": terms.memory_rate * data["memory_share"],
+    }
+    return replace(chip, names=tuple(data["names"]), cores=data["cores"], terms=replace(terms, **rates))
 
 
 def known_chips() -> list[Chip]:

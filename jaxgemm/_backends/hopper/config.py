@@ -49,7 +49,7 @@ class GemmConfig:
     # Threads load and transpose an N-major b, which then is never copied.
     threads_load_b: bool = field(default=False, metadata={"stored_as": "flip_b"})
     swap: bool = False  # multiplies b.T by a.T and stores the transpose; m and n below trade places too
-    a_in_registers: bool = False  # an M-major f32 a is read in place, instead of being transposed
+    a_in_registers: bool = False  # threads round an f32 a to TF32, which spares a copy of it
     cluster_m: int = 1  # blocks along m that share each load of b
     cluster_n: int = 1  # blocks along n that share each load of a
     group: int = 8  # rasterization: tiles along m that are visited before moving along n, for reuse in L2

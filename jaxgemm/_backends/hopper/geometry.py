@@ -130,7 +130,7 @@ class Geometry:
 
     @property
     def a_in_registers(self) -> bool:
-        return self.config.a_in_registers and self.dtype == F32 and self.problem.transpose_a
+        return self.config.a_in_registers and self.dtype == F32
 
     @property
     def a_k_major(self) -> bool:
@@ -202,9 +202,23 @@ class Geometry:
         return a, staged(problem.n, self.loaded_cols // self.b_strips, self.b_k_major, problem.transpose_b)
 
     @property
+    def rounded_first(self) -> tuple[bool, bool]:
+        """Of a and b: whether XLA rounds it to TF32, which the tensor cores would do by truncating."""
+        is_tf32 = self.dtype == F32
+        return is_tf32 and not self.a_in_registers, is_tf32 and not self.threads_load_b
+
+    @property
+    def copied(self) -> tuple[bool, bool]:
+        """Of a and b: whether XLA makes a transposed, padded or rounded copy."""
+        sides = zip(
+            self.operands, (self.problem.a_shape, self.problem.b_shape), self.rounded_first, strict=True
+        )
+        a, b = (rounded or x.transposed or x.shape != shape[-2:] for x, shape, rounded in sides)
+        return a, b
+
+    @property
     def copies_b(self) -> bool:
-        staged = self.operands[not self.config.swap]
-        return self.exact or staged.transposed or staged.shape != self.original.b_shape[-2:]
+        return self.exact or self.copied[not self.config.swap]
 
     # Work.
 
@@ -445,8 +459,10 @@ class Geometry:
     def misfit(self) -> str | None:
         """The rule that the config breaks for this problem, if any."""
         config, side = self.config, self.problem.grouped
-        if side and (config.swap or config.splits > 1 or config.a_in_registers):
-            return "a grouped product takes none of swap, splits and a_in_registers"
+        if side and (config.swap or config.splits > 1 or (config.a_in_registers and side == "k")):
+            return (
+                "a grouped product takes neither swap nor splits, and with groups along k no a_in_registers"
+            )
         if side == "k" and (self.consumers_per_tile > 1 or self.threads_load_b or config.tile_n > WGMMA_COLS):
             return f"groups along k need one consumer for a tile, tile_n up to {WGMMA_COLS}, and b by TMA"
         if self.original.gated and (

@@ -1,5 +1,6 @@
 """Configs, limits and rewritten programs: all pure functions, with no GPU and no Mosaic."""
 
+import functools
 import json
 
 import fit_hopper
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from inspection import on_abstract
 from oracle import IN_FLOAT64, erf, erfc
-from problems import TYPES, gated, product, program_of, quantized, with_epilogue
+from problems import TYPES, gated, needs_kernels, product, program_of, quantized, with_epilogue
 
+import jaxgemm
 from jaxgemm import UnsupportedError
 from jaxgemm._backends.hopper import chip
 from jaxgemm._backends.hopper.backend import HopperBackend
@@ -301,3 +304,11 @@ def test_a_new_card_is_a_file(tmp_path, monkeypatch):
     (tmp_path / "pcie.json").write_text(json.dumps(h100 | {"names": ["H100 PCIe"], "measured_cores": 114}))
     monkeypatch.setattr(chip, "CHIPS", tmp_path)
     assert [find_chip(f"NVIDIA {name}").cores for name in ("H100 PCIe", "H100 80GB HBM3")] == [114, 132]
+
+
+@needs_kernels
+def test_an_h20_has_its_own_rates():
+    exact, x = functools.partial(jaxgemm.matmul, precision="highest"), jax.ShapeDtypeStruct((8192, 8192), "f")
+    for kind, cores, backend in ("NVIDIA H20", 78, "xla"), ("NVIDIA H200", 132, "pallas"):
+        with on_abstract(jax.sharding.AbstractDevice(kind, cores, "cuda")):
+            assert jaxgemm.explain(exact, x, x)[0].backend == backend

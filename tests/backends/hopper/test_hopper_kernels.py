@@ -111,6 +111,10 @@ CASES = {
         {"m": 90, "n": 150, "k": 300, "kind": "tf32", "activation": "silu", "c": (1, 150)},
         config(128, 72, swap=True, a_in_registers=True, depth=2),
     ),
+    "TF32, rows of a through registers": (
+        {"m": 150, "n": 100, "k": 70, "kind": "tf32", "transposes": "nt"},
+        config(128, 64, a_in_registers=True),
+    ),
     "TF32, a through registers": (
         {"m": 300, "n": 100, "k": 70, "kind": "tf32", "transposes": "tt"},
         config(128, 64, a_in_registers=True, ping_pong=True, cluster_n=2),

@@ -88,19 +88,22 @@ def test_random_steps(device, request):
     for seed in examples(device, request, 40, 3):
         draw = random.Random(f"{seed} {device.description.is_cpu}")
         x = normal(tuple(draw.choices([1, 2, 3, 4, 8, 16, 19, 48], k=draw.randint(1, 3))), seed=seed)
-        steps, shape = [], x
+        x = x.astype("float16") if seed % 2 else x  # whose odd rows and offsets are not even on 4 bytes
+        steps, shape = [], x.astype("float32")
         for _ in range(draw.randint(2, 5)):
             steps.append(draw_step(draw, shape.shape))
             shape = jax.eval_shape(steps[-1], shape)
 
         def program(x, steps=steps, also=draw.randrange(len(steps))):  # noqa: B008
+            given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, "float32"))
             values = [x := step(x) for step in steps]
-            return values[-1], values[also]
+            return values[-1], values[also].astype(given)
 
         for result, expected in zip(
             run_as_region(device, program, x)[0], in_float64(program, x), strict=True
         ):
-            np.testing.assert_allclose(result, expected, rtol=2e-5, atol=2e-5, err_msg=f"seed {seed}")
+            rtol = max(2e-5, float(jnp.finfo(result.dtype).eps))
+            np.testing.assert_allclose(result, expected, rtol=rtol, atol=2e-5, err_msg=f"seed {seed}")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -148,7 +151,9 @@ def test_erf_and_erfc_are_accurate_in_their_tails(runtime):
 
 def draw_convolution(draw):
     rank, groups = draw.choice([1, 2, 2]), draw.choice([1, 1, 2, 8])
-    channels, outputs = (1, draw.choice([1, 1, 2])) if groups == 8 else draw.choices([1, 3, 4, 8, 20], k=2)
+    channels, outputs = (
+        (1, draw.choice([1, 1, 2])) if groups == 8 else draw.choices([1, 3, 4, 8, 18, 20, 37], k=2)
+    )
 
     def sizes(*choices):
         return tuple(draw.choices(choices, k=rank))
@@ -182,9 +187,9 @@ def test_random_convolutions_and_both_gradients(device, use, request):
     for seed in examples(device, request, 10, 1):
         draw = random.Random(f"{seed} {device.description.is_cpu}")
         *shapes, options = draw_convolution(draw)
-        x, w = normal(*shapes, seed=seed)
+        x, w = normal(*shapes, seed=seed, dtype=(dtype := draw.choice(["float32", "float16"])))
         expected = convolve(x, w, **options)
-        g = normal(expected.shape, seed=seed + 1)
+        g = normal(expected.shape, seed=seed + 1, dtype=dtype)
         ours = functools.partial(jaxgemm.conv_general_dilated, **options, backend="opencl")
 
         def with_gradients(conv, x, w, g):

@@ -103,24 +103,24 @@ def test_a_closure_outlives_the_deletion_of_its_weights(board):
 
 
 def test_only_the_weights_themselves_stand_for_their_copy(board):
-    """Their tangents, conversions and reorderings are just as large."""
+    """Their sums, conversions and reorderings are just as large."""
     stack = np.stack([scale * W for scale in range(1, 7)]).reshape(2, 3, *W.shape)
     packed, other = (jaxgemm.prepack(x, backend="opencl") for x in (stack, -2 * stack))
     rows = np.broadcast_to(A, (3, 2, *A.shape))
 
     @jax.jit
-    def products(a, rows, tangent):
+    def products(a, rows, other):
         by_stack = ((3,), (2,)), ((0, 1), (1, 0))
         return (
             multiply(a, packed),
-            jax.jvp(lambda weights: multiply(a, weights), (packed,), (tangent,))[1],
+            multiply(a, jax.tree.map(jnp.add, packed, other)),
             jaxgemm.dot_general(rows, packed, by_stack, backend="opencl").swapaxes(0, 1),
             jaxgemm.gemm(packed.unpack(), packed, transpose_b=True, backend="opencl"),
             jax.grad(lambda a: multiply(a, packed).sum())(a),
         )
 
     row_sums = np.broadcast_to(stack.sum((0, 1, 3)), A.shape)
-    expected = A @ stack, -2 * A @ stack, A @ stack, stack @ stack.swapaxes(2, 3), row_sums
+    expected = A @ stack, -A @ stack, A @ stack, stack @ stack.swapaxes(2, 3), row_sums
     for _ in range(2):
         for result, right in zip(products(A, rows, other), expected, strict=True):
             np.testing.assert_array_equal(result, right)

@@ -43,13 +43,11 @@ def is_memory_bound(problem: Product, chip: Chip) -> bool:
 def _preparation_time(geometry: Geometry) -> float:
     problem, terms = geometry.problem, geometry.chip.terms
     time = terms.split_kernels * geometry.exact
-    for shape, staged in zip((problem.a_shape, problem.b_shape), geometry.operands, strict=True):
+    for shape, copied in zip((problem.a_shape, problem.b_shape), geometry.copied, strict=True):
         one_pass = math.prod(shape) * problem.dtype.itemsize / terms.memory_rate
         if geometry.exact:
             time += one_pass * (1 + bf16x6.TERMS / 2)
             copied = aligned_row(shape[-1], problem.dtype.itemsize) != shape[-1]
-        else:
-            copied = staged.transposed or staged.shape != shape[-2:]
         if copied:
             time += terms.small_kernel + 2 * one_pass
     return time

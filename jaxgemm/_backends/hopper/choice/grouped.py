@@ -54,5 +54,7 @@ def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
         return Geometry(problem, config, chip).misfit() is None
 
     tilings = list(filter(fits, dict.fromkeys((*_preferred(problem), *_OTHERS, replace(_NARROW, depth=1)))))
+    if problem.dtype == F32 and not is_exact_f32(problem):  # which spares a pass that rounds the rows
+        tilings[:1] = filter(fits, (replace(tilings[0], a_in_registers=True), tilings[0]))
     shared = [replace(config, cluster_n=2) for config in tilings[:2]] + [replace(tilings[0], cluster_m=2)]
     return filter(fits, tilings + shared)

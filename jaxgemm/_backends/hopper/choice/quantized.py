@@ -24,6 +24,8 @@ def refusal(problem: Product) -> str | None:
     a, b, k = problem.a, problem.b, problem.k
     if not a.is_quantized:
         shortest = 4 * _values_per_word(problem)
+        if b.scales and b.scales.shifts_first and b.dtype in (E4M3, E5M2):
+            return "the Hopper kernel takes zero points only with integer weights"
         if b.scales and b.scales.k < k and b.scales.k % shortest:
             return f"the Hopper kernel for {b.dtype} weights needs blocks along k in multiples of {shortest}"
         largest = max(problem.m * problem.n, round_up(k, shortest) * max(problem.m, problem.n))

@@ -124,24 +124,27 @@ def multiply(
     *,
     terms: int,
     row_sums: bool,
+    shifts: Sequence[jax.Array] = (),
     interpret: bool,
 ) -> list[list[list[jax.Array]]]:
     """The f32 sums over a quad's stretch of k, as `[line of weights][line of rows][2]`.
 
     Those are the sums of a lane's own line of weights with rows `2 t` and `2 t + 1` of the eight. `weights`
     has an even length. `row_sums` adds two lines of ones to it. f32 rows go as `terms` bf16 parts.
+    `shifts` has a whole f32 number from -128 to 128 for each line of integer weights, which is added to them.
     """
     lines = len(weights) + 2 * row_sums
     if interpret:
-        return _stand_in(weights, rows, value_dtype, row_dtype, row_sums)
+        return _stand_in(weights, rows, value_dtype, row_dtype, row_sums, shifts)
     count, words = 2 * lines * len(rows), [word for line in (*weights, *rows) for word in line]
+    words += [lax.bitcast_convert_type(x, np.int32) for x in shifts]
 
     @plgpu.inline_mgpu(arg_types=(PER_THREAD,) * len(words), return_type=_types(count, F32))
     def run(_: Any, *arrays: Any) -> Any:
         names = iter(f"${i}" for i in range(count + len(words)))
         sums = [[[next(names), next(names)] for _ in rows] for _ in range(lines)]
         weight_names, row_names = ([[next(names) for _ in line] for line in side] for side in (weights, rows))
-        text = " ".join(_instructions(sums, weight_names, row_names, value_dtype, row_dtype, terms))
+        text = " ".join(_instructions(sums, weight_names, row_names, [*names], value_dtype, row_dtype, terms))
         return _run(text, ",".join("r" * len(words)), [*map(_register, arrays)], count, F32, arrays[0])
 
     flat = iter(run(*words))
@@ -154,6 +157,7 @@ def _stand_in(
     value_dtype: np.dtype,
     row_dtype: np.dtype,
     row_sums: bool,
+    shifts: Sequence[jax.Array],
 ) -> list[list[list[jax.Array]]]:
     def stretches(lines: Sequence[Words], dtype: np.dtype) -> jax.Array:
         words = jnp.stack([jnp.stack(line, -1) for line in lines])
@@ -163,6 +167,7 @@ def _stand_in(
         return (from_bytes(values, INT4, 2 * values.shape[-1]) if dtype == INT4 else values).astype(F32)
 
     b = stretches(weights, value_dtype)
+    b += jnp.stack(shifts).reshape(len(b), 4, 8, 4)[..., :1] if shifts else 0
     b = jnp.concatenate([b, jnp.ones_like(b[:2])]) if row_sums else b
     sums = jnp.einsum("lwgk,rwik->lrwgi", b, stretches(rows, row_dtype), precision="highest")
     sums = sums.reshape(len(b), len(rows), THREADS, 2)
@@ -177,6 +182,7 @@ def _instructions(
     sums: list[list[list[str]]],
     weights: list[list[str]],
     rows: list[list[str]],
+    shifts: list[str],
     value_dtype: np.dtype,
     row_dtype: np.dtype,
     terms: int,
@@ -185,6 +191,8 @@ def _instructions(
     # How far apart in k the two values of a pair are.
     apart = in_word if value_dtype in (INT4, INT8) else 1
     yield f"{{ .reg .b32 a<4>, t<4>, b<{2 * len(rows) * terms}>; .reg .b16 h<2>; .reg .pred p;"
+    for line, shift in enumerate(shifts):
+        yield f".reg .b32 z{line}; cvt.rn.{kind}x2.f32 z{line}, {shift}, {shift};"
     yield from (f"mov.f32 {name}, 0f00000000;" for line in sums for pair in line for name in pair)
     for step in range(len(weights[0]) * in_word // 2):
         pairs = 2 * step, 2 * step + 1
@@ -198,6 +206,7 @@ def _instructions(
                 if line < len(weights):
                     word = weights[line + half][pair // in_word]
                     yield _pair_of_weights(f"a{register}", word, pair % in_word, value_dtype, kind)
+                    yield f"add.rn.{kind}x2 a{register}, a{register}, z{line + half};" * bool(shifts)
                 else:
                     yield f"mov.b32 a{register}, {'0x3c003c00' if kind == 'f16' else '0x3f803f80'};"
             for i, term in np.ndindex(len(rows), terms):
@@ -247,8 +256,9 @@ def _pair_of_rows(
             yield f"prmt.b32 {targets[0]}, {line[first // 2]}, {line[second // 2]}, {halves};"
         return
     yield f"mov.b32 t0, {line[first]}; mov.b32 t1, {line[second]};"
-    for target in targets:
+    for target in targets[:-1]:
         yield f"prmt.b32 {target}, t0, t1, {_HIGH_HALVES};"
-        for rest in ("t0", "t1") * (target != targets[-1]):  # an infinity leaves 0, and not NaN
+        for rest in "t0", "t1":  # an infinity leaves 0, and not NaN
             yield f"and.b32 t2, {rest}, 0xffff0000; setp.eq.f32 p, {rest}, t2; sub.f32 t2, {rest}, t2;"
             yield f"selp.b32 {rest}, 0, t2, p;"
+    yield f"cvt.rn.bf16x2.f32 {targets[-1]}, t1, t0;"  # cutting the last term off too would shrink every sum

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -16,7 +15,6 @@ from jaxlib.mlir.dialects import llvm
 
 from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_ROWS
 from jaxgemm._backends.hopper.inline.mosaic import (
-    SCALAR,
     Ref,
     Swizzle,
     address_of,
@@ -92,41 +90,53 @@ _SQUARE = SWIZZLE // 4  # a strip of f32 is this long and this wide
 
 
 def start_from_registers(
-    sums: jax.Array, a_ring: Ref, first_square: jax.Array, b_smem: Ref, ks: range, *, interpret: bool
+    sums: jax.Array, a_smem: Ref, b_smem: Ref, ks: range, *, interpret: bool
 ) -> jax.Array:
     """Starts one group of wgmmas that adds `a[:, ks] @ b[ks]`. Nothing else may use the sums until it ends.
 
-    a is the squares of its ring from `first_square` on, each k by m, and is rounded to TF32. b is n by k.
-    wgmma accepts an M-major f32 a only from registers, and Mosaic GPU feeds it none from there.
+    a is m by k, or squares that are each k by m, and is rounded to TF32. b is n by k. wgmma would truncate an
+    f32 a in shared memory, and takes none there that is M-major. Mosaic GPU feeds it none from registers.
     """
-    rows, cols = sums.shape
+    (rows, cols), in_squares = sums.shape, len(a_smem.shape) == 3
     if interpret:
-        a = a_ring[pl.ds(first_square, rows // _SQUARE), ks.start : ks.stop].mT.reshape(rows, -1)
-        return sums + jnp.dot(lax.reduce_precision(a, 8, 10), b_smem[:cols, ks.start : ks.stop].T)
+        a = a_smem[...].mT.reshape(rows, -1) if in_squares else a_smem[...]
+        rounded = lax.reduce_precision(a[:, ks.start : ks.stop], 8, 10)
+        return sums + jnp.dot(rounded, b_smem[:cols, ks.start : ks.stop].T)
 
     swizzled = plgpu.RefType((Swizzle(SWIZZLE),))
 
     @plgpu.inline_mgpu(
-        arg_types=(ACC_LAYOUT, swizzled, SCALAR, swizzled),
+        arg_types=(ACC_LAYOUT, swizzled, swizzled),
         return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, ACC_LAYOUT),
     )
-    def start(_: Any, sums: Any, a: Any, first: Any, b: Any) -> Any:
-        first = index(first.registers.item())
+    def start(_: Any, sums: Any, a: Any, b: Any) -> Any:
+        load, word = _from_squares if in_squares else _from_rows, ir.IntegerType.get_signless(32)
         products = [
-            (row, _fragment(a, arith.addi(first, index(row // _SQUARE)), k), _descriptor(b, 4 * k))
+            (row, [arith.bitcast(word, rounded_to_tf32(x)) for x in load(a, row, k)], _descriptor(b, 4 * k))
             for k in ks[::_TF32_K]
             for row in range(0, rows, WGMMA_ROWS)
         ]
         return _start_group(sums, b.type.element_type, products)
 
-    return start(sums, a_ring, first_square, b_smem)
+    return start(sums, a_smem, b_smem)
 
 
-def _fragment(a: Any, square: Any, k: int) -> list[Any]:
-    """A thread's part of 64 x 8: rows g and g + 8 of its warp's 16, in column t, then in column t + 4."""
+def _fragment_position() -> tuple[Any, Any, Any]:
+    """A thread's part of 64 x 8 is rows g and g + 8 of its warp's 16, in column t, then in column t + 4."""
     quad, t = thread_position(4)
-    warp, g = arith.divui(quad, index(8)), arith.remui(quad, index(8))
-    square = arith.addi(square, arith.divui(warp, index(2)))
+    return arith.divui(quad, index(8)), arith.remui(quad, index(8)), t
+
+
+def _from_rows(a: Any, first_row: int, k: int) -> list[Any]:
+    warp, g, t = _fragment_position()
+    row = arith.addi(arith.muli(warp, index(16)), g)
+    columns = (arith.xori(arith.addi(t, index(k + right)), arith.muli(g, index(4))) for right in (0, 4))
+    return [memref.load(a, [arith.addi(row, index(first_row + down)), x]) for x in columns for down in (0, 8)]
+
+
+def _from_squares(a: Any, first_row: int, k: int) -> list[Any]:
+    warp, g, t = _fragment_position()
+    square = arith.addi(index(first_row // _SQUARE), arith.divui(warp, index(2)))
     row = arith.addi(arith.muli(arith.remui(warp, index(2)), index(16)), g)
     # Lanes with g from 4 on read the two columns in the other order, or banks would conflict.
     early = arith.addi(t, arith.andi(g, index(4)))
@@ -138,8 +148,7 @@ def _fragment(a: Any, square: Any, k: int) -> list[Any]:
         return memref.load(a, [square, arith.addi(column, index(k)), place])
 
     pairs = [(load(early, down), load(late, down)) for down in (0, 8)]
-    values = [arith.select(in_order, *pair[::step]) for step in (1, -1) for pair in pairs]
-    return [arith.bitcast(ir.IntegerType.get_signless(32), rounded_to_tf32(x)) for x in values]
+    return [arith.select(in_order, *pair[::step]) for step in (1, -1) for pair in pairs]
 
 
 _HALF_K = 16

@@ -145,13 +145,14 @@ def _prepare_operands(geometry: Geometry, arrays: Sequence[jax.Array], interpret
     if geometry.exact:
         aligned = [epilogue.pad_last(x, aligned_row(x.shape[-1], x.dtype.itemsize)) for x in stacks]
         return split_operands(aligned, geometry.operands, cores=geometry.chip.cores, interpret=interpret)
+    stacks = [x.mT if staged.transposed else x for x, staged in zip(stacks, geometry.operands, strict=True)]
+    a, b = (
+        lax.reduce_precision(x, 8, 10) if tf32 else x
+        for x, tf32 in zip(stacks, geometry.rounded_first, strict=True)
+    )
     if geometry.phases > 1:
-        return [stacks[0].reshape(len(stacks[0]), -1, geometry.phases * problem.k), stacks[1]]
-    # The tensor cores truncate f32 to TF32. A transposing copy can round it at no cost.
-    return [
-        epilogue.pad_last(lax.reduce_precision(x.mT, 8, 10) if staged.transposed else x, *staged.shape)
-        for x, staged in zip(stacks, geometry.operands, strict=True)
-    ]
+        return [a.reshape(len(a), -1, geometry.phases * problem.k), b]
+    return [epilogue.pad_last(x, *staged.shape) for x, staged in zip((a, b), geometry.operands, strict=True)]
 
 
 def _ring(geometry: Geometry, dtype: np.dtype, lines: int, parts: int, k_major: bool, interpret: bool) -> Any:
@@ -380,17 +381,15 @@ class MainLoop:
         self, acc: jax.Array, first_row: jax.Array | int, place: jax.Array, part: int
     ) -> jax.Array:
         geometry, (a_ring, b_ring) = self.geometry, self.destinations
+        if geometry.a_k_major:
+            a = a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]
+        else:
+            a = a_ring.at[pl.ds(self._strip(first_row, place), geometry.consumer_rows // geometry.block_k)]
         if geometry.cuts_b:
             b = b_ring.at[pl.ds(place * geometry.b_strips, geometry.b_strips)]
-            if geometry.a_k_major:
-                a = a_ring.at[place].at[pl.ds(first_row, geometry.consumer_rows)]
-            else:
-                strips = geometry.consumer_rows // geometry.block_k
-                a = a_ring.at[pl.ds(self._strip(first_row, place), strips)]
             return wgmma.start_on_strips(acc, a, b, interpret=self.interpret)
-        a = a_ring, self._strip(first_row, place)
         ks = range(part * geometry.block_k // 2, (part + 1) * geometry.block_k // 2)
-        return wgmma.start_from_registers(acc, *a, b_ring.at[place], ks, interpret=self.interpret)
+        return wgmma.start_from_registers(acc, a, b_ring.at[place], ks, interpret=self.interpret)
 
     def _sum_inline(self, work: Work, first_row: jax.Array | int) -> jax.Array:
         """An a in registers goes by half blocks, so that one half is loaded while the other is multiplied."""

@@ -288,7 +288,12 @@ class Block:
                 self._fill_stage(self.stage, a_gmem, step_of(trip) * length)
 
         def add(trip: Any, rows: list[mma.Words], fetched: Any, sums: list[jax.Array]) -> list[jax.Array]:
-            weights, scales = fetched
+            weights, loaded = fetched
+            scales, shifts = [[x.astype(F32) for x in line] for line in loaded], []
+            if problem.b.scales and problem.b.scales.shifts_first:
+                # Whole zero points join the weights, exactly. In the sums they would cancel only roughly.
+                shifts = [jnp.round(jnp.clip(offset, -128, 128)) for _, offset in scales]
+                scales = [[scale, (x - y) * scale] for (scale, x), y in zip(scales, shifts, strict=True)]
             parts = mma.multiply(
                 weights,
                 rows,
@@ -296,11 +301,11 @@ class Block:
                 problem.dtype,
                 terms=3 if is_exact_f32(problem) else 2 if problem.dtype == F32 else 1,
                 row_sums=bool(problem.b.scales and problem.b.scales.has_offset),
+                shifts=shifts,
                 interpret=interpret,
             )
             lines, added = [[x for pair in line for x in pair] for line in parts], list[jax.Array]()
             for line, factors in zip(lines, scales, strict=False):
-                factors = [x.astype(F32) for x in factors]
                 for part, row_sum in zip(line, lines[-1], strict=True):
                     total = sums[len(added)] + (part * factors[0] if factors else part)
                     added.append(total + row_sum * factors[1] if len(factors) == 2 else total)

@@ -3,10 +3,13 @@
 A CPU's were measured beside XLA (docs/performance.md). A Mali's are estimates from published clpeak figures.
 """
 
+import functools
+from pathlib import Path
 from typing import NamedTuple
 
 from jaxgemm._backends.opencl.codegen.job import work_per_core
 from jaxgemm._backends.opencl.description import Description
+from jaxgemm._core.jax_compat import CPU_HAS_BF16_DOTS
 
 LEAST_FLOPS = 4_000_000  # of a function that a region could speed up on a CPU
 
@@ -17,6 +20,7 @@ class Work(NamedTuple):
     taps: int = 0  # of a depthwise convolution or a pool, over all its windows
     widened: int = 0  # weights that XLA first expands to f32
     copied: int = 0  # bytes that XLA first copies: a slice of a stack, or patches
+    in_bf16: bool = False  # XLA multiplies it with the CPU's bf16 instructions, if there are any
     has_packed_weights: bool = False
     groups: int = 1  # XLA multiplies every row by each one's matrix
 
@@ -31,19 +35,21 @@ class Prices(NamedTuple):
     launch: float
     trip: float
     copied_bytes: float
+    host_has_bf16: bool = False
 
     @classmethod
     def of(cls, device: Description) -> "Prices":
         cores = device.compute_units
         if device.is_cpu:
             flops, nbytes = 5e9 * device.float_lanes * cores, 1e10 * cores**0.5
-            return cls(flops, nbytes, flops, nbytes, 15e-6, 100e-6, nbytes)
+            return cls(flops, nbytes, flops, nbytes, 15e-6, 100e-6, nbytes, _xla_multiplies_bf16())
         flops = 50 * work_per_core(device) * cores
         return cls(2e10, 8e9, flops, min(flops / 6, 2e10 if device.mali_model else 1e12), 20e-6, 400e-6, 1e10)
 
     def on_host(self, work: Work) -> float:
-        moved = work.nbytes + 2 * work.copied + 16 * work.widened + 32 * work.taps
-        return work.groups * work.flops / self.host_flops + moved / self.host_bytes
+        is_native = work.in_bf16 and self.host_has_bf16  # then nothing is widened, and it is twice as fast
+        moved = work.nbytes + 2 * work.copied + 16 * work.widened * (not is_native) + 32 * work.taps
+        return work.groups * work.flops / (self.host_flops * (1 + is_native)) + moved / self.host_bytes
 
     def on_device(self, work: Work) -> float:
         """A launch usually holds several steps that are no product."""
@@ -54,3 +60,10 @@ class Prices(NamedTuple):
     def crossing(self, nbytes: int, *, waits: bool) -> float:
         """`waits`: the value ends one trip, or needs another."""
         return nbytes / self.copied_bytes + self.trip / (2 if waits else 20)
+
+
+@functools.cache
+def _xla_multiplies_bf16() -> bool:
+    """Only Linux lists a CPU's instructions. Elsewhere XLA gets the benefit of the doubt."""
+    listing = Path("/proc/cpuinfo")
+    return CPU_HAS_BF16_DOTS and (not listing.exists() or "bf16" in listing.read_text())

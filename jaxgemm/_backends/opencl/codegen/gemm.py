@@ -42,6 +42,8 @@ _FLOPS_WORTH_A_THREAD = 200_000  # on a CPU; less takes less time than waking on
 ITEMS_PER_CORE = 1024  # that keep a GPU busy while their loads are under way
 MAX_K0 = 16  # of tile.cl
 _SHORT_PROGRAM = 10  # steps of an affine epilogue that a GPU has the registers to run on whole vectors
+_RUN = 512  # additions to one sum, as in XLA's blocks of k on a CPU
+CHUNK_ADDITIONS = 8  # what adding a chunk's own sum counts as, since that has errors already
 _ACTIVATION_STEP_WORK = 16  # an allowance, between an addition and an erf
 
 
@@ -77,6 +79,12 @@ class Patches(NamedTuple):
 def sum_type(problem: Product, device: Description) -> np.dtype:
     in_half = problem.half_sums and device.fp16 and problem.dtype == np.float16
     return problem.dtype if in_half else problem.acc_dtype
+
+
+def run_length(steps: int, additions: int) -> int:
+    """`RUN`, for a loop of so many steps that each make so many additions to a sum."""
+    run = 1 << max(_RUN // additions, 1).bit_length() - 1
+    return run if steps > 2 * run else 0
 
 
 def fit_config(problem: Product, config: OpenCLConfig) -> OpenCLConfig:
@@ -182,6 +190,7 @@ def _tile_launches(
     rhs_widest = 4 if config.rhs_image else widest
     lhs_widest = 1 if scalar_lhs else rhs_widest if dot_products else widest
     lanes = lanes_dividing(n0, widest if b.k_fastest else rhs_widest)
+    rhs_lanes = lanes_dividing(k0 if b.k_fastest else n0, rhs_widest)
 
     group, k_share = _group(problem, config, device), k_per_launch(problem, config, device)
     carry = k_share < problem.k
@@ -199,12 +208,13 @@ def _tile_launches(
         "N0": n0,
         "K0": k0,
         **_operand_defines("LHS", lhs, lanes_dividing(k0 if a.k_fastest else m0, lhs_widest), device),
-        **_operand_defines("RHS", rhs, lanes_dividing(k0 if b.k_fastest else n0, rhs_widest), device),
+        **_operand_defines("RHS", rhs, rhs_lanes, device),
         "RHS_IMAGE": config.rhs_image,
         "PREFETCH": _prefetches(problem, config, device),
         "DOT_PRODUCTS": dot_products,
         "K_LEFTOVER": problem.k % k0 != 0 or problem.grouped == "k",
         "CARRY": carry,
+        "RUN": run_length(problem.k // (k0 * splits), k0 // rhs_lanes if dot_products else k0) or carry,
         "SPLITS": splits,
         **product_defines(problem, device, lanes),
     }
@@ -288,6 +298,7 @@ def _blocked_launch(
         "K0": config.k0,
         "V0": config.v0,
         "H0": config.h0,
+        "RUN": run_length(problem.k // config.k0, CHUNK_ADDITIONS if device.is_cpu else config.k0),
         **_operand_defines("LHS", a, lanes, device),
         **_operand_defines("RHS", b, lanes, device),
         **product_defines(problem, device, lanes),

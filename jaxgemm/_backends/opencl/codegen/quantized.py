@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble
 from jaxgemm._backends.opencl.codegen.gemm import (
+    CHUNK_ADDITIONS,
     count_tiles,
     epilogue_buffers,
     product_defines,
     product_sizes,
+    run_length,
 )
 from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch
 from jaxgemm._backends.opencl.description import Description
@@ -114,6 +116,7 @@ def _dots(
         and math.gcd(block, 8 * lanes) == max(8, min(block, 8 * lanes))
     )
     step = run if is_wide else 8 * lanes if in_words else 64 if device.is_cpu else lanes
+    additions = 1 if in_words else step // lanes if device.is_cpu else step
     group = 16 if device.is_cpu else GROUP_SIZE
     defines = {
         "M0": config.m0,
@@ -121,6 +124,7 @@ def _dots(
         "SPLITS": config.splits,
         "GROUP_SIZE": group,
         "STEP": step,
+        "RUN": 0 if problem.has_integer_sums else run_length(problem.k // (step * config.splits), additions),
         "K_LEFTOVER": problem.k % step != 0,
         "WIDE_LOADS": is_wide,
         "WORD_LANES": in_words,
@@ -151,6 +155,7 @@ def _blocked(
     swap, n0 = problem.b.k_major, config.vectors * width(device)
     rows, cols = (problem.n, problem.m) if swap else (problem.m, problem.n)
     defines = {"M0": config.m0, "N0": n0, "K0": config.k0, "V0": config.v0, "H0": config.h0, "SWAP": swap}
+    defines["RUN"] = 0 if problem.has_integer_sums else run_length(problem.k // config.k0, CHUNK_ADDITIONS)
     grid = [ceil_div(cols, n0 * config.h0), ceil_div(rows, config.m0 * config.v0), problem.batch_size]
     grid[not swap] = count_tiles(problem, n0 * config.h0 if swap else config.m0 * config.v0)
     others = math.prod(grid) // grid[swap]  # as many blocks of b for every core
@@ -191,6 +196,7 @@ def _operand_defines(side: str, x: Operand, lines: int, k: int, device: Descript
         f"{side}_FORMAT": FORMATS[x.dtype.name],
         f"{side}_BITS": _bits(x),
         f"{side}_SCALES": form.scales,
+        f"{side}_SHIFTS_FIRST": form.shifts_first,
         f"{side}_SCALE_FORMAT": FORMATS[x.scales.dtype.name] if x.scales else "f32",
         f"{side}_BLOCK_ROWS": rows,
         f"{side}_BLOCK_COLS": cols,

@@ -23,6 +23,7 @@ IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 _GROUP_SIZE, _LARGEST_TEAM = 64, 32
 _VECTORS_IN_A_ROW = 64  # on a CPU, where a long axis is cut up
 _WORK_WORTH_AN_ITEM = 100_000  # on a CPU
+_RUN = 32  # terms of a sum, as in the trees of XLA's reductions
 _UNROLLED = 9  # trips, so that the taps of a small window know their guards
 
 
@@ -189,6 +190,11 @@ class Printer:
             lanes = self.lanes[inner] = self._lanes(inner, term)
         total, kind = self._new_name(), _vector("float", lanes)
         block.lines.append(f"{kind} {total} = {literal(IDENTITIES[step], F32)};")
+        terms = math.prod(size for _, size in bound) // (lanes * self.team if self.across else 1)
+        earlier, count = (
+            (self._new_name(), self._new_name()) if step == "add" and terms > 2 * _RUN else ("", "")
+        )
+        block.lines += [f"{kind} {earlier} = 0;", f"uint {count} = 0;"] if earlier else []
 
         def add() -> None:
             value = self._as(term, lanes)
@@ -196,8 +202,13 @@ class Printer:
                 numbers = f"({_vector('int', lanes)})({', '.join(map(str, range(lanes)))})"
                 value = f"({numbers} < repeated ? ({kind})(0) : {value})"
             self.blocks[-1].lines.append(f"{total} = {EXPRESSIONS[step].format(total, value)};")
+            if earlier:
+                self.blocks[-1].lines.append(
+                    f"if (++{count} % {_RUN} == 0) END_RUN({kind}, {earlier}, {total});"
+                )
 
         self._loops(variables, add)
+        block.lines += [f"{total} += {earlier};"] if earlier else []
         self.blocks, self.counters, self.lanes = outer
         while self.across and lanes > 1:
             lanes //= 2
