@@ -36,11 +36,11 @@ def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
     return plan._problem
 
 
-def products(device: Description) -> Iterator[tuple[str, Job]]:
+def products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
     for name in "float32", "float16", "bfloat16", "half-sums":
         dtype = name.replace("half-sums", "float16")
-        many, one = (replace(layer(m, 515, dtype), half_sums=name == "half-sums") for m in (515, 1))
-        layout = defaults.weight_layout(515, 517, many.dtype, device)
+        many, one = (replace(layer(m, 515 + longer, dtype), half_sums=name == "half-sums") for m in (515, 1))
+        layout = defaults.weight_layout(many.k, 517, many.dtype, device)
         problems = {
             "NN": many,
             "NT": many.stored_as(b=Major.K),
@@ -50,13 +50,13 @@ def products(device: Description) -> Iterator[tuple[str, Job]]:
             "packed-131-rows": replace(many, m=131).stored_as(b=layout),
         }
         if name != "bfloat16":  # whose loops are f16's
-            aligned = replace(layer(512, 512, dtype, n=512), half_sums=many.half_sums)
+            aligned = replace(layer(512, 512 + longer, dtype, n=512), half_sums=many.half_sums)
             problems["aligned"], problems["aligned-NT"] = aligned, aligned.stored_as(b=Major.K)
             problems["aligned-packed"] = aligned.stored_as(b=layout)
             problems["aligned-packed-one-row"] = replace(aligned, m=1).stored_as(b=layout)
         for kind, problem in problems.items():
             yield f"dense-{name}-{kind}", schedule(problem, defaults.default_config(problem, device), device)
-        for run in 9, 48:
+        for run in 9 + 3 * longer // 4, 48 + 3 * longer // 4:
             problem = replace(many, m=23 * 23, k=3 * run)
             patches = Patches(0, run, ((23, run // 3), (23, 25 * run // 3)), ((3, 25 * run // 3),))
             config = defaults.patches_config(problem, patches, device)
@@ -64,36 +64,41 @@ def products(device: Description) -> Iterator[tuple[str, Job]]:
             yield f"patches-{name}-{run // 3}-channels", schedule_product(problem, config, device, patches)
 
 
-def quantized_products(device: Description) -> Iterator[tuple[str, Job]]:
+def quantized_products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
     weights = {
         "int4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32)),
         "int4-offsets": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, has_offset=True)),
         "int8": Operand(INT8, Major.K, scales=Scales(F16, 1, 1 << 20)),
         "fp8": Operand(E4M3, Major.K, scales=Scales(F16, 128, 128)),
     }
-    for (name, b), m, k in itertools.product(weights.items(), (1, 2, 515), (544, 515)):
+    for (name, b), m, k in itertools.product(weights.items(), (1, 2, 515), (544 + longer, 515 + longer)):
         problem = replace(layer(m, k, "float16"), b=b)
         yield (
             f"quantized-{name}-{m}x{k}",
             schedule(problem, next(quantized.candidates(problem, device)), device),
         )
-    problem = replace(layer(515, 544, "float16"), a=weights["int8"], b=weights["int8"])
+    problem = replace(layer(515, 544 + longer, "float16"), a=weights["int8"], b=weights["int8"])
     yield "quantized-int8-by-int8", schedule(problem, next(quantized.candidates(problem, device)), device)
 
 
-def grouped_products(device: Description) -> Iterator[tuple[str, Job]]:
+def grouped_products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
     def step(x: jax.Array, w: jax.Array, sizes: jax.Array, bias: jax.Array) -> Any:
         y, backward = jax.vjp(lambda x, w: jax.nn.gelu(lax.ragged_dot(x, w, sizes) + bias), x, w)
         return y, backward(y)
 
     for dtype in "float32", "float16":
-        likes = [((515, 544), dtype), ((8, 544, 517), dtype), ((8,), "int32"), ((517,), dtype)]
+        likes = [
+            ((515, 544 + longer), dtype),
+            ((8, 544 + longer, 517), dtype),
+            ((8,), "int32"),
+            ((517,), dtype),
+        ]
         plans = jaxgemm.explain(
             jaxgemm.accelerate(step, backend="xla"), *(jax.ShapeDtypeStruct(*x) for x in likes)
         )
         problems: dict[str, Any] = {plan.product.split()[2].rstrip(","): plan._problem for plan in plans}
         problems["packed"] = problems["NN"].stored_as(
-            b=defaults.weight_layout(544, 517, jnp.dtype(dtype), device)
+            b=defaults.weight_layout(544 + longer, 517, jnp.dtype(dtype), device)
         )
         for kind, problem in problems.items():
             yield (
@@ -105,7 +110,7 @@ def grouped_products(device: Description) -> Iterator[tuple[str, Job]]:
         yield f"grouped-int4-{m}-rows", schedule(problem, next(quantized.candidates(problem, device)), device)
 
 
-def loops(device: Description) -> Iterator[tuple[str, Job]]:
+def loops(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
     def norm(x: jax.Array) -> jax.Array:
         return jax.nn.gelu((x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True)) * x[0, 0, 0])
 
@@ -117,14 +122,15 @@ def loops(device: Description) -> Iterator[tuple[str, Job]]:
     steps = {"norm": norm, "softmax": jax.nn.softmax, "pool": depthwise, "pad": lambda x: jnp.pad(x, 1)}
     backend: Any = SimpleNamespace(runtime=SimpleNamespace(description=device))
     for (name, step), dtype in itertools.product(steps.items(), ("float32", "float16")):
-        traced = jax.make_jaxpr(step)(jax.ShapeDtypeStruct((1, 23, 23, 384), dtype))
+        traced = jax.make_jaxpr(step)(jax.ShapeDtypeStruct((1, 23, 23, 384 + 2 * longer), dtype))
         yield f"loops-{name}-{dtype}", RegionJob(traced, backend).job
 
 
 def default_kernels(device: Description) -> Iterator[tuple[str, str]]:
     """Names and sources."""
-    for kind in products, quantized_products, grouped_products, loops:
-        yield from ((name, job.launches[-1].source.text) for name, job in kind(device))
+    kinds = products, quantized_products, grouped_products, loops
+    for kind, (suffix, longer) in itertools.product(kinds, {"": 0, "-long": 8192}.items()):
+        yield from ((name + suffix, job.launches[-1].source.text) for name, job in kind(device, longer))
 
 
 def main() -> None:

@@ -52,11 +52,11 @@ def test_products_are_one_kernel_with_no_copies(shapes, options):
 
 @needs_kernels
 @pytest.mark.parametrize("transposed", [False, True])
-def test_large_f32_operands_are_not_transposed_first(transposed):
+def test_one_large_f32_operand_is_rounded_in_registers(transposed):
     function = gemm(transpose_a=transposed, transpose_b=transposed)
     text = lowered(function, (4096, 4096), (4096, 4096), dtype="float32")
     assert "mosaic_gpu" in text
-    assert "stablehlo.transpose" not in text
+    assert text.count("stablehlo.reduce_precision") == 1
 
 
 @pytest.mark.parametrize(("rows", "operation"), [(1, "reduce"), (2, "dot_general")])

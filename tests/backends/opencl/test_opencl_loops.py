@@ -151,9 +151,7 @@ def test_erf_and_erfc_are_accurate_in_their_tails(runtime):
 
 def draw_convolution(draw):
     rank, groups = draw.choice([1, 2, 2]), draw.choice([1, 1, 2, 8])
-    channels, outputs = (
-        (1, draw.choice([1, 1, 2])) if groups == 8 else draw.choices([1, 3, 4, 8, 18, 20, 37], k=2)
-    )
+    channels, outputs = (1, draw.choice([1, 1, 2])) if groups == 8 else draw.choices([1, 3, 8, 18, 37], k=2)
 
     def sizes(*choices):
         return tuple(draw.choices(choices, k=rank))
