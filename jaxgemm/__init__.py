@@ -1,7 +1,9 @@
 """Fused matrix products for JAX, on Pallas and OpenCL kernels."""
 
-from jaxgemm import _pickles, activations, reference  # noqa: F401
+from jaxgemm import _backends, _pickles, activations, reference  # noqa: F401
+from jaxgemm._api.accelerate import accelerate
 from jaxgemm._api.drop_ins import conv_general_dilated, dot_general, matmul
+from jaxgemm._api.explain import explain
 from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
 from jaxgemm._api.packed import Packed, prepack
 from jaxgemm._api.products import gemm, gemm_reshaped
@@ -10,9 +12,8 @@ from jaxgemm._api.ragged import ragged_dot
 from jaxgemm._api.stacked import Stacked
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
+from jaxgemm._passes import lowering as _lowering  # noqa: F401
 from jaxgemm._tools.tuning.tune import tune
-from jaxgemm._transforms.accelerate import accelerate
-from jaxgemm._transforms.explain import explain
 
 __all__ = [
     "OpenCLConfig",

@@ -26,7 +26,7 @@ from jaxgemm._backends.hopper.choice.heuristics import ranked_configs
 from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._core.problem import Product
-from jaxgemm._planning.planner import open_backend
+from jaxgemm._dispatch.registry import open_backend
 from jaxgemm._tools import timing
 from jaxgemm._tools.bench import cases
 from jaxgemm._tools.bench.shapes import SHAPE_KINDS, Shape, draw_shape, draw_size

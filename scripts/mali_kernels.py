@@ -24,9 +24,10 @@ from jaxgemm._backends.opencl.choice import defaults, quantized
 from jaxgemm._backends.opencl.codegen.gemm import Patches, schedule_product
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import Description, describe_named
+from jaxgemm._backends.opencl.passes.region_job import RegionJob
 from jaxgemm._core.blocks import E4M3, INT4, INT8
+from jaxgemm._core.formats import AFFINE
 from jaxgemm._core.problem import F16, Major, Operand, Product, Scales
-from jaxgemm._fusion.region_job import RegionJob
 
 
 def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
@@ -39,7 +40,9 @@ def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
 def products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
     for name in "float32", "float16", "bfloat16", "half-sums":
         dtype = name.replace("half-sums", "float16")
-        many, one = (replace(layer(m, 515 + longer, dtype), half_sums=name == "half-sums") for m in (515, 1))
+        many, one = (
+            replace(layer(m, 515 + longer, dtype), f16_accumulation=name == "half-sums") for m in (515, 1)
+        )
         layout = defaults.weight_layout(many.k, 517, many.dtype, device)
         problems = {
             "NN": many,
@@ -50,7 +53,7 @@ def products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
             "packed-131-rows": replace(many, m=131).stored_as(b=layout),
         }
         if name != "bfloat16":  # whose loops are f16's
-            aligned = replace(layer(512, 512 + longer, dtype, n=512), half_sums=many.half_sums)
+            aligned = replace(layer(512, 512 + longer, dtype, n=512), f16_accumulation=many.f16_accumulation)
             problems["aligned"], problems["aligned-NT"] = aligned, aligned.stored_as(b=Major.K)
             problems["aligned-packed"] = aligned.stored_as(b=layout)
             problems["aligned-packed-one-row"] = replace(aligned, m=1).stored_as(b=layout)
@@ -67,7 +70,7 @@ def products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
 def quantized_products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
     weights = {
         "int4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32)),
-        "int4-offsets": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, has_offset=True)),
+        "int4-offsets": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, AFFINE)),
         "int8": Operand(INT8, Major.K, scales=Scales(F16, 1, 1 << 20)),
         "fp8": Operand(E4M3, Major.K, scales=Scales(F16, 128, 128)),
     }

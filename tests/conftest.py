@@ -2,7 +2,9 @@
 
 import collections
 import gc
+import logging
 import os
+import subprocess
 import tempfile
 
 import jax
@@ -19,8 +21,10 @@ os.environ.pop("JAXGEMM_OPENCL_AS", None)
 _cache = tempfile.TemporaryDirectory(prefix="jaxgemm-tests-")
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["JAXGEMM_CACHE_DIR"] = _cache.name
-_CORE = "api", "planning", "primitives", "transforms", "tpu"
-_FOLLOW_JAX = "hopper", "primitives", "released", "tpu", "transforms"
+logging.getLogger("jaxgemm.passes").setLevel(logging.INFO)  # which verifies the graph after each pass
+logging.getLogger("jaxgemm.passes").propagate = False
+_CORE = "api", "dispatch", "ops", "passes", "transforms", "tpu"
+_FOLLOW_JAX = "hopper", "ops", "passes", "released", "tpu", "transforms"
 
 
 def pytest_addoption(parser):
@@ -39,18 +43,24 @@ def _backend_of(item):
     return params.get("backend", params.get("kernels"))
 
 
+def _commit_number(root):
+    """Each commit samples other cases, and all runs of one commit the same."""
+    head = subprocess.run("git rev-parse HEAD", shell=True, cwd=root, capture_output=True, text=True).stdout
+    return int(head or "0", 16)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    seen = collections.Counter()
+    seen, turn = collections.Counter(), _commit_number(config.rootpath)
     for item in reversed(items.copy()):
         folder, backend = item.path.parent.name, _backend_of(item)
         # What JAX can break in such a test is the same for all backends. Stored formats are checked on each.
         if folder in _FOLLOW_JAX and (backend not in ("xla", "opencl") or folder == "released"):
             item.add_marker("follows_jax")
-        if folder in ("primitives", "transforms") and backend == "opencl":  # each builds its programs
+        if folder in ("ops", "transforms") and backend == "opencl":  # each builds its programs
             item.add_marker("slow")
         if (sampled := item.get_closest_marker("sampled")) and not config.getoption("long"):
-            if seen[item.function] % sampled.args[0]:
+            if (seen[item.function] + turn) % sampled.args[0]:
                 items.remove(item)
             seen[item.function] += 1
 
@@ -93,7 +103,7 @@ def opencl(request):
 
 
 @pytest.fixture
-def rehearsal(opencl, monkeypatch):
+def emulation(opencl, monkeypatch):
     """The OpenCL device at hand stands in for a Mali."""
     monkeypatch.setenv("JAXGEMM_OPENCL_AS", "Mali-G610")
     jax.clear_caches()

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
-from jaxgemm._primitives.rearrange import Rearrange
+from jaxgemm._ops.rearrange import Rearrange
 
 H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 TPU = AbstractDevice("TPU v5 lite", 1, "tpu")

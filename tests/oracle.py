@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgemm import Quantized
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
+from jaxgemm._core.formats import ZERO_POINT
 from jaxgemm._core.program import PREDICATES, ROUNDINGS
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
@@ -89,7 +90,7 @@ def random_arguments(problem, seed=0):
             own[0] = (own[0] * np.exp2(rng.integers(-9, 2, own[0].shape))).astype(x.dtype).view(np.uint8)
         for entries, spread in zip(own[1:], ({INT4: 5, INT8: 74}.get(x.dtype, 1), 1), strict=False):
             entries *= size / spread
-        if x.scales and x.scales.shifts_first:  # zero points, half of them whole
+        if x.format == ZERO_POINT:  # zero points, half of them whole
             own[2] = np.round(own[2] / size * 6) / 2
     b = [x for own in matrices for x in own]
     if problem.grouped:
@@ -117,7 +118,7 @@ def expanded(x, arrays, lines, k):
     for entries in arrays[1:]:
         entries = wide(entries if x.k_major else entries.mT)
         terms.append(entries[..., np.arange(lines) // x.scales.lines, :][..., np.arange(k) // x.scales.k])
-    if x.scales and x.scales.shifts_first:
+    if x.format == ZERO_POINT:
         exact = (values + terms[1]) * terms[0]
         return exact, np.abs(exact) + np.abs(terms[0])  # a fraction of a zero point may be summed apart
     terms[:1] = [values * terms[0] if terms else values]
@@ -143,11 +144,11 @@ def _sums(problem, a, b, inputs):
     return ((a * is_member[..., None]) @ b.mT).sum(-3, keepdims=True)
 
 
-def sum_error(problem, *, tensor_cores=False, half_sums=False):
+def sum_error(problem, *, tensor_cores=False, f16_accumulation=False):
     """The error that the rounding of a sum explains, as a share of the sum of its terms' magnitudes."""
     if not tensor_cores:  # roundings that differ in sign grow as the root of their number
         return (math.sqrt(problem.k) + 4) * float(
-            np.finfo(np.float16 if half_sums else problem.acc_dtype).eps
+            np.finfo(np.float16 if f16_accumulation else problem.acc_dtype).eps
         )
     if problem.dtype in (E4M3, E5M2):
         # They cut each term to 13 bits below the largest one's first, and the kernel takes over every 128.

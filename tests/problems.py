@@ -14,6 +14,7 @@ from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.codegen.gemm import sum_type
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
+from jaxgemm._core.formats import AFFINE, ZERO_POINT
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import (
     BF16,
@@ -30,8 +31,10 @@ from jaxgemm._core.problem import (
     Scales,
 )
 from jaxgemm._core.program import Builder
-from jaxgemm._fusion.graph import Graph, Scope
-from jaxgemm._fusion.translate import ELEMENTWISE, Term, Translator
+from jaxgemm._ir.graph import Graph
+from jaxgemm._ir.names import ELEMENTWISE
+from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.translate import Term, Translator
 
 HAS_HOPPER_KERNELS = jax.__version_info__[:3] >= (0, 11, 2)
 needs_kernels = pytest.mark.skipif(
@@ -185,9 +188,9 @@ def quantized(problem, b, a=None):
 
 QUANTIZED = {
     "int4 in groups, with offsets": quantized(
-        product(3, 19, 160, "bf16", "nt", "relu", (1, 19)), (INT4, 1, 64, F16, True)
+        product(3, 19, 160, "bf16", "nt", "relu", (1, 19)), (INT4, 1, 64, F16, AFFINE)
     ),
-    "int4 with zero points": quantized(product(3, 19, 256, "bf16", "nt"), (INT4, 1, 128, F32, True, True)),
+    "int4 with zero points": quantized(product(3, 19, 256, "bf16", "nt"), (INT4, 1, 128, F32, ZERO_POINT)),
     "fp8 in blocks": quantized(product(5, 20, 200, "bf16", "nt"), (E4M3, 128, 128), (E4M3, 1, 128)),
     "int8 with rows' and columns' scales": quantized(
         product(9, 21, 70, c=(1, 21)), (INT8, 1, None), (INT8, 1, None)
@@ -199,7 +202,7 @@ def draw_quantized(draw, largest):
     problem = draw_product(draw, largest)
     if draw.random() < 0.55:
         lines, k = draw.choice([1, 1, 1, 128, 5, None]), draw.choice([None, 128, 128, 64, 32, 96, 16, 7, 1])
-        offset = draw.choice([(), (), (), (True,), (True, True)])
+        offset = draw.choice([(), (), (), (AFFINE,), (ZERO_POINT,)])
         block = lines, k, draw.choice([F32, F16, BF16]), *offset
         m = min(problem.m, draw.choice([1, 3, 8, 16, 23, 70]))
         inputs = tuple(x._replace(shape=(*x.batch, min(x.shape[-2], m), x.shape[-1])) for x in problem.inputs)
@@ -278,13 +281,17 @@ def run(backend, problem, config, arguments):
 
 
 def sum_error(backend, problem):
-    half_sums = isinstance(backend, OpenCLBackend) and sum_type(problem, backend.runtime.description) == F16
-    return oracle.sum_error(problem, tensor_cores=isinstance(backend, HopperBackend), half_sums=half_sums)
+    f16_accumulation = (
+        isinstance(backend, OpenCLBackend) and sum_type(problem, backend.runtime.description) == F16
+    )
+    return oracle.sum_error(
+        problem, tensor_cores=isinstance(backend, HopperBackend), f16_accumulation=f16_accumulation
+    )
 
 
-def check_side_by_side(backend, problems, config):
+def check_horizontal(backend, problems, config):
     arguments = [oracle.random_arguments(x, seed) for seed, x in enumerate(problems)]
-    results = jax.device_get(jax.jit(lambda x: backend.launch_side_by_side(problems, config, x))(arguments))
+    results = jax.device_get(jax.jit(lambda x: backend.launch_horizontal(problems, config, x))(arguments))
     for problem, own, found in zip(problems, arguments, results, strict=True):
         oracle.assert_right(problem, own, found, sum_error(backend, problem))
 

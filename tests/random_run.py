@@ -38,7 +38,7 @@ def work(pipe, args):
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     import problems
 
-    from jaxgemm._planning.planner import open_backend
+    from jaxgemm._dispatch.registry import open_backend
 
     backend = open_backend(args.backend)
     pipe.send(("ready", backend.device))

@@ -1,1 +1,1 @@
-"""The public operations: they check and normalise their arguments, then bind a primitive."""
+"""The public functions. They check their arguments, then bind an operation or enter a scope."""

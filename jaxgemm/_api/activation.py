@@ -14,11 +14,12 @@ from jaxgemm._core import checks
 from jaxgemm._core.checks import Function
 from jaxgemm._core.problem import BF16, F32
 from jaxgemm._core.program import COMPARISONS
-from jaxgemm._fusion.graph import Graph, Scope
-from jaxgemm._fusion.scope import enter
-from jaxgemm._fusion.translate import ELEMENTWISE, IDENTITIES, RESHAPES
-from jaxgemm._primitives import gemm
-from jaxgemm._primitives.product import Gemm
+from jaxgemm._ir.graph import Graph
+from jaxgemm._ir.names import ELEMENTWISE, IDENTITIES, RESHAPES
+from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.scope import enter
+from jaxgemm._ops import matmul_rules
+from jaxgemm._ops.matmul import Gemm
 
 _KINKS = COMPARISONS | {"max", "min", "abs", "sign", "clamp"}
 _JUMPS = frozenset({"floor", "ceil", "round"})
@@ -46,7 +47,7 @@ def _activated(op: Gemm, acc_dtype: np.dtype, activation: str | Function, *opera
         return y.astype(z.dtype)
 
     def layer(*operands: Any) -> list[jax.Array]:
-        z = gemm.bind(replace(op, out_dtype=acc_dtype, activation=name), *operands)
+        z = matmul_rules.bind(replace(op, out_dtype=acc_dtype, activation=name), *operands)
         narrow = op.out_dtype == BF16 and acc_dtype == F32
         function = _with_bf16_derivative(checked, jax.typeof(z), op.cotangent_dtype) if narrow else checked
         return [function(z).astype(op.out_dtype)]

@@ -15,16 +15,17 @@ from jaxgemm._api.multiply import Labelled, multiply
 from jaxgemm._api.packed import Packed, as_array, unpacked
 from jaxgemm._api.products import label_matrices, on_factors
 from jaxgemm._api.quantized import Quantized
-from jaxgemm._core import checks, jax_compat
+from jaxgemm._core import checks
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._fusion.graph import Scope
-from jaxgemm._fusion.scope import enter
-from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_kernels, multiplies_bytes
-from jaxgemm._planning.planner import Request
-from jaxgemm._primitives import sharding
-from jaxgemm._primitives.labels import Labels
-from jaxgemm._primitives.product import label_dot
+from jaxgemm._dispatch import planner
+from jaxgemm._dispatch.coverage import beyond_kernels, multiplies_bytes
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.scope import enter
+from jaxgemm._jax import internals
+from jaxgemm._ops import sharding
+from jaxgemm._ops.labels import Labels
+from jaxgemm._ops.matmul import label_dot
 
 
 def matmul(
@@ -103,10 +104,9 @@ def conv_general_dilated(
     *,
     backend: str | None = None,
 ) -> jax.Array:
-    """As `lax.conv_general_dilated`. Only OpenCL has kernels for it."""
+    """As `lax.conv_general_dilated`."""
     request = Request.parse(backend)
-    if request.must_use_kernel and request.backend == "opencl":
-        planner.open_backend("opencl")  # to refuse while tracing
+    request.check_device()
     geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     options = feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding
 
@@ -121,7 +121,7 @@ def _options(precision: Any, preferred: Any, out_sharding: Any, reduction_order:
     options = {"precision": precision, "preferred_element_type": preferred, "out_sharding": out_sharding}
     if reduction_order is None:
         return options
-    if not jax_compat.HAS_REDUCTION_ORDER:
+    if not internals.HAS_REDUCTION_ORDER:
         raise UnsupportedError(
             f"No backend honours reduction_order on JAX {jax.__version__}. A newer JAX's XLA does."
         )

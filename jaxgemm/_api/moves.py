@@ -6,9 +6,9 @@ from jax.typing import ArrayLike
 from jaxgemm._core import checks
 from jaxgemm._core.layout import Layout, Packing
 from jaxgemm._core.problem import accumulator_type
-from jaxgemm._planning.planner import Request
-from jaxgemm._primitives.add import add
-from jaxgemm._primitives.rearrange import rearrange
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ops.add import add
+from jaxgemm._ops.rearrange import rearrange
 
 
 def matrix_add(a: ArrayLike, b: ArrayLike, *, beta: ArrayLike = 1.0, backend: str | None = None) -> jax.Array:

@@ -14,13 +14,14 @@ from jaxgemm._api.packed import Packed
 from jaxgemm._core import checks
 from jaxgemm._core.layout import Packing
 from jaxgemm._core.problem import FLOAT_TYPES
-from jaxgemm._fusion.graph import Scope
-from jaxgemm._fusion.scope import enter
-from jaxgemm._planning.coverage import kernel_precision
-from jaxgemm._planning.planner import Request
-from jaxgemm._primitives import gemm
-from jaxgemm._primitives.labels import Labels
-from jaxgemm._primitives.product import Axes, Gemm
+from jaxgemm._dispatch.coverage import kernel_precision
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.scope import enter
+from jaxgemm._ops import matmul_rules
+from jaxgemm._ops.labels import Labels
+from jaxgemm._ops.matmul import Affine, Gemm
+from jaxgemm._ops.matricize import Factor
 
 
 @dataclass(frozen=True)
@@ -83,21 +84,21 @@ def multiply(
     # The cotangent of a wider result may not fit f16's range. It always fits bf16's.
     outgrows = types.operands == np.float16 and types.out != np.float16
     op = Gemm(
-        axes=Axes._make(x and x.labels for x in given),
+        a=Factor(a.labels, a.packing),
+        b=Factor(b.labels, b.packing),
+        after=Affine._make(x and x.labels for x in given[2:]),
         out=out,
         out_dtype=types.out,
         cotangent_dtype=types.acc if outgrows else types.operands,
         request=request,
-        a_packing=a.packing,
-        b_packing=b.packing,
         precision=kernel_precision(precision),
-        half_sums=types.half_sums,
+        f16_accumulation=types.f16_accumulation,
         weak_type=weak_type,
     )
 
     def launch(*operands: Any) -> jax.Array:
         if activation is None:
-            return gemm.bind(op, *operands, wanted=wanted)
+            return matmul_rules.bind(op, *operands, wanted=wanted)
         return activated(op, types.acc, activation, operands)
 
     lhs, rhs, *others = (x.data for x in given if x)

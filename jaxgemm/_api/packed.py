@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import jax
@@ -15,12 +15,13 @@ from jaxgemm._api.stand_in import InferenceOnlyError, StandIn, refusing_derivati
 from jaxgemm._core import checks, weights
 from jaxgemm._core.backend import Config, UnsupportedError
 from jaxgemm._core.blocks import Shape
-from jaxgemm._core.layout import Packing
+from jaxgemm._core.layout import Layout, Packing
 from jaxgemm._core.problem import Product
 from jaxgemm._core.target import find_target
-from jaxgemm._planning import planner
-from jaxgemm._planning.planner import Request
-from jaxgemm._primitives.rearrange import rearrange
+from jaxgemm._core.versions import version_of
+from jaxgemm._dispatch import planner, registry
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ops.rearrange import rearrange
 
 _TYPICAL_ROWS = 128  # of the a that weights will meet
 _for_inference = refusing_derivatives(
@@ -40,6 +41,7 @@ class Packed(StandIn):
     Batch axes are those of the leaf, so `scan` and `vmap` can take a stack of weights apart.
     """
 
+    __module__ = "jaxgemm"
     _data: Any
     _packing: Packing | None  # None: the leaf is the array itself
     _transposed: bool  # the array is (n, k)
@@ -77,7 +79,14 @@ class Packed(StandIn):
         holds = f"{self.dtype}{list(self.shape)}" if whole else repr(self._data)
         return f"Packed({holds}, {self._packing.layout if self._packing else 'as given'})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        packing = self._packing and astuple(self._packing)
+        return {"version": 1, "data": self._data, "packing": packing, "transposed": self._transposed}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if version_of("Packed", state, 1):
+            packing = state["packing"] and Packing(Layout(*state["packing"][0]), *state["packing"][1:])
+            state = {"_data": state["data"], "_packing": packing, "_transposed": state["transposed"]}
         self.__dict__.update(state)
         self._register_with_flax()
         leaf = self._data
@@ -121,9 +130,10 @@ class Packed(StandIn):
 
     def _is_worth_naming(self) -> bool:
         """Whether a device could keep a copy of the leaf, and would otherwise get one at every call."""
-        if not (weights.is_tracked(self._data) and planner.is_present("opencl")):
-            return False
-        return planner.open_backend("opencl").copies_operands
+        readers = (x.name for x in registry.on(jax.default_backend()) if x.runs_on_host)
+        return weights.is_tracked(self._data) and any(
+            registry.is_present(name) and registry.open_backend(name).copies_operands for name in readers
+        )
 
 
 # One function for each `Packed`, so that a program holds its weights once however often it uses them.
@@ -173,8 +183,11 @@ def prepack(
     if b.size == 0:
         return Packed(b, None, bool(transpose))
     try:
-        opencl = _reader(Product.plain(_TYPICAL_ROWS, n, k, b.dtype), request)
-        layout = opencl and opencl.weight_layout(k, n, b.dtype, config)
+        problem, target = Product.plain(_TYPICAL_ROWS, n, k, b.dtype), find_target()
+        reader = registry.open_backend(
+            request.backend or planner.plan(problem, request, target).backend, target
+        )
+        layout = reader.weight_layout(k, n, b.dtype, config)
     except UnsupportedError:
         if request.strict:
             raise
@@ -183,7 +196,7 @@ def prepack(
     if layout is None or (config is None and len(set(layout.packed_shape(n, k))) == 1):
         return Packed(b, None, bool(transpose))
     packing = Packing(layout, n, k)
-    data = rearrange(b, packing, not transpose, Request("opencl", strict=request.strict))
+    data = rearrange(b, packing, not transpose, Request(reader.name, strict=request.strict))
     if not isinstance(data, jax.core.Tracer):
         weights.track(data)
     return Packed(data, packing, bool(transpose))
@@ -191,19 +204,10 @@ def prepack(
 
 def _for_kernels(x: Any, k_axis: int, request: Request) -> Quantized:
     """Every backend's kernels read quantized values along k."""
-    if request.must_use_kernel and request.backend == "opencl":
-        planner.open_backend("opencl")
+    request.check_device()
     # Copied, since a device may keep its own copy only of an array that nobody else can change.
     x = jax.tree.map(jnp.copy, as_quantized(x)._running_along(k_axis))
     for leaf in jax.tree.leaves(x):
         if not isinstance(leaf, jax.core.Tracer):
             weights.track(leaf)
     return x
-
-
-def _reader(problem: Product, request: Request) -> Any:
-    """The OpenCL backend, if that is where products with these weights go. The others read plain arrays."""
-    target = find_target()
-    name = request.backend or planner.plan(problem, request, target).backend
-    backend = planner.open_backend(name, target)
-    return backend if name == "opencl" else None

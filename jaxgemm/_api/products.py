@@ -17,12 +17,12 @@ from jaxgemm._core.backend import Config
 from jaxgemm._core.checks import ActivationLike
 from jaxgemm._core.layout import Packing
 from jaxgemm._core.opencl_config import OpenCLConfig, lhs_layout, rhs_layout
-from jaxgemm._fusion.graph import Scope
-from jaxgemm._fusion.scope import enter
-from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_kernels
-from jaxgemm._planning.planner import Request
-from jaxgemm._primitives.labels import Labels
+from jaxgemm._dispatch import planner, registry
+from jaxgemm._dispatch.coverage import beyond_kernels
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.scope import enter
+from jaxgemm._ops.labels import Labels
 
 
 def gemm(
@@ -101,9 +101,9 @@ def gemm_reshaped(
     """
     if not isinstance(config, OpenCLConfig):
         raise TypeError(f"config must be the OpenCLConfig that describes the layouts, not {config!r}.")
-    if backend is None and planner.is_present("opencl"):
-        backend = "opencl"
-    request = Request.parse(backend, config if backend == "opencl" else None)
+    own = registry.taking(config).name
+    backend = own if backend is None and registry.is_present(own) else backend
+    request = Request.parse(backend, config if backend == own else None)
     m, n, k = (checks.integer(name, size, 0) for name, size in (("m", m), ("n", n), ("k", k)))
     a_layout, b_layout = lhs_layout(config), rhs_layout(config)
     lhs = checks.reshaped_operand("lhs", lhs, a_layout, m, k, k_first=False)
@@ -138,8 +138,7 @@ def on_factors(
 
     if not any(map(holds_quantized, factors.values())):
         return product(*(checked(name, x) for name, x in factors.items()), request=request)
-    if request.must_use_kernel and request.backend == "opencl":
-        planner.open_backend("opencl")  # to refuse while tracing
+    request.check_device()
 
     def quantized_product() -> list[jax.Array]:
         a, b = (checked(name, as_array(x)) for name, x in factors.items())

@@ -25,8 +25,10 @@ from jaxgemm._core.blocks import (
     grid,
     to_bytes,
 )
+from jaxgemm._core.formats import AFFINE, SCALED, ZERO_POINT
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import accumulator_type
+from jaxgemm._core.versions import version_of
 
 Block = tuple[int | None, int | None]
 _LEAVES = "values", "scale", "offset"
@@ -40,7 +42,7 @@ class _Format(NamedTuple):
     matrix: Shape  # the last two axes of the array that the leaves stand for
     block: Block
     transposed: bool  # the leaves have those two axes the other way round
-    shifts_first: bool = False  # they mean `(values + offset) * scale`, as qwix's zero points do
+    has_zero_point: bool = False  # they mean `(values + offset) * scale`, as qwix's do
 
     @property
     def sides(self) -> Shape:
@@ -162,7 +164,7 @@ class Quantized(StandIn):
     @property
     def offset(self) -> jax.Array | None:
         _, scale, offset = self._checked()
-        return self._upright(offset * scale if self._format.shifts_first else offset)
+        return self._upright(offset * scale if self._format.has_zero_point else offset)
 
     def dequantize(self) -> jax.Array:
         """The array that this stands for."""
@@ -180,8 +182,7 @@ class Quantized(StandIn):
         return {"version": 2, "leaves": self._leaves, "format": tuple(self._format)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > 2:  # 1 lacks `shifts_first`
-            raise ValueError(f"This Quantized has version {state['version']}, from a newer jaxgemm.")
+        version_of("Quantized", state, 2)  # 1 lacks `has_zero_point`
         self._leaves, self._format = state["leaves"], _Format(*state["format"])
         self._register_with_flax()
 
@@ -240,7 +241,9 @@ class Quantized(StandIn):
         axes = tuple(range(len(shape)))
         values = Values(data, jnp.dtype(form.value_dtype), shape, axes)
         scale, offset = (None if x is None else Blocks(jnp.asarray(x), shape, block) for x in scales)
-        stored = BlockScaled(values, scale, offset, form.shifts_first)
+        stored = BlockScaled(
+            values, scale, offset, ZERO_POINT if form.has_zero_point else AFFINE if offset else SCALED
+        )
         return stored.transpose((*axes[:-2], *form.stored(axes[-2:]))) if form.transposed else stored
 
 
@@ -325,7 +328,7 @@ def as_quantized(x: Any) -> Quantized:
     result = Quantized(
         x.qvalue, scale.entries, *(y.entries for y in offset), block=block, dtype=x.scale.dtype
     )
-    result._format = result._format._replace(shifts_first=parts.shifts_first)
+    result._format = result._format._replace(has_zero_point=parts.format == ZERO_POINT)
     return result
 
 

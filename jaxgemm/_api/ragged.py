@@ -13,15 +13,15 @@ from jaxgemm._api.packed import Packed, as_array, holds_quantized, is_stand_in
 from jaxgemm._api.quantized import Quantized
 from jaxgemm._core import checks
 from jaxgemm._core.problem import F16
-from jaxgemm._fusion.graph import Scope
-from jaxgemm._fusion.scope import enter
-from jaxgemm._planning import planner
-from jaxgemm._planning.coverage import beyond_grouped_kernels, kernel_precision
-from jaxgemm._planning.planner import Request
-from jaxgemm._primitives import grouped, sharding
-from jaxgemm._primitives.grouped import GroupedGemm
-from jaxgemm._primitives.labels import GROUP, ROWS, K, N
-from jaxgemm._primitives.product import Axes
+from jaxgemm._dispatch import planner
+from jaxgemm._dispatch.coverage import beyond_grouped_kernels, kernel_precision
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.scope import enter
+from jaxgemm._ops import grouped, sharding
+from jaxgemm._ops.grouped import GroupedGemm
+from jaxgemm._ops.labels import GROUP, ROWS, K, N
+from jaxgemm._ops.matricize import Factor
 
 
 def ragged_dot(
@@ -46,8 +46,7 @@ def ragged_dot(
     options |= {"group_offset": group_offset, "out_sharding": out_sharding}
     if not (is_stand_in(lhs) or is_stand_in(rhs)):
         return _ragged_dot(lhs, rhs, sizes, options, request)
-    if request.must_use_kernel and request.backend == "opencl":
-        planner.open_backend("opencl")  # to refuse while tracing
+    request.check_device()
     request = replace(request, quantized=holds_quantized(rhs))
 
     def on_stand_ins() -> list[jax.Array]:
@@ -72,7 +71,8 @@ def _ragged_dot(lhs: Any, rhs: Any, sizes: jax.Array, options: dict[str, Any], r
         types = checks.dot_types(lhs, rhs, out_dtype)
     outgrows = types.operands == F16 and types.out != F16  # the cotangent may not fit f16's range
     op = GroupedGemm(
-        axes=Axes((ROWS, K), (GROUP, K, N)),
+        a=Factor((ROWS, K)),
+        b=Factor((GROUP, K, N)),
         out=(ROWS, N),
         groups=sizes.shape[0],
         out_dtype=types.out,

@@ -11,6 +11,7 @@ import numpy as np
 from jaxgemm._api.packed import holds_quantized, is_stand_in
 from jaxgemm._api.stand_in import InferenceOnlyError, refusing_derivatives
 from jaxgemm._core.blocks import Shape
+from jaxgemm._core.versions import version_of
 
 _for_inference = refusing_derivatives(
     InferenceOnlyError,
@@ -76,7 +77,10 @@ class Stacked:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the tree, so that it does not depend on how JAX or this class describe one."""
-        return Stacked, (self.unstack(),)
+        return Stacked, (self.unstack(),), {"version": 1}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version_of("Stacked", state, 1)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], _Contents]:
         return self._leaves, self._contents

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgemm._core import jax_compat
+from jaxgemm._jax import internals
 
 _OPERATORS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _FORWARDED = (
@@ -24,7 +24,7 @@ class StandIn:
     shape: Any
 
     def __init_subclass__(cls) -> None:
-        jax_compat.let_primitives_take(cls, cls.__jax_array__)
+        internals.let_primitives_take(cls, cls.__jax_array__)
 
     def __jax_array__(self) -> jax.Array:
         raise NotImplementedError

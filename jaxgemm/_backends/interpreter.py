@@ -15,12 +15,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxgemm._backends.cuda import pipeline
 from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core import affine, checks, groups
-from jaxgemm._core.backend import Backend, Kernel, UnsupportedError
+from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError
 from jaxgemm._core.blocks import INT4, INT8, Shape
+from jaxgemm._core.formats import FORMATS
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import F32, INT32, Addition, Operand, Problem, Product, Rearrangement
+from jaxgemm._core.target import Target
+from jaxgemm._dispatch.registry import Passes, Provider
+from jaxgemm._ir.graph import Graph
 
 _MAX_TILE = 8192
 _MAX_INDEX = 2**31 - 1
@@ -181,10 +186,9 @@ def _expand(x: Operand, refs: Sequence[Any], batch: Sequence[jax.Array], rows: A
     if x.scales is None:
         return values
     block = (x.scales.lines, x.scales.k)[:: 1 if x.k_major else -1]
-    scale, *offset = (each_element(ref, *block).astype(F32) for ref in refs[1:])
-    if x.scales.shifts_first:
-        return (values.astype(F32) + offset[0]) * scale
-    return sum(offset, values.astype(F32) * scale)
+    return x.scales.format.decode(
+        values.astype(F32), *(each_element(ref, *block).astype(F32) for ref in refs[1:])
+    )
 
 
 def _add(_: Backend, problem: Addition, __: None, *arguments: jax.Array) -> Sequence[jax.Array]:
@@ -288,7 +292,7 @@ class InterpreterBackend(Backend):
             InterpreterConfig,
             check=_check_indices,
             candidates=_quantized_candidates,
-            quantized=True,
+            formats=FORMATS,
         ),
         Kernel("tiled_add", Addition, _add, check=_check_indices),
         Kernel("tiled_pack", Rearrangement, _pack, selects=lambda p, _: bool(p.layout), check=_check_indices),
@@ -302,3 +306,18 @@ class InterpreterBackend(Backend):
 
     def shared_config(self, problems: Sequence[Product]) -> InterpreterConfig | None:
         return self.default_config(problems[0]) if all(x.is_quantized for x in problems) else None
+
+
+class InterpreterProvider(Provider):
+    name = InterpreterBackend.name
+    platforms = ("cpu",)
+
+    def open(self, target: Target) -> Backend:
+        return InterpreterBackend()
+
+    def takes(self, config: Config) -> bool:
+        return isinstance(config, InterpreterConfig)
+
+    def passes(self, graph: Graph) -> Passes:
+        is_wanted = graph.scope.request and graph.scope.request.backend == self.name
+        return pipeline.passes(graph) if is_wanted else Passes()

@@ -11,7 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jaxgemm._core.formats import Format
+from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
+from jaxgemm._core.reasons import Reason
 from jaxgemm._core.stacks import take
 from jaxgemm._core.target import Purpose
 
@@ -41,12 +44,12 @@ class Kernel:
     # The configs worth timing, the default first.
     candidates: Callable[[Any, Any], Iterable[Config]] = lambda backend, problem: ()
     variant: Callable[[Config], str] = lambda config: ""  # added to the name
-    quantized: bool = False  # it takes the products with a quantized operand, and no others
-    reads_stacks: bool = False  # its arguments may be `Picked`
+    formats: Sequence[Format | None] = (None,)  # of b. None stands for floats
+    reads_stacks: bool = False  # its arguments may be `SliceView`
 
     def takes(self, problem: Problem) -> bool:
-        is_quantized = isinstance(problem, Product) and problem.is_quantized
-        return isinstance(problem, self.problem_type) and is_quantized == self.quantized
+        form = problem.b.format if isinstance(problem, Product) else None
+        return isinstance(problem, self.problem_type) and form in self.formats
 
 
 class Choice(NamedTuple):
@@ -121,11 +124,15 @@ class Backend(ABC):
         """For one launch of these independent products, if there is such a kernel and it is faster."""
         return None
 
-    def launch_side_by_side(
+    def launch_horizontal(
         self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
     ) -> Sequence[Sequence[jax.Array]]:
         """With their `shared_config`. Each product has its own arguments and results."""
         return [self.launch(x, config, *own) for x, own in zip(problems, arguments, strict=True)]
+
+    def weight_layout(self, k: int, n: int, dtype: np.dtype, config: Config | None = None) -> Layout | None:
+        """In which `prepack` keeps a b of shape (k, n), for products with any m. None: as it is."""
+        return None
 
     def copies_b(self, problem: Product, config: Config | None) -> bool:
         """Whether the launch first makes a padded, transposed or split copy of b."""
@@ -135,7 +142,7 @@ class Backend(ABC):
         """Why a kernel that nobody demanded would fail here after all. Unlike planning, this tries it out."""
         return None
 
-    def caveats(self, problem: Product) -> Iterable[str]:
+    def caveats(self, problem: Product) -> Iterable[Reason]:
         """For `explain`: what makes this product slower here than it need be."""
         return ()
 
@@ -165,8 +172,8 @@ def launch_once(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def launch_once_side_by_side(
+def launch_horizontal_once(
     backend: Backend, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
 ) -> Sequence[Sequence[jax.Array]]:
     with jax.check_tracer_leaks(False):
-        return backend.launch_side_by_side(problems, config, arguments)
+        return backend.launch_horizontal(problems, config, arguments)

@@ -1,4 +1,4 @@
-"""Quantized arrays of any rank, `values * scale + offset`, and the moves that leave them quantized."""
+"""Quantized arrays of any rank, and the moves that leave them quantized."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._core.jax_compat import bitcast, nibbles_p
+from jaxgemm._core.formats import AFFINE, BARE, SCALED, ZERO_POINT, Format
 from jaxgemm._core.layout import ceil_div
+from jaxgemm._jax.internals import bitcast, nibbles_p
 
 Shape = tuple[int, ...]
 VALUE_TYPES = INT4, INT8, E4M3, E5M2 = tuple(
@@ -233,21 +234,19 @@ class BlockScaled:
     values: Values
     scale: Blocks | None = None
     offset: Blocks | None = None
-    shifts_first: bool = False  # it is `(values + offset) * scale`, so a value at its zero point gives 0
+    format: Format = BARE
 
     @property
     def shape(self) -> Shape:
         return self.values.shape
 
     def expand(self, dtype: np.dtype) -> jax.Array:
-        """Rounded once. `_fusion/dequantization.py` recognises these steps, as it does a model's own."""
+        """Rounded once. `_passes/dequantization.py` recognises these steps, as it does a model's own."""
         in_one_step = self.offset is None and (self.scale is None or self.scale.entries.dtype == dtype)
         exact = dtype if in_one_step or dtype == np.float64 else np.dtype(np.float32)
         stored = self.as_stored()  # so that XLA can leave the transposition to the product
-        x = stored.values.astype(exact)
-        steps = [(jnp.multiply, stored.scale), (jnp.add, stored.offset)]
-        for step, operand in steps[:: -1 if self.shifts_first else 1]:
-            x = step(x, operand.astype(exact).broadcastable()) if operand else x
+        entries = (x.astype(exact).broadcastable() for x in (stored.scale, stored.offset) if x)
+        x = self.format.decode(stored.values.astype(exact), *entries)
         return lax.transpose(x.astype(dtype), self.values.order)
 
     def as_stored(self) -> "BlockScaled":
@@ -265,15 +264,16 @@ class BlockScaled:
 
     def times(self, factor: Blocks) -> "BlockScaled":
         scale = self.scale.combine(jnp.multiply, factor) if self.scale else factor
-        if self.shifts_first or not self.offset:
-            return replace(self, scale=scale)
-        return replace(self, scale=scale, offset=self.offset.combine(jnp.multiply, factor))
+        if self.offset and self.format == AFFINE:
+            return replace(self, scale=scale, offset=self.offset.combine(jnp.multiply, factor))
+        return replace(self, scale=scale, format=self.format if self.offset else SCALED)
 
     def plus(self, term: Blocks) -> "BlockScaled":
-        if self.shifts_first and self.scale:  # it would take two offsets
+        """Only `uniform` gives an offset the scale that its format needs."""
+        if self.format == ZERO_POINT and self.scale:  # it would take two offsets
             raise NeedsExpanding
         offset = self.offset.combine(jnp.add, term) if self.offset else term
-        return replace(self, offset=offset, shifts_first=not self.scale)
+        return replace(self, offset=offset, format=AFFINE if self.scale else ZERO_POINT)
 
     def negated(self) -> "BlockScaled":
         return self.times(Blocks.of(jnp.float32(-1)).broadcast(self.shape, ()))
@@ -310,7 +310,7 @@ class BlockScaled:
             entries = jnp.take(x.entries, indices // x.block[axis], axis, mode="clip")
             return Blocks(entries, shape, (*x.block[:axis], 1, *x.block[axis + 1 :]))
 
-        return BlockScaled(values, taken(self.scale), taken(self.offset), self.shifts_first)
+        return BlockScaled(values, taken(self.scale), taken(self.offset), self.format)
 
     @property
     def arrays(self) -> list[jax.Array]:
@@ -318,7 +318,7 @@ class BlockScaled:
 
     def _moved(self, move: Callable[[Any], Any]) -> "BlockScaled":
         scale, offset = (x and move(x) for x in (self.scale, self.offset))
-        return BlockScaled(move(self.values), scale, offset, self.shifts_first)
+        return BlockScaled(move(self.values), scale, offset, self.format)
 
 
 @dataclass(frozen=True)
@@ -328,18 +328,17 @@ class Quantization:
     dtype: np.dtype  # of the values
     shape: Shape
     block: Shape
-    scales: int  # 0, 1 for a scale, or 2 for a scale and an offset
-    shifts_first: bool = False
+    format: Format
 
     @classmethod
     def of(cls, x: BlockScaled) -> "Quantization":
         block = x.scale.block if x.scale else x.shape
-        return cls(x.values.dtype, x.shape, block, len(x.arrays) - 1, x.shifts_first)
+        return cls(x.values.dtype, x.shape, block, x.format)
 
     def assemble(self, data: jax.Array, *scales: jax.Array) -> BlockScaled:
         values = Values(data, self.dtype, self.shape, tuple(range(len(self.shape))))
         scale, offset = [*(Blocks(x, self.shape, self.block) for x in scales), None, None][:2]
-        return BlockScaled(values, scale, offset, self.shifts_first)
+        return BlockScaled(values, scale, offset, self.format)
 
     @property
     def split_units(self) -> Shape:

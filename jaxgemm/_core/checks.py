@@ -93,15 +93,15 @@ class Types(NamedTuple):
     operands: np.dtype
     acc: np.dtype
     out: np.dtype
-    half_sums: bool
+    f16_accumulation: bool
 
 
 def gemm_types(a: Any, b: Any, acc_dtype: DTypeLike | None, out_dtype: DTypeLike | None) -> Types:
     given = float_type(f"The common type of a ({a.dtype}) and b ({b.dtype})", result_type(a, b))
     out = given if out_dtype is None else float_type("out_dtype", out_dtype)
     asked = accumulator_type(given) if acc_dtype is None else float_type("acc_dtype", acc_dtype)
-    half_sums = asked == given == np.float16
-    if asked not in (accumulator_type(given), F64) and not half_sums:
+    f16_accumulation = asked == given == np.float16
+    if asked not in (accumulator_type(given), F64) and not f16_accumulation:
         raise ValueError(
             f"acc_dtype={asked} cannot sum {given} operands. "
             f"Leave it out for {accumulator_type(given)}; float16 is for float16 operands only."
@@ -109,7 +109,7 @@ def gemm_types(a: Any, b: Any, acc_dtype: DTypeLike | None, out_dtype: DTypeLike
     acc = accumulator_type(given, out, asked)
     if acc == F64 or (out != given and not all(_holds(given, x.dtype) for x in (a, b))):
         return Types(acc, acc, out, False)  # integers meet a wider result unrounded, as in `jnp.matmul`
-    return Types(given, acc, out, half_sums)
+    return Types(given, acc, out, f16_accumulation)
 
 
 def dot_types(a: Any, b: Any, out_dtype: np.dtype) -> Types:

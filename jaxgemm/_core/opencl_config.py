@@ -2,8 +2,10 @@
 
 import numbers
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from jaxgemm._core.layout import Layout
+from jaxgemm._core.versions import version_of
 
 FAMILIES = ("native", "reshaped_rhs", "reshaped")
 _LIMITS = {"m0": 64, "n0": 128, "k0": 512, "v0": 65536, "h0": 65536}
@@ -26,6 +28,7 @@ class OpenCLConfig:
         local_size: work items in a group along n, m and optionally the batch. None leaves it to jaxgemm.
     """
 
+    __module__ = "jaxgemm"
     kernel: str
     _: KW_ONLY
     m0: int
@@ -56,6 +59,12 @@ class OpenCLConfig:
                 raise ValueError(f"local_size must be None or two or three integers, not {self.local_size!r}")
             sizes = tuple(_count("each of local_size", size, _MAX_LOCAL_SIZE) for size in self.local_size)
             object.__setattr__(self, "local_size", sizes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": 1, "fields": vars(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state["fields"] if version_of("OpenCLConfig", state, 1) else state)
 
     def __repr__(self) -> str:
         blocks = [f"{name}={getattr(self, name)}" for name in ("m0", "n0", "k0")]

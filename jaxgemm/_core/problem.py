@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxgemm._core.blocks import INT8, VALUE_TYPES, BlockScaled, Quantization, byte_shape, byte_type, grid
 from jaxgemm._core.blocks import Shape as Shape
+from jaxgemm._core.formats import BARE, SCALED, Format
 from jaxgemm._core.groups import Side
 from jaxgemm._core.layout import Layout, ceil_div
 from jaxgemm._core.program import Builder, Program
@@ -50,8 +51,7 @@ class Scales(NamedTuple):
     dtype: np.dtype
     lines: int
     k: int
-    has_offset: bool = False  # which has the scales' shape and type
-    shifts_first: bool = False  # as in `BlockScaled`
+    format: Format = SCALED  # any offsets have the scales' shape and type
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,16 @@ class Operand:
     batch: Shape = ()
     origin: Origin | None = None  # it is this very array, which the device may hold already
     scales: Scales | None = None
-    picked: bool = False  # it is one layer of a stack, which XLA would copy out first
+    is_slice: bool = False  # it is one layer of a stack, which XLA would copy out first
 
     @property
     def is_quantized(self) -> bool:
         return self.dtype in VALUE_TYPES
+
+    @property
+    def format(self) -> Format | None:
+        """None for floats."""
+        return self.scales.format if self.scales else BARE if self.is_quantized else None
 
     @property
     def layout(self) -> Layout | None:
@@ -85,10 +90,7 @@ class Operand:
     def quantization(self, lines: int, k: int) -> Quantization:
         sides = (min(self.scales.lines, lines), min(self.scales.k, k)) if self.scales else (lines, k)
         block = (*(1 for _ in self.batch), *sides[:: 1 if self.k_major else -1])
-        if self.scales is None:
-            return Quantization(self.dtype, self.shape(lines, k), block, 0)
-        count, shifts_first = 1 + self.scales.has_offset, self.scales.shifts_first
-        return Quantization(self.dtype, self.shape(lines, k), block, count, shifts_first)
+        return Quantization(self.dtype, self.shape(lines, k), block, self.format or BARE)
 
     def arrays(self, lines: int, k: int) -> list[jax.ShapeDtypeStruct]:
         """The elements, then any scales and offsets. Kernels take fp8 as bytes or in its own type."""
@@ -100,7 +102,7 @@ class Operand:
         )
         return [
             jax.ShapeDtypeStruct(byte_shape(form.shape, self.dtype), byte_type(self.dtype)),
-            *scales * form.scales,
+            *scales * form.format.entries,
         ]
 
     def as_lines(
@@ -163,8 +165,8 @@ class Product:
     program: Program = field(default_factory=Program)
     inputs: tuple[Input, ...] = ()
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
-    half_sums: bool = False  # f16 operands may be summed in f16
-    in_place: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
+    f16_accumulation: bool = False  # f16 operands may be summed in f16
+    keeps_layout: bool = False  # an operand is prepacked weights read as a plain matrix: do not pack it again
     grouped: Side | None = None
     gated: bool = False
     parts: tuple[int, ...] = ()  # a kernel may give its one result as arrays of so many columns each
@@ -214,7 +216,7 @@ class Product:
         changes: dict[str, Any] = {self.grouped: min(size, ceil_div(3 * size, 2 * self.groups))}
         batch = (*self.batch[:-1], self.groups)
         return replace(
-            self.without_epilogue(), batch=batch, grouped=None, inputs=(), in_place=True, **changes
+            self.without_epilogue(), batch=batch, grouped=None, inputs=(), keeps_layout=True, **changes
         )
 
     @property
@@ -240,10 +242,7 @@ class Product:
             or self.gated
             or not sides
             or not all(
-                x.scales
-                and x.scales.k >= self.k
-                and not x.scales.has_offset
-                and not 1 < x.scales.lines < lines
+                x.scales and x.scales.k >= self.k and x.format == SCALED and not 1 < x.scales.lines < lines
                 for x, lines in sides
             )
         ):
@@ -260,7 +259,7 @@ class Product:
 
     @property
     def acc_dtype(self) -> np.dtype:
-        """The type of the epilogue, and of the accumulator unless `half_sums` is taken up."""
+        """The type of the epilogue, and of the accumulator unless `f16_accumulation` is taken up."""
         return accumulator_type(self.dtype, *self.result_dtypes)
 
     @property
@@ -367,6 +366,14 @@ class Addition:
     beta_batch: Shape = ()
 
     @property
+    def summary(self) -> str:
+        return f"addition of {math.prod(self.batch) * self.size} {self.dtype}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.batch) * self.size
+
+    @property
     def arguments(self) -> list[jax.ShapeDtypeStruct]:
         a, b = (jax.ShapeDtypeStruct((*x, self.size), self.dtype) for x in (self.a_batch, self.b_batch))
         return [a, b, jax.ShapeDtypeStruct(self.beta_batch, accumulator_type(self.dtype))]
@@ -389,6 +396,13 @@ class Rearrangement:
     dtype: np.dtype
     layout: Layout | None = None
     k_first: bool = False  # the rows run along the layout's k, as in B
+
+    flops = 0
+
+    @property
+    def summary(self) -> str:
+        kind = "packing" if self.layout else "transpose"
+        return f"{kind} of {self.batch}x{self.rows}x{self.cols} {self.dtype}"
 
     @property
     def out_shape(self) -> Shape:

@@ -11,13 +11,13 @@ from jax.experimental import layout
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxgemm._core.equations import name_of
-from jaxgemm._core.jax_compat import open_jaxpr
+from jaxgemm._jax.equations import name_of
+from jaxgemm._jax.internals import open_jaxpr
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Picked:
+class SliceView:
     """`stack[index]`, not taken yet. The index is an int32, and is clamped as `lax.dynamic_slice` does it."""
 
     stack: jax.Array
@@ -32,19 +32,19 @@ class Picked:
         return self.stack.dtype
 
 
-def is_picked(x: Any) -> bool:
-    return isinstance(x, Picked)
+def is_view(x: Any) -> bool:
+    return isinstance(x, SliceView)
 
 
 def take(x: Any) -> Any:
-    if not is_picked(x):
+    if not is_view(x):
         return x
     return lax.dynamic_index_in_dim(x.stack, x.index, keepdims=False, allow_negative_indices=False)
 
 
 def take_slice(x: Any, start: jax.Array, size: int, axis: int) -> jax.Array:
     """Along one axis of `take(x)`, without the rest of the layer."""
-    if is_picked(x):
+    if is_view(x):
         starts, shape = [lax.full_like(start, 0)] * len(x.shape), list(x.shape)
         starts[axis], shape[axis] = start, size
         return lax.dynamic_slice(x.stack, [x.index, *starts], [1, *shape], allow_negative_indices=False)[0]
@@ -52,14 +52,14 @@ def take_slice(x: Any, start: jax.Array, size: int, axis: int) -> jax.Array:
 
 
 def through(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
-    """`function(*arrays)`. A result that is only a reshape of a `Picked` is one too."""
-    if not any(map(is_picked, arrays)):
+    """`function(*arrays)`. A result that is only a reshape of a `SliceView` is one too."""
+    if not any(map(is_view, arrays)):
         return function(*arrays)
-    taken = [row_major(take(x)) if is_picked(x) else x for x in arrays]  # XLA drops those that nothing reads
+    taken = [row_major(take(x)) if is_view(x) else x for x in arrays]  # XLA drops those that nothing reads
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*taken)
     sources = (None if i is None else arrays[i] for i in reshaped_inputs(traced))
     results = [
-        Picked(x.stack.reshape(len(x.stack), *y.shape), x.index) if isinstance(x, Picked) else y
+        SliceView(x.stack.reshape(len(x.stack), *y.shape), x.index) if isinstance(x, SliceView) else y
         for x, y in zip(sources, jax.core.eval_jaxpr(*open_jaxpr(traced), *taken), strict=True)
     ]
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -67,19 +67,20 @@ def through(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
 
 def row_major(x: jax.Array) -> jax.Array:
     """For what comes from a layer: to spare a transpose of it, XLA would copy the whole stack."""
-    return _row_major_p.bind(x) if sum(size > 1 for size in x.shape) > 1 else x
+    return row_major_p.bind(x) if sum(size > 1 for size in x.shape) > 1 else x
 
 
-def _lower_row_major(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
-    module, row_major = ctx.module_context, layout.Layout(tuple(range(x.type.rank)))
-    if module.lowering_parameters.for_export or "cuda" not in module.platforms:  # an export cannot hold it
+def constrain_layout(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    """How `row_major_p` lowers on a platform that needs it. An export cannot hold the constraint."""
+    if ctx.module_context.lowering_parameters.for_export:
         return [x]
-    return mlir.lower_fun(lambda x: [layout.with_layout_constraint(x, row_major)])(ctx, x)
+    order = layout.Layout(tuple(range(x.type.rank)))
+    return mlir.lower_fun(lambda x: [layout.with_layout_constraint(x, order)])(ctx, x)
 
 
-_row_major_p = Primitive("jaxgemm_row_major")  # it appears only while lowering, so it has no other rules
-_row_major_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_row_major_p, _lower_row_major)
+row_major_p = Primitive("jaxgemm_row_major")  # it appears only while lowering, so it has no other rules
+row_major_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(row_major_p, lambda ctx, x: [x])
 
 
 def reshaped_inputs(traced: Any) -> list[int | None]:
@@ -90,11 +91,11 @@ def reshaped_inputs(traced: Any) -> list[int | None]:
     for eqn in jaxpr.eqns:
         if not eqn.invars or id(eqn.invars[0]) not in found:
             continue
-        (source, order), name = found[id(eqn.invars[0])], eqn.primitive.name
+        (source, order), name = found[id(eqn.invars[0])], name_of(eqn)
         if name == "transpose":
             order = [order[axis] if order else axis for axis in eqn.params["permutation"]]
             found[id(eqn.outvars[0])] = source, None if order == sorted(order) else order
-        elif (only_reshapes(eqn) and not order) or (
+        elif (only_reshapes(eqn, name) and not order) or (
             name == "slice" and eqn.outvars[0].aval.shape == eqn.invars[0].aval.shape
         ):
             found[id(eqn.outvars[0])] = source, order
@@ -102,9 +103,9 @@ def reshaped_inputs(traced: Any) -> list[int | None]:
     return [None if order else source for source, order in ends]
 
 
-def only_reshapes(eqn: Any) -> bool:
+def only_reshapes(eqn: Any, name: str) -> bool:
     orders = {"reshape": "dimensions", "broadcast_in_dim": "broadcast_dimensions", "squeeze": ""}
-    if name_of(eqn) not in orders or eqn.outvars[0].aval.size != eqn.invars[0].aval.size:
+    if name not in orders or eqn.outvars[0].aval.size != eqn.invars[0].aval.size:
         return False
-    order = eqn.params.get(orders[eqn.primitive.name]) or ()
+    order = eqn.params.get(orders[name]) or ()
     return list(order) == sorted(order)

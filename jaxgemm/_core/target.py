@@ -10,7 +10,8 @@ import platformdirs
 from jax.extend.backend import get_default_device
 
 # To "run" may build OpenCL programs, and to "explain" may lower kernels. To "estimate" does neither.
-Purpose = Literal["run", "export", "explain", "estimate"]
+# To "defer" is to fuse every product, and leave its plan to its own lowering.
+Purpose = Literal["run", "export", "explain", "estimate", "defer"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Site:
+class LoweringContext:
     """Where a computation is being planned for, and what for."""
 
     platform: str | None = None  # None: that of JAX's default device
@@ -33,6 +34,7 @@ class Site:
     failed: tuple[Any, ...] = ()  # the problems whose kernels did not lower here
     cards: tuple[Any, ...] = ()  # the devices that it runs on, where the host has unlike ones
     is_offloaded: bool = False  # it is under `compute_on`
+    is_trial: bool = False  # a pass only wants to know what kernels would get
 
     def target(self, mesh: Any = None) -> Target:
         if len(found := {_describe(x, _cores(x)) for x in self.cards}) > 1:

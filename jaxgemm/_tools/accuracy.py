@@ -79,15 +79,15 @@ def require_memory(arrays: Iterable[RandomArray]) -> None:
         )
 
 
-def tolerance(dtype: DTypeLike, k: int, *, exact_f32: bool = False, half_sums: bool = False) -> float:
+def tolerance(dtype: DTypeLike, k: int, *, exact_f32: bool = False, f16_accumulation: bool = False) -> float:
     """The largest error that rounding explains, as a share of the largest value of the result."""
     dtype = np.dtype(dtype)
-    sum_type = jnp.float16 if half_sums else jnp.promote_types(dtype, "f4")
+    sum_type = jnp.float16 if f16_accumulation else jnp.promote_types(dtype, "f4")
     summing = math.sqrt(k) * float(jnp.finfo(sum_type).eps)
     if dtype == np.float32 and not exact_f32:
         # By default a GPU may round f32 operands to TF32, which has f16's precision, and a TPU to bf16.
         dtype = np.dtype({"gpu": jnp.float16, "tpu": jnp.bfloat16}.get(jax.default_backend(), dtype))
-    return 4 * float(jnp.finfo(dtype).eps) + (summing if half_sums else 4 * summing)
+    return 4 * float(jnp.finfo(dtype).eps) + (summing if f16_accumulation else 4 * summing)
 
 
 class Error(NamedTuple):

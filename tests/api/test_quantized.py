@@ -192,7 +192,11 @@ def test_derivatives_flow_to_the_floats_and_the_scale(backend):
 
     def ours(x, scale, bias):
         return jaxgemm.gemm(
-            x, Quantized(VALUES.astype(jnp.int4), scale), bias, activation="tanh", backend=backend
+            x,
+            Quantized(VALUES.astype(jnp.int4), scale, block=(50, 1)),
+            bias,
+            activation="tanh",
+            backend=backend,
         )
 
     def plain(x, scale, bias):

@@ -158,7 +158,9 @@ def test_quantized_experts(kernels, prepacked):
     w = jaxgemm.prepack(w, backend=kernels) if prepacked else w
     assert_close(ours(kernels)(x, w), oracle.ragged_dot(x, expanded, SIZES))
     assert "by int4" in jaxgemm.explain(ours(kernels), x, w)[0].product
-    step = jaxgemm.accelerate(lambda x, w: gradients(ours(None), x, w)[:2], backend=kernels)
+    step = jaxgemm.accelerate(
+        lambda x, w: gradients(lambda x, _: ours(None)(x, w), x, 0.0)[:2], backend=kernels
+    )
     assert_close(jax.jit(step)(x, w), exact_gradients(x, expanded)[:2])
     forward, backward = jaxgemm.explain(step, x, w)
     assert "by int4" in forward.product
@@ -211,7 +213,7 @@ def test_accelerate_takes_a_mapped_product(kernels):
 
 @pytest.mark.slow
 @needs_regions
-def test_known_experts_stay_on_a_mali(rehearsal):
+def test_known_experts_stay_on_a_mali(emulation):
     weights = W / 4, W[::-1] / 4, W.transpose(0, 2, 1) / 4
     fast = jaxgemm.accelerate(lambda x, sizes: expert_layer(x, *weights, sizes), backend="opencl")
     assert_close(jax.jit(fast)(X, SIZES), expert_layer(X, *weights, SIZES))

@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 from oracle import wide
 
 import jaxgemm
-from jaxgemm._api.packed import unpacked
 from jaxgemm._backends.interpreter import InterpreterConfig
 from jaxgemm._core.layout import Layout, Packing
-from jaxgemm._planning import planner
+from jaxgemm._dispatch import registry
 
 # Each activation with its float64 form and the most that it can magnify an error.
 ACTIVATIONS = {
@@ -58,7 +57,7 @@ def draw_config(draw, backend, call, args):
     (plan,) = jaxgemm.explain(call, *args)
     if plan._problem is None:
         return None
-    candidates = itertools.islice(planner.open_backend(backend).candidates(plan._problem), 40)
+    candidates = itertools.islice(registry.open_backend(backend).candidates(plan._problem), 40)
     choices = [None, *candidates]
     if isinstance(plan.config, InterpreterConfig):
         choices += [InterpreterConfig(*(draw(st.integers(1, 70)) for _ in range(3)))] * len(choices)
@@ -155,16 +154,16 @@ def test_any_arrangement_of_axes_and_its_gradient(request):
             )
 
         @jax.jit
-        def value_and_gradients(x, y):
-            value, pullback = jax.vjp(lambda x, y: fast(x, y, bias), x, y)
-            return value, *map(unpacked, pullback(g))
+        def value_and_gradients(x, y, packed_x, packed_y):
+            (dx,) = jax.vjp(lambda x: fast(x, packed_y, bias), x)[1](g)
+            return fast(packed_x, packed_y, bias), dx, *jax.vjp(lambda y: fast(packed_x, y, bias), y)[1](g)
 
         expected = (
             np.einsum(f"{a},{b}->{out}", wide(x), wide(y)) + bias,
             np.einsum(f"{out},{b}->{a}", wide(g), wide(y)),
             np.einsum(f"{a},{out}->{b}", wide(x), wide(g)),
         )
-        for actual, value in zip(value_and_gradients(pack(x), pack(y)), expected, strict=True):
+        for actual, value in zip(value_and_gradients(x, y, pack(x), pack(y)), expected, strict=True):
             np.testing.assert_allclose(actual, value, atol=1e-4)
 
     with jax.default_device(jax.devices("cpu")[0]):

@@ -80,7 +80,7 @@ def test_quantized_products_are_not_biased(kernels, kind):
     ("m", "n", "transposes"),
     [(1, 200, "NN"), (4, 64, "NT"), (32, 200, "NN"), (200, 64, "NN"), (72, 64, "TN")],
 )
-@pytest.mark.parametrize("stand_in", [None, "rehearsal"])
+@pytest.mark.parametrize("stand_in", [None, "emulation"])
 @pytest.mark.sampled(3)
 def test_a_long_k_is_as_accurate_as_in_plain_jax(opencl, request, stand_in, m, n, transposes):
     stand_in and request.getfixturevalue(stand_in)
@@ -117,7 +117,7 @@ SUMS = {
 
 
 @pytest.mark.parametrize("name", SUMS)
-@pytest.mark.parametrize("stand_in", [None, "rehearsal"])
+@pytest.mark.parametrize("stand_in", [None, "emulation"])
 @pytest.mark.sampled(3)
 def test_sums_over_an_image_are_as_accurate_as_in_plain_jax(opencl, request, stand_in, name):
     stand_in and request.getfixturevalue(stand_in)
@@ -156,7 +156,7 @@ def test_a_weight_at_its_zero_point_ignores_an_outlier(kernels, m, kind, dtype):
 
 
 @pytest.mark.parametrize("channels", [12, 18, 20, 36, 90])
-@pytest.mark.parametrize("stand_in", [None, "rehearsal"])
+@pytest.mark.parametrize("stand_in", [None, "emulation"])
 @pytest.mark.sampled(3)
 def test_f16_rows_may_start_anywhere(opencl, request, stand_in, channels):
     stand_in and request.getfixturevalue(stand_in)

@@ -17,7 +17,7 @@ from jaxgemm._backends.tpu.backend import TpuBackend
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import BF16, BOOL, F16, F32, MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS, Input
 from jaxgemm._core.program import OPERATIONS, Builder
-from jaxgemm._planning import planner
+from jaxgemm._dispatch import registry
 
 M, N, K = 21, 70, 45
 KINDS = [(1, M, 1), (2, 1, N), (2, M, N), (1, 1, 1), (1, M, N), (2, 1, 1)]
@@ -34,7 +34,7 @@ def device(request, capfd):
         if request.param == "opencl":
             request.getfixturevalue("opencl")
         interpreters = {"interpreter": InterpreterBackend(), "tpu": TpuBackend("TPU v5 lite", interpret=True)}
-        yield interpreters.get(request.param) or planner.open_backend(request.param)
+        yield interpreters.get(request.param) or registry.open_backend(request.param)
 
 
 def batched(kind, transposes="nn"):

@@ -17,7 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxgemm
 from jaxgemm import OpenCLConfig
-from jaxgemm._planning import planner, records
+from jaxgemm._dispatch import records, registry
 
 HERE = Path(__file__).parent
 HOPPER = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
@@ -79,7 +79,9 @@ def test_stacked_weights_and_their_leaves_are_what_they_were():
         np.testing.assert_array_equal(x, y, strict=True)
 
 
-@pytest.mark.parametrize("name", ["packed_1", "opencl_config_1", "stacked_1", "quantized_1"])
+@pytest.mark.parametrize(
+    "name", ["packed_1", "opencl_config_1", "stacked_1", "quantized_1", "packed_and_config_37e75b3"]
+)
 @pytest.mark.slow
 @pytest.mark.sampled(3)
 def test_pickles_open_before_jaxgemm_is_imported(name):
@@ -110,7 +112,7 @@ CALLS = [
 def tuning_1(opencl, tmp_path, monkeypatch):
     """The stored records, as if this JAX and this OpenCL device had made them."""
     text = (HERE / "tuning_1.json").read_text().replace("0.11.2", jax.__version__)
-    text = re.sub(r'"pthread-.*"', lambda _: json.dumps(planner.open_backend("opencl").device), text)
+    text = re.sub(r'"pthread-.*"', lambda _: json.dumps(registry.open_backend("opencl").device), text)
     (tmp_path / "tuning.json").write_text(text)
     monkeypatch.setattr(records, "cache_folder", lambda: tmp_path)
     records.forget()
@@ -151,10 +153,22 @@ def test_each_tuning_record_steers_its_call(tuning_1, index):
             )
 
 
-def test_what_is_pickled_now_names_only_modules_that_stay(opencl):
-    """A pickle holds the module of each class, so to move one of these takes a line in `_pickles.py`."""
-    data = pickle.dumps(
-        (jaxgemm.prepack(np.ones((7, 9), "float32"), config=CONFIGS[1]), CONFIGS[1]), protocol=2
-    )
-    modules = {"jaxgemm._api.packed", "jaxgemm._core.layout", "jaxgemm._core.opencl_config"}
-    assert set(re.findall(r"c(jaxgemm[\w.]*)\n", data.decode("latin-1"))) == modules
+@pytest.mark.parametrize("name", ["packed_and_config_37e75b3", "public_names_1"])
+def test_packed_weights_and_configs_open_under_each_name_that_they_had(name):
+    packed, of_quantized, config = unpickled(name)[:3]
+    np.testing.assert_array_equal(packed.unpack(), np.arange(63).reshape(7, 9))
+    assert of_quantized.unpack().values.dtype == np.int8
+    assert config == CONFIGS[1]
+
+
+def test_zero_points_and_a_versioned_stack_mean_what_they_did():
+    *_, weights, stacked = unpickled("public_names_1")
+    np.testing.assert_array_equal(weights.dequantize(), (np.arange(8).reshape(4, 2) - 3) * 0.5)
+    np.testing.assert_array_equal(stacked.unstack(), np.eye(2))
+
+
+def test_what_is_pickled_now_names_no_private_module_and_a_newer_version_is_refused():
+    for x in unpickled("public_names_1"):
+        assert set(re.findall(rb"c(jaxgemm[\w.]*)\n", pickle.dumps(x, protocol=2))) == {b"jaxgemm"}
+        with pytest.raises(ValueError, match="version 9, from a newer jaxgemm"):
+            x.__setstate__({"version": 9})

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxgemm._planning import records as _records
+from jaxgemm._dispatch import records as _records
 
 ROOT = Path(__file__).parents[2]
 

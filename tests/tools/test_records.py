@@ -4,6 +4,7 @@ import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,8 +13,8 @@ import pytest
 
 import jaxgemm
 from jaxgemm import OpenCLConfig
-from jaxgemm._planning import audit, planner, region_choice
-from jaxgemm._planning import records as _records
+from jaxgemm._dispatch import audit, region_choice, registry
+from jaxgemm._dispatch import records as _records
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.cli.main import main
 
@@ -25,7 +26,7 @@ def version_1(opencl):
     """The stored file, as if it had been written on this machine."""
     text = Path(__file__).with_name("tuning_version_1.json").read_text()
     for placeholder, backend in ('"JAX_DEVICE"', "xla"), ('"DEVICE"', "opencl"):
-        text = text.replace(placeholder, json.dumps(planner.open_backend(backend).device))
+        text = text.replace(placeholder, json.dumps(registry.open_backend(backend).device))
     return text
 
 
@@ -45,9 +46,9 @@ def is_tuned(plan):
 
 
 def record(m, backend="xla", config=None, winner=False):
-    problem, device = Shape(m, 8, 8).as_product("float32"), planner.open_backend("xla").device
+    problem, device = Shape(m, 8, 8).as_product("float32"), registry.open_backend("xla").device
     times = {"seconds": 1e-5, "default_seconds": 2e-5, "fastest_on": device if winner else None}
-    return _records.make_record(problem, planner.open_backend(backend), config, **times)
+    return _records.make_record(problem, registry.open_backend(backend), config, **times)
 
 
 def test_a_version_1_file_is_used(records, version_1):
@@ -109,9 +110,11 @@ def test_a_record_that_does_not_fit_yields_the_default_and_is_named(records, ver
     save(records, version_1.replace(old, new))
     with warnings.catch_warnings(action="error"):
         plans = [plan(), plan(backend="opencl")]
-    assert [replace(x, reason=x.reason.partition("; record")[0]) for x in plans] == defaults
+    assert [
+        replace(x, _reasons=x._reasons[: len(y._reasons)]) for x, y in zip(plans, defaults, strict=True)
+    ] == defaults
     assert re.search(f"record \\d \\(196x320x1440 .* is skipped: .*{why}", plans[0].reason)
-    assert any(why in line for line in audit.skipped())
+    assert any(why in str(line) for line in audit.skipped())
 
 
 def test_the_command_line_names_skipped_records(records, version_1, capsys):
@@ -128,13 +131,19 @@ def test_a_functions_skipped_record_is_named(records, opencl):
     x, digests = np.ones((8, 8), np.float32), set()
     with region_choice.trying("none", digests):
         jaxgemm.explain(jaxgemm.accelerate(lambda x: x @ x), x)
-    _records.store([region_choice.record(digests.pop(), "an old driver", "all", 1, 2)])
+    _records.store(
+        [
+            region_choice.record(
+                digests.pop(), SimpleNamespace(name="opencl", device="an old driver"), "all", 1, 2
+            )
+        ]
+    )
     assert "it is for an old driver" in jaxgemm.explain(jaxgemm.accelerate(lambda x: x @ x), x)[0].reason
 
 
 @pytest.mark.parametrize("kind", [problems.draw_product, problems.draw_quantized, problems.draw_grouped])
 def test_no_fresh_record_is_called_skipped(records, opencl, kind):
-    backend, draw = planner.open_backend(opencl), random.Random(0)
+    backend, draw = registry.open_backend(opencl), random.Random(0)
     times = {"seconds": 1, "default_seconds": 1, "fastest_on": None}
     _records.store(
         _records.make_record(x, backend, backend.choose(x).config, **times)
@@ -210,7 +219,7 @@ def test_a_recorded_config_computes_the_product(records, version_1):
 def test_processes_that_write_at_once_lose_nothing(tmp_path, python):
     script = """
 import sys
-from jaxgemm._planning import records as _records
+from jaxgemm._dispatch import records as _records
 for m in range(40):
     fields = {"backend": "xla", "kernel": "reference", "config": None, "fastest_on": None}
     _records.store([{"product": {"m": m}, "device": sys.argv[1]} | fields])

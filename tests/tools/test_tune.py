@@ -14,7 +14,7 @@ import jaxgemm
 from jaxgemm import OpenCLConfig
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._core.backend import Choice
-from jaxgemm._planning import planner
+from jaxgemm._dispatch import registry
 from jaxgemm._tools import timing
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.tuning import search as search_module
@@ -52,7 +52,7 @@ class Scripted:
     def launch(self, problem, config, *arguments):
         if config.fault == "build":
             raise RuntimeError("build failed")
-        (result,) = planner.open_backend("xla").launch(problem, None, *arguments)
+        (result,) = registry.open_backend("xla").launch(problem, None, *arguments)
         if config.fault == "wrong" or (config.fault == "ragged" and problem.m % 8):
             result = result.at[-1, -1].add(0.1)
         return [result.at[0, 0].set(jnp.nan) if config.fault == "nan" else result]
@@ -143,7 +143,7 @@ def test_ctrl_c_keeps_what_was_found(clock, records):
 def test_rounding_is_not_mistaken_for_a_wrong_result(activation):
     shapes = [jax.ShapeDtypeStruct(shape, "float16") for shape in [(40, 300), (300, 50), (50,)]]
     (plan,) = jaxgemm.explain(jaxgemm.gemm, *shapes, activation=activation, alpha=2.0, backend="xla")
-    result = Workload(plan._problem).build(planner.open_backend("xla"), None)()
+    result = Workload(plan._problem).build(registry.open_backend("xla"), None)()
     assert result.shape == (40, 50)
 
 
@@ -156,7 +156,7 @@ def test_each_product_with_a_choice_is_searched_once():
 
     (search,) = searches_for(jaxgemm.explain(model, jnp.ones((4, 8)), jnp.ones((8, 8))))
     assert search.contest
-    assert not any(planner.is_interpreter(backend) for backend in search.defaults)
+    assert not any(backend.name == "pallas" for backend in search.defaults)
 
 
 @pytest.mark.parametrize("budget_s", [-1, float("nan"), float("inf"), "10", None])
@@ -199,7 +199,7 @@ def test_pallas_packed_weights_and_static_arguments(opencl, records, monkeypatch
         return jaxgemm.gemm(hidden, w, transpose_b=bool(transposed), backend="pallas")
 
     for name in "opencl", "pallas":
-        kind = type(planner.open_backend(name))
+        kind = type(registry.open_backend(name))
         monkeypatch.setattr(kind, "candidates", lambda *args, offer=kind.candidates: list(offer(*args))[:2])
     w = jnp.ones((128, 128))
     plans = jaxgemm.tune(model, jnp.ones((16, 128)), jaxgemm.prepack(w, backend="opencl"), w, True)
@@ -221,7 +221,7 @@ def test_a_quantized_product_is_tuned_apart_from_its_float_twin(opencl, records)
 
 @pytest.mark.parametrize("side", ["m", "k"])
 def test_a_grouped_kernel_is_judged_on_uneven_groups(side):
-    workload, xla = Workload(problems.grouped(PROBLEM, side, 3)), planner.open_backend("xla")
+    workload, xla = Workload(problems.grouped(PROBLEM, side, 3)), registry.open_backend("xla")
     workload.build(xla, None)
 
     def with_sizes_reversed(problem, config, a, b, sizes):

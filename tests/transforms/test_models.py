@@ -114,7 +114,7 @@ def test_prepacked_parameters_are_not_packed_again(opencl, block):
     with_weights = [*plans[:3], *plans[5:]]
     # A kernel packs b unless b comes packed or the kernel is the native one; none may pack it twice.
     assert all(
-        plan._problem.b.layout or (plan._problem.in_place and plan.kernel == "native")
+        plan._problem.b.layout or (plan._problem.keeps_layout and plan.kernel == "native")
         for plan in with_weights
     )
     arrays, others = eqx.partition(packed, eqx.is_array)

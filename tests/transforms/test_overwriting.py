@@ -24,7 +24,7 @@ def overwrites(function, donated=()):
         return [jnp.zeros(x.shape, x.dtype) for x in problem.results]
 
     interpreter = jax.default_device(jax.devices("cpu")[0])  # Hopper has no gated kernel for f32
-    with interpreter, mock.patch("jaxgemm._primitives.product.launch_once", launch):
+    with interpreter, mock.patch("jaxgemm._ops.matmul.launch_once", launch):
         jax.jit(accelerate(function, backend="pallas"), donate_argnums=donated).lower(X, X, X)
     return found
 

@@ -245,7 +245,8 @@ def test_an_explicit_mesh():
 def test_a_tpu_stays_on_xla_and_says_so():
     with on_abstract(TPU):
         (plan,) = jaxgemm.explain(accelerate(layer), X, jax.eval_shape(lambda: weights(K, N)))
-    assert (plan.backend, plan.reason) == ("xla", "there are no quantized kernels for a TPU")
+    assert plan.backend == "xla"
+    assert "no quantized kernels for a TPU; XLA expands the quantized weights at every call" in plan.reason
 
 
 @needs_kernels

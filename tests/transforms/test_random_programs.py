@@ -10,7 +10,7 @@ from jax import lax
 from oracle import normal, wide
 
 import jaxgemm
-from jaxgemm._fusion import graph, norms, padding
+from jaxgemm._backends.cuda import norms, padding
 
 SIDE = 6
 
@@ -118,7 +118,7 @@ def test_random_programs_under_random_transformations(request, monkeypatch, name
     x, y = (array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE)))
     for seed in range(count * (40 if request.config.getoption("long") else 1)):
         draw = random.Random(seed)
-        monkeypatch.setattr(graph, "_SHORTEST_PADDED_ROW", 0 if seed % 2 else SIDE)
+        monkeypatch.setattr(padding, "_SHORTEST_ROW", 0 if seed % 2 else SIDE)
         names = draw.choices(list(TRANSFORMATIONS), k=draw.randint(0, 3))
         steps = STEPS if "jvp" in names else [*STEPS, lambda x, y: odd_gradient(x)]
         plain = ours = draw_program(draw, draw.randint(2, 7), steps)

@@ -22,7 +22,7 @@ from jaxgemm._backends.opencl.choice import prices
 from jaxgemm._backends.opencl.runtime.memory import Staging
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._backends.opencl.runtime.session import Session
-from jaxgemm._planning import records
+from jaxgemm._dispatch import records
 from jaxgemm._tools.bench import models, networks
 
 pytestmark = needs_regions
@@ -69,7 +69,7 @@ def check_case(case, traffic):
 @pytest.mark.parametrize("asked", [None, "opencl"])
 @pytest.mark.parametrize("name", ["ResNet-18", "MobileNet v2", "MiniLM, 1 x 12 tokens"])
 @pytest.mark.slow
-def test_a_mali_takes_a_whole_network_in_one_trip(rehearsal, name, asked):
+def test_a_mali_takes_a_whole_network_in_one_trip(emulation, name, asked):
     (case,) = (case for case in models.cases(asked) if case.name == name)
     totals = case.plans().totals
     assert (totals.callbacks, totals.kernel_flops) == (1, totals.flops)
@@ -79,7 +79,7 @@ def test_a_mali_takes_a_whole_network_in_one_trip(rehearsal, name, asked):
 @pytest.mark.parametrize(("stacked", "quantized"), [(False, False), (True, False), (True, True)])
 @pytest.mark.slow
 def test_a_decoder_leaves_its_cache_on_the_host_and_its_weights_on_the_device(
-    rehearsal, traffic, stacked, quantized
+    emulation, traffic, stacked, quantized
 ):
     sizes = networks.Decoder(
         layers=3, width=64, hidden=96, heads=4, key_heads=2, vocabulary=128, context=2048
@@ -142,7 +142,7 @@ def test_by_default_a_cpu_forms_a_region_only_where_it_should_win(opencl):
     ],
     ids=["closed over", "a concrete argument", "in a loop", "in a branch"],
 )
-def test_known_weights_are_uploaded_once_never_go_stale_and_die_with_the_function(rehearsal, traffic, call):
+def test_known_weights_are_uploaded_once_never_go_stale_and_die_with_the_function(emulation, traffic, call):
     (jobs, copies), w = traffic, W.copy()
     fast = jax.jit(call(w))
     fast(X).block_until_ready()
@@ -162,7 +162,7 @@ def test_a_closed_over_reference_is_no_constant(opencl):
         assert_close(fast(X), value * EXPECTED)
 
 
-def test_packed_arguments_stay_on_the_device(rehearsal, traffic):
+def test_packed_arguments_stay_on_the_device(emulation, traffic):
     arguments = X, *(jaxgemm.prepack(w, backend="opencl") for w in (W, V))
     fast = jax.jit(on_opencl(mlp))
     fast(*arguments).block_until_ready()
@@ -182,7 +182,7 @@ def test_transformations_and_threads(opencl):
     assert_close(np.stack(results), np.stack([EXPECTED * i for i in range(40)]))
 
 
-def test_a_driver_error_and_ctrl_c_leave_a_region_usable(rehearsal, monkeypatch):
+def test_a_driver_error_and_ctrl_c_leave_a_region_usable(emulation, monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     fast, enqueue = jax.jit(on_opencl(mlp)), cl.enqueue_nd_range_kernel
     fast(X).block_until_ready()
@@ -206,7 +206,7 @@ def test_a_driver_error_and_ctrl_c_leave_a_region_usable(rehearsal, monkeypatch)
         assert_close(fast(X), EXPECTED)
 
 
-def test_a_thousand_calls_allocate_nothing(rehearsal, monkeypatch):
+def test_a_thousand_calls_allocate_nothing(emulation, monkeypatch):
     fast = jax.jit(on_opencl(mlp))
     fast(X).block_until_ready()
     monkeypatch.delattr(Staging, "allocate")
@@ -214,7 +214,7 @@ def test_a_thousand_calls_allocate_nothing(rehearsal, monkeypatch):
     assert_close(results[-1], EXPECTED)
 
 
-def test_a_region_that_does_not_fit_is_refused_by_name(rehearsal, monkeypatch):
+def test_a_region_that_does_not_fit_is_refused_by_name(emulation, monkeypatch):
     runtime = open_runtime()
     monkeypatch.setattr(runtime, "description", dataclasses.replace(runtime.description, global_memory=9000))
     plans = jaxgemm.explain(on_opencl(mlp), X)
@@ -227,7 +227,7 @@ def test_half_sums_are_taken_for_f16_products_alone(opencl):
     for dtype in "float16", "float32":
         fast = jaxgemm.accelerate(jnp.matmul, backend="opencl", acc_dtype="float16")
         (plan,) = jaxgemm.explain(fast, X.astype(dtype), W.astype(dtype))
-        assert plan._problem.half_sums == (dtype == "float16")
+        assert plan._problem.f16_accumulation == (dtype == "float16")
     with pytest.raises(ValueError, match="acc_dtype must be None, float32 or float16"):
         jaxgemm.accelerate(mlp, acc_dtype="bfloat16")
 
@@ -251,7 +251,10 @@ def test_convolutions_that_no_kernel_takes_stay_as_they_are_or_are_refused(openc
     def plain(x, w):
         return jax.nn.relu(lax.conv(x, w, (1, 1), "SAME"))
 
-    for backend, dtype, reason in ("pallas", "float32", "no Pallas kernels"), ("opencl", "int8", "int8"):
+    for backend, dtype, reason in (
+        ("pallas", "float32", "no kernels for convolutions"),
+        ("opencl", "int8", "int8"),
+    ):
         arrays = IMAGE.astype(dtype), FILTERS.astype(dtype)
         (plan,) = jaxgemm.explain(fast := jaxgemm.accelerate(plain, backend=backend), *arrays)
         assert (plan.backend, reason in plan.reason) == ("xla", True)

@@ -15,7 +15,8 @@ from problems import needs_kernels
 
 import jaxgemm
 from jaxgemm import accelerate, explain, quantize
-from jaxgemm._core import jax_compat, target
+from jaxgemm._core import target
+from jaxgemm._jax import internals
 
 X, W = normal((4, 16), (16, 16))
 FLOATS = "float32", "bfloat16", "float16"
@@ -91,7 +92,7 @@ def test_a_step_with_an_unknown_parameter_is_not_fused():
     assert epilogue(annotated) == ""
 
 
-@pytest.mark.skipif(not jax_compat.HAS_REDUCTION_ORDER, reason="reduction_order needs JAX 0.12")
+@pytest.mark.skipif(not internals.HAS_REDUCTION_ORDER, reason="reduction_order needs JAX 0.12")
 def test_no_region_takes_a_sum_in_a_fixed_order(opencl):
     fast = accelerate(lambda x, w: lax.reduce_sum(x @ w, (1,), reduction_order="linear"), backend=opencl)
     assert not explain(fast, X, W).regions
@@ -113,12 +114,13 @@ def test_no_gpu_kernel_runs_in_a_host_computation(fn):
 
 def test_a_plan_is_for_the_card_that_the_computation_runs_on(monkeypatch):
     first, second, *_ = jax.devices("cpu")
-    planned, plan = [], jaxgemm._planning.planner.plan
-    monkeypatch.setattr(jax_compat, "local_device_kinds", lambda: {"card 0", "card 1"})
-    monkeypatch.setattr(jax_compat.dispatch, "prim_requires_devices_during_lowering", set())
+    planned, plan = [], jaxgemm._dispatch.planner.plan
+    monkeypatch.setattr("jax._src.dispatch.prim_requires_devices_during_lowering", asking := set())
+    monkeypatch.setattr(internals, "_needing_devices", asking)
+    monkeypatch.setattr(internals, "local_device_kinds", lambda: {"card 0", "card 1"})
     monkeypatch.setattr(target, "_describe", lambda device, _: target.Target("cpu", f"card {device.id}"))
     monkeypatch.setattr(
-        jaxgemm._planning.planner,
+        jaxgemm._dispatch.planner,
         "plan",
         lambda *args, **kw: planned.append(args[2].kind) or plan(*args, **kw),
     )

@@ -14,7 +14,9 @@ from jaxgemm._backends.hopper.choice import grouped, heuristics, quantized
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once, why_not_lowered
+from jaxgemm._core.formats import FORMATS
 from jaxgemm._core.problem import BF16, F16, F32, HALF_TYPES, Addition, Problem, Product, Rearrangement
+from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import Purpose
 
 _OLDEST_JAX = (0, 11, 2)
@@ -84,13 +86,13 @@ def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kerne
 
     if problem_type is not Product:
         return Kernel(name, problem_type, launch, check=_check_indices, **options)
-    check = _check_quantized if options.get("quantized") else _check_product
+    check = _check_quantized if "formats" in options else _check_product
     return Kernel(
         name, Product, launch, check=check, variant=lambda c: "_split_k" * (c.splits > 1), **options
     )
 
 
-_QUANTIZED: dict[str, Any] = {"quantized": True, "reads_stacks": True, "candidates": _quantized_candidates}
+_QUANTIZED: dict[str, Any] = {"formats": FORMATS, "reads_stacks": True, "candidates": _quantized_candidates}
 _GEMV = {
     "config_type": GemvConfig,
     "candidates": lambda hopper, p: heuristics.gemv_candidates(p, hopper.chip),
@@ -158,16 +160,16 @@ class HopperBackend(Backend):
         """Only `weight_only` has such a launch. With a split k, XLA would follow it with more."""
         if any(x.grouped or x.a.is_quantized or not x.is_quantized for x in problems):
             return None
-        joined = quantized.as_read(quantized.side_by_side(problems))
+        joined = quantized.as_read(quantized.joined_product(problems))
         config = next(quantized.weight_only_candidates(joined, self.chip))
         return config if config.splits == 1 else None
 
-    def launch_side_by_side(
+    def launch_horizontal(
         self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
     ) -> Sequence[Sequence[jax.Array]]:
-        from jaxgemm._backends.hopper.kernels.weight_only import weight_only_side_by_side
+        from jaxgemm._backends.hopper.kernels.weight_only import weight_only_horizontal
 
-        return weight_only_side_by_side(self, problems, config, arguments)
+        return weight_only_horizontal(self, problems, config, arguments)
 
     def copies_b(self, problem: Product, config: Config | None) -> bool:
         if problem.is_quantized and not problem.b.k_major:
@@ -176,10 +178,8 @@ class HopperBackend(Backend):
             return Geometry(problem, config, self.chip).copies_b
         return problem.is_quantized and problem.k % quantized.step_length(problem) != 0
 
-    def caveats(self, problem: Product) -> Iterable[str]:
-        return ["b is transposed at every call: prepack it"] * (
-            problem.is_quantized and not problem.b.k_major
-        )
+    def caveats(self, problem: Product) -> Iterable[Reason]:
+        return [Cause.TRANSPOSED()] * (problem.is_quantized and not problem.b.k_major)
 
     def obstacle(self, problem: Problem, config: Config, purpose: Purpose) -> str | None:
         """A later JAX may not take the kernel. Only `explain` needs a trial: a real lowering finds out."""

@@ -17,12 +17,14 @@ from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_pr
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.codegen.quantized import BlockedConfig, DotsConfig, as_read, schedule_quantized
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
-from jaxgemm._backends.opencl.description import Description
+from jaxgemm._backends.opencl.description import NAME, Description
 from jaxgemm._backends.opencl.runtime.runtime import Runtime, open_runtime
 from jaxgemm._core.backend import Backend, Config, Kernel
+from jaxgemm._core.formats import FORMATS
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import FAMILIES, OpenCLConfig, rhs_layout
 from jaxgemm._core.problem import Addition, Problem, Product, Rearrangement
+from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import Purpose
 
 # For this platform a launch is only noted, as an equation that the region around it takes in.
@@ -79,7 +81,7 @@ class OpenCLBackend(Backend):
     runtime: Runtime
     platform: str
 
-    name = "opencl"
+    name = NAME
     reads_layouts = takes_groups = True
     kernels = (
         *map(_family, FAMILIES),
@@ -90,7 +92,7 @@ class OpenCLBackend(Backend):
             DotsConfig,
             check=_check,
             candidates=_candidates,
-            quantized=True,
+            formats=FORMATS,
         ),
         Kernel(
             "quantized_blocked",
@@ -99,7 +101,7 @@ class OpenCLBackend(Backend):
             BlockedConfig,
             check=_check,
             candidates=_candidates,
-            quantized=True,
+            formats=FORMATS,
         ),
         Kernel("matrix_add", Addition, _launch, check=_check),
         Kernel("rearrange", Rearrangement, _launch, check=_check),
@@ -132,7 +134,7 @@ class OpenCLBackend(Backend):
 
     def beats_xla(self, problem: Problem) -> bool:
         on_host = self.platform == "cpu" and isinstance(problem, Product)
-        return on_host and defaults.worth_the_trip(problem, self.runtime.description)  # type: ignore[arg-type]
+        return on_host and defaults.worth_a_callback(problem, self.runtime.description)  # type: ignore[arg-type]
 
     def obstacle(self, problem: Problem, config: Config, purpose: Purpose) -> str | None:
         job = schedule(problem, config, self.runtime.description) if purpose == "run" else None
@@ -148,17 +150,16 @@ class OpenCLBackend(Backend):
             return str(error).partition("\n")[0].rstrip(":.")
         return self.runtime.failure or None
 
-    def caveats(self, problem: Product) -> Iterator[str]:
+    def caveats(self, problem: Product) -> Iterator[Reason]:
         if problem.is_quantized and not problem.b.k_major and not self.runtime.description.is_cpu:
-            yield "b is transposed at every call: prepack it"
+            yield Cause.TRANSPOSED()
         if problem.b.layout and self.copies_operands:
             if problem.b.origin is None:
-                yield "b is uploaded at every call, unless it is the whole array that prepack returned"
+                yield Cause.UPLOADED()
             if problem.b.layout != self.weight_layout(problem.k, problem.n, problem.dtype):
-                yield "b is not in this device's own layout: prepack it here"
+                yield Cause.FOREIGN_LAYOUT()
 
     def weight_layout(self, k: int, n: int, dtype: np.dtype, config: OpenCLConfig | None = None) -> Layout:
-        """The layout in which `prepack` keeps a b of shape (k, n), for products with any m."""
         if config is None:
             return defaults.weight_layout(k, n, np.dtype(dtype), self.runtime.description)
         if (layout := rhs_layout(config)) is None:

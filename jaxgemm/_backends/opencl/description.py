@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+NAME = "opencl"  # of the backend
 CACHED_BYTES = 256 << 10  # this much stays in any CPU core's own cache
 _MALI_MODELS = {
     "bifrost": "G31 G51 G52 G71 G72 G76",
@@ -106,7 +107,7 @@ def describe_named(gpu: str) -> Description:
     return description
 
 
-def rehearsed_gpu() -> Description | None:
+def emulated_gpu() -> Description | None:
     """The GPU that JAXGEMM_OPENCL_AS names."""
     name = os.environ.get("JAXGEMM_OPENCL_AS", "").strip()
     try:
@@ -117,10 +118,10 @@ def rehearsed_gpu() -> Description | None:
 
 def may_have_mali() -> bool:
     """Known without loading a driver: Malis come only with Arm CPUs."""
-    return rehearsed_gpu() is not None or platform.machine().lower().startswith(("aarch", "arm"))
+    return emulated_gpu() is not None or platform.machine().lower().startswith(("aarch", "arm"))
 
 
-def rehearsing(real: Description, gpu: Description) -> Description:
+def emulating(real: Description, gpu: Description) -> Description:
     """`gpu`, but within the limits of the real device and without the features that it lacks."""
     limits = ("max_group_size", "max_allocation", "global_memory", "local_memory", "fp16", "fp64")
     has_images = real.image_pitch_alignment and gpu.image_pitch_alignment
@@ -131,7 +132,7 @@ def rehearsing(real: Description, gpu: Description) -> Description:
         **{name: min(getattr(real, name), getattr(gpu, name)) for name in limits},
         has_integer_dot=real.has_integer_dot,
         has_arm_dot=real.has_arm_dot,
-        driver=f"{driver}, rehearsed on {real.name}",
+        driver=f"{driver}, emulated on {real.name}",
         max_group_shape=tuple(map(min, real.max_group_shape, gpu.max_group_shape)),
         image_pitch_alignment=has_images and math.lcm(real.image_pitch_alignment, gpu.image_pitch_alignment),
         max_image_shape=(min(real.max_image_shape[0], 65536), min(real.max_image_shape[1], 65536)),

@@ -14,7 +14,8 @@ import jaxgemm
 from jaxgemm._core.layout import Layout, round_up
 from jaxgemm._core.problem import Addition, Problem, Rearrangement
 from jaxgemm._core.target import find_target
-from jaxgemm._planning.planner import Plan, Request, plan
+from jaxgemm._dispatch.planner import plan
+from jaxgemm._dispatch.plans import Plan, Request
 from jaxgemm._tools.accuracy import Error, RandomArray, compare, sample, tolerance
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.timing import Call, Timer
@@ -141,9 +142,9 @@ def product(
             b = jaxgemm.prepack(b, transpose=transpose_b, backend=options.get("backend"))
         return a, b, *c
 
-    half_sums = options.get("acc_dtype") is not None
+    f16_accumulation = options.get("acc_dtype") is not None
     details = [str(shape), dtype, transposes != "NN" and transposes, epilogue, precision]
-    details += [half_sums and "half sums", prepacked and "prepacked"]
+    details += [f16_accumulation and "half sums", prepacked and "prepacked"]
     return Case(
         group=group,
         name=" ".join(detail for detail in details if detail),
@@ -154,7 +155,7 @@ def product(
         ),
         xla=xla,
         check=check,
-        tolerance=tolerance(dtype, k, exact_f32=precision == "highest", half_sums=half_sums),
+        tolerance=tolerance(dtype, k, exact_f32=precision == "highest", f16_accumulation=f16_accumulation),
         flops=shape.flops,
         libraries=libraries or {},
         prepare=prepare,

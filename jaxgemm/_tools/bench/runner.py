@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxgemm._planning.planner import open_backend
+from jaxgemm._dispatch.registry import open_backend
 from jaxgemm._tools import timing
 from jaxgemm._tools.accuracy import require_memory
 from jaxgemm._tools.bench.cases import Bound, Case, bind_jax

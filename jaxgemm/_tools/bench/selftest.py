@@ -46,7 +46,7 @@ def _opencl_families(backend: OpenCLBackend) -> Iterator[Case]:
     device = backend.runtime.description
     modes = [("float32", None), ("float16", None), *([("float16", "float16")] if device.fp16 else [])]
     for dtype, acc_dtype in modes:
-        problem = replace(_RAGGED.as_product(dtype), half_sums=acc_dtype is not None)
+        problem = replace(_RAGGED.as_product(dtype), f16_accumulation=acc_dtype is not None)
         for label, config in selftest_configs(problem, device).items():
             options = {"config": config, "acc_dtype": acc_dtype, "precision": "highest"}
             yield _product("opencl families", _RAGGED, dtype, label, epilogue="bias+gelu", **options)
@@ -83,7 +83,7 @@ def _defaults(backend: Backend) -> Iterator[Case]:
 
 
 def _quantized(backend: Backend) -> Iterator[Case]:
-    if not any(kernel.quantized for kernel in backend.kernels):
+    if not any(None not in kernel.formats for kernel in backend.kernels):
         return
     weight_only, both = (
         functools.partial(case, f"{backend.name} quantized", backend=backend.name, samples=1024)

@@ -26,7 +26,7 @@ class Options(NamedTuple):
     dtype: str | None = None  # None: the suite's own
     transposes: str | None = None
     epilogue: str | None = None
-    half_sums: bool = False
+    f16_accumulation: bool = False
     prepacked: bool = False
 
     def dtypes(self, *usual: str) -> tuple[str, ...]:
@@ -50,7 +50,7 @@ def products(group: str, shapes: Iterable[Shape], options: Options) -> Iterator[
             epilogue=options.epilogue,
             backend=options.backend,
             prepacked=options.prepacked,
-            acc_dtype="float16" if options.half_sums else None,
+            acc_dtype="float16" if options.f16_accumulation else None,
             libraries=libraries.cublaslt(dtype) if plain and options.epilogue == "bias+gelu" else None,
         )
 

@@ -52,16 +52,21 @@ def add_product_options(parser: argparse.ArgumentParser, default_dtype: str) -> 
         "--transposes", type=str.upper, choices=TRANSPOSES, help="T where A, then B, is stored transposed"
     )
     parser.add_argument("--epilogue", choices=EPILOGUES, help="what follows the product (default: nothing)")
-    parser.add_argument("--half-sums", action="store_true", help="allow f16 sums, as acc_dtype=float16 does")
+    parser.add_argument(
+        "--half-sums",
+        dest="f16_accumulation",
+        action="store_true",
+        help="allow f16 sums, as acc_dtype=float16 does",
+    )
     parser.add_argument("--prepacked", action="store_true", help="B comes from prepack")
 
 
 def product_options(args: argparse.Namespace, backend: str | None) -> Options:
-    if args.half_sums and args.dtype != "float16":
+    if args.f16_accumulation and args.dtype != "float16":
         raise ValueError("--half-sums needs --dtype f16")
     if args.dtype == "float64":
         jax.config.update("jax_enable_x64", True)  # or JAX would narrow it to float32
-    return Options(backend, args.dtype, args.transposes, args.epilogue, args.half_sums, args.prepacked)
+    return Options(backend, args.dtype, args.transposes, args.epilogue, args.f16_accumulation, args.prepacked)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

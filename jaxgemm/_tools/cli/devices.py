@@ -12,7 +12,7 @@ from jaxgemm._backends.opencl.runtime import diagnose
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import FLOAT_TYPES
 from jaxgemm._core.target import find_target
-from jaxgemm._planning import audit, planner, records
+from jaxgemm._dispatch import audit, records, registry
 from jaxgemm._tools.bench import cases
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.bench.suites import usual_dtype
@@ -70,7 +70,7 @@ def survey() -> dict[str, Any]:
         "backend_none": picks,
         "advice": advice,
         "tuning_records": str(records.records_path()),
-        "skipped_records": audit.skipped(),
+        "skipped_records": [*map(str, audit.skipped())],
     }
 
 
@@ -96,7 +96,7 @@ def _describe(device: Any) -> dict[str, Any]:
     row = {"id": device.id, "platform": device.platform, "name": device.device_kind}
     try:
         with jax.default_device(device):
-            pallas = planner.open_backend("pallas", find_target())
+            pallas = registry.open_backend("pallas", find_target())
     except UnsupportedError as error:
         return row | {"Pallas kernels": f"none: {error}", "supports": ""}
     types = []

@@ -11,6 +11,7 @@ from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.description import GPU_NAMES, describe_named
 from jaxgemm._core.opencl_config import OpenCLConfig, rhs_layout
 from jaxgemm._core.problem import Product
+from jaxgemm._core.reasons import Cause
 from jaxgemm._tools.bench import suites
 from jaxgemm._tools.cli import arguments
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     (plan,) = jaxgemm.explain(case.ours, *case.abstract_arguments(), **activation)
     problem = plan._problem
     assert isinstance(problem, Product)
-    if args.activation and (not problem.program.has_activation or "not fused" in plan.reason):
+    if args.activation and (not problem.program.has_activation or plan._has(Cause.UNFUSED)):
         raise ValueError(f"{args.activation} changes nothing or is not elementwise, so no kernel holds it")
     if args.prepacked:
         if args.config is None:

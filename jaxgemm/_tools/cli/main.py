@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._planning import audit
+from jaxgemm._dispatch import audit
 from jaxgemm._tools.cli import bench, devices, kernel, selftest, tune
 
 _COMMANDS = {"devices": devices, "selftest": selftest, "bench": bench, "tune": tune, "kernel": kernel}

@@ -5,7 +5,7 @@ import os
 
 import jax
 
-from jaxgemm._planning import planner
+from jaxgemm._dispatch import registry
 from jaxgemm._tools.bench import report, runner
 from jaxgemm._tools.bench import selftest as coverage
 from jaxgemm._tools.cli import arguments, devices
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if jax.default_backend() == "cpu":
         jax.config.update("jax_enable_x64", True)  # for the f64 kernels
-    backends = [planner.open_backend(args.backend)] if args.backend else planner.available_backends()
+    backends = [registry.open_backend(args.backend)] if args.backend else registry.available()
     cases = [case for backend in backends for case in coverage.cases_for(backend) if args.only in case.name]
     if not cases:
         raise ValueError(f"no check's name contains {args.only!r}" if args.only else "no kernels run here")

@@ -8,8 +8,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from jaxgemm._planning import records
-from jaxgemm._planning.planner import Plan
+from jaxgemm._dispatch import records
+from jaxgemm._dispatch.plans import Plan
 from jaxgemm._tools.accuracy import require_memory
 from jaxgemm._tools.bench import report, suites
 from jaxgemm._tools.bench.shapes import SHAPE_SETS, Shape

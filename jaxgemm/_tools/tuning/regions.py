@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from jaxgemm._planning import planner, records, region_choice
+from jaxgemm._api.explain import explain
+from jaxgemm._api.tracing import split_arrays
+from jaxgemm._dispatch import records, region_choice, registry
 from jaxgemm._tools import timing
 from jaxgemm._tools.accuracy import RandomArray
-from jaxgemm._transforms.explain import explain
-from jaxgemm._transforms.tracing import split_arrays
 
 _MARGIN = 1.03  # by which another choice must beat the estimate
 
@@ -53,9 +53,9 @@ class RegionRace:
             best = min(
                 seconds, key=lambda choice: seconds[choice] * (1 if choice == "estimated" else _MARGIN)
             )
-            device = planner.open_backend("opencl").device
+            backend = registry.open_backend("opencl")
             records.store(
-                region_choice.record(x, device, best, seconds[best], seconds["estimated"])
+                region_choice.record(x, backend, best, seconds[best], seconds["estimated"])
                 for x in self.scopes
             )
 

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
+from jaxgemm._api.explain import Plans, explain
 from jaxgemm._core.backend import Backend
 from jaxgemm._core.problem import Product
 from jaxgemm._core.target import find_target
-from jaxgemm._planning import planner, records
-from jaxgemm._planning.planner import Plan
+from jaxgemm._dispatch import planner, records, registry
+from jaxgemm._dispatch.plans import Plan
 from jaxgemm._tools.tuning.regions import RegionRace
 from jaxgemm._tools.tuning.search import Candidate, Search
-from jaxgemm._transforms.explain import Plans, explain
 
 _HINTS = 3  # other products' winners that are tried first: they are often good, and often built already
 
@@ -52,7 +52,7 @@ def searches_for(plans: Iterable[Plan]) -> list[Search]:
         if named is None:
             backends = _contestants(problem, plan.backend)
         elif plan.backend == named:
-            backends = [planner.open_backend(named)]
+            backends = [registry.open_backend(named)]
             problem = planner.as_seen_by(backends[0], problem)
         else:
             continue  # the preferred backend cannot run it
@@ -101,9 +101,8 @@ def _contestants(problem: Product, home: str) -> list[Backend]:
     target = find_target()
     backends = [
         backend
-        for backend in planner.available_backends()
-        if not planner.is_interpreter(backend)
-        and (backend.name != "opencl" or target.platform == "cpu")  # a trip through the host never pays
+        for backend in registry.available()
+        if backend.name in (registry.XLA, getattr(registry.default_on(target.platform), "name", None))
         and planner.as_seen_by(backend, problem) == problem
         and Candidate(backend, None).fits(problem)
     ]
@@ -113,7 +112,7 @@ def _contestants(problem: Product, home: str) -> list[Backend]:
 def _hints(search: Search, finished: Sequence[Search]) -> Iterator[Candidate]:
     """The earlier record, so that a short run does not undo a long one, then similar products' winners."""
     for backend in search.defaults:
-        if recorded := records.lookup(search.problem, planner.open_backend, backend.name):
+        if recorded := records.lookup(search.problem, registry.open_backend, backend.name):
             yield Candidate(*recorded)
 
     def distance(other: Search) -> float:
@@ -132,7 +131,7 @@ def _hints(search: Search, finished: Sequence[Search]) -> Iterator[Candidate]:
 
 def _store(search: Search) -> None:
     best, seconds = search.standing
-    jax_device = planner.open_backend("xla").device
+    jax_device = registry.open_backend("xla").device
     if best:
         records.store(
             records.make_record(

@@ -103,7 +103,7 @@ def _bounds(problem: Product, *arguments: jax.Array) -> list[tuple[jax.Array, ..
         return [(sums, sums)]
     exact_f32 = problem.precision == jax.lax.Precision.HIGHEST and not problem.a.is_quantized
     rounded = problem.result_dtypes[0] if problem.a.is_quantized else problem.dtype
-    share = tolerance(rounded, problem.k, exact_f32=exact_f32, half_sums=problem.half_sums)
+    share = tolerance(rounded, problem.k, exact_f32=exact_f32, f16_accumulation=problem.f16_accumulation)
     slack = share * jnp.maximum(jnp.abs(sums).max(), 1)
     nearby = [problem.program.evaluate(x, inputs) for x in (sums - slack, sums, sums + slack)]
     bounds = []

@@ -11,7 +11,7 @@ from oracle import IN_FLOAT64, assert_right, erfc, normal, random_arguments, wid
 from problems import (
     TYPES,
     check,
-    check_side_by_side,
+    check_horizontal,
     gated,
     hopper,
     on_hopper,
@@ -147,7 +147,7 @@ def test_random_products_side_by_side(seed):
         return gated(problem) if draw.random() < 0.4 else problem
 
     backend, problems = hopper(DEVICE.core_count), [one() for _ in range(draw.choice([2, 3]))]
-    check_side_by_side(backend, problems, backend.shared_config(problems))
+    check_horizontal(backend, problems, backend.shared_config(problems))
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -13,7 +13,7 @@ import pytest
 from oracle import assert_right, random_arguments
 from problems import (
     check,
-    check_side_by_side,
+    check_horizontal,
     gated,
     grouped,
     hopper,
@@ -32,9 +32,10 @@ from jaxgemm._backends.hopper.choice.quantized import stages_rows
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._core.blocks import INT4, INT8
+from jaxgemm._core.formats import AFFINE
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import BOOL, F16, Addition, Input, Rearrangement
-from jaxgemm._core.stacks import Picked
+from jaxgemm._core.stacks import SliceView
 
 pytestmark = needs_kernels
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
@@ -325,7 +326,7 @@ GATED = {
         two_accumulators(128, cluster_n=2),
     ),
     "int4 with offsets": (
-        quantized(with_gate(3, 21, 256, "bf16", "nt"), (INT4, 1, 128, F16, True)),
+        quantized(with_gate(3, 21, 256, "bf16", "nt"), (INT4, 1, 128, F16, AFFINE)),
         WeightOnlyConfig(rows=8, cols=16, warpgroups=2),
     ),
     "int8 with columns' scales, n contiguous": (
@@ -355,7 +356,7 @@ def test_products_side_by_side_keep_their_own_weights_and_epilogues():
         quantized(gated(rich("gate", [((3, 9), BF16)], [F32], 3, 9, 128, "bf16", "nt")), (INT8, 1, 32)),
         quantized(product(3, 5, 128, "bf16", "nt", "relu"), (INT4,)),
     )
-    check_side_by_side(hopper(), problems, hopper().shared_config(problems))
+    check_horizontal(hopper(), problems, hopper().shared_config(problems))
 
 
 GROUPED = {
@@ -395,7 +396,7 @@ def test_groups_keep_their_nans_and_sizes_stay_in_bounds(name):
 )
 def test_every_argument_can_be_a_layer_of_a_stack(problem):
     layers = [random_arguments(problem, seed) for seed in range(2)]
-    stacks = [Picked(np.stack(arrays), np.int32(5)) for arrays in zip(*layers, strict=True)]
+    stacks = [SliceView(np.stack(arrays), np.int32(5)) for arrays in zip(*layers, strict=True)]
     assert_right(problem, layers[1], run(hopper(), problem, None, stacks), sum_error(hopper(), problem))
 
 

@@ -10,7 +10,6 @@ from opencl_harness import disguised
 
 from jaxgemm._backends.opencl.runtime import memory
 from jaxgemm._backends.opencl.runtime import runtime as runtimes
-from jaxgemm._planning import planner
 
 
 @pytest.fixture
@@ -50,7 +49,7 @@ def use(monkeypatch):
 
     def install(runtime):
         monkeypatch.setitem(runtimes._runtimes, (os.environ.get("PYOPENCL_CTX"), None), runtime)
-        monkeypatch.setattr(planner, "may_have_mali", lambda: True)
+        monkeypatch.setattr("jaxgemm._backends.opencl.provider.may_have_mali", lambda: True)
         jax.clear_caches()
         return runtime
 

@@ -10,7 +10,7 @@ import pytest
 from opencl_harness import BF16, F16, F32, F64, config, product
 
 from jaxgemm import OpenCLConfig, UnsupportedError
-from jaxgemm._backends.opencl.choice.defaults import default_config, weight_layout, worth_the_trip
+from jaxgemm._backends.opencl.choice.defaults import default_config, weight_layout, worth_a_callback
 from jaxgemm._backends.opencl.choice.rules import check_config, check_problem, fits
 from jaxgemm._backends.opencl.choice.search import candidates, selftest_configs, within_arm_limits
 from jaxgemm._backends.opencl.codegen.epilogue import EXPRESSIONS, _statements
@@ -92,7 +92,7 @@ def test_defaults_fit_and_need_at_most_a_packed_copy_of_each_operand(device):
         if flags == 3:
             assert "packed b" not in schedule_product(problem, chosen, device).scratch
         else:
-            assert default_config(replace(problem, in_place=True), device).kernel == "native"
+            assert default_config(replace(problem, keeps_layout=True), device).kernel == "native"
 
 
 @every_device
@@ -123,12 +123,12 @@ def test_automatic_images_fall_back_to_buffers():
     ]
 
 
-def test_only_a_mali_and_only_large_work_is_worth_the_trip():
+def test_only_a_mali_and_only_large_work_is_worth_a_callback():
     large, decode = product(512, 512, 512), product(1, 4096, 4096)
-    assert worth_the_trip(large, G610)
-    assert worth_the_trip(prepacked(decode, G610), G610)
-    assert not any(worth_the_trip(large, device) for device in (AVX2, H100))
-    assert not any(worth_the_trip(problem, G610) for problem in (product(64, 64, 64), decode))
+    assert worth_a_callback(large, G610)
+    assert worth_a_callback(prepacked(decode, G610), G610)
+    assert not any(worth_a_callback(large, device) for device in (AVX2, H100))
+    assert not any(worth_a_callback(problem, G610) for problem in (product(64, 64, 64), decode))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_the_self_test_covers_what_the_device_has():
 
 
 def test_source_for_a_named_gpu_stands_alone():
-    source = kernel_source(product(dtype=F16, half_sums=True), config("reshaped_rhs", 4, 8, 4), "g610")
+    source = kernel_source(product(dtype=F16, f16_accumulation=True), config("reshaped_rhs", 4, 8, 4), "g610")
     assert {"#define M0 4", "#define N0 8", "#define SUM half"} <= set(source.splitlines())
     assert "#include" not in source
     with pytest.raises(ValueError, match="choose from G31"):
@@ -272,7 +272,7 @@ def test_constants_are_printed_bit_for_bit(value, dtype):
 
 def test_mesa_is_offered_no_image_with_half_sums():
     mesa = replace(describe_named("G610"), driver="rusticl 25.0.7")
-    problem = replace(product(64, 64, 64, F16), half_sums=True)
+    problem = replace(product(64, 64, 64, F16), f16_accumulation=True)
     configs = [*candidates(problem, mesa), *selftest_configs(problem, mesa).values()]
     assert not any(config.rhs_image for config in configs)
-    assert any(config.rhs_image for config in candidates(replace(problem, half_sums=False), mesa))
+    assert any(config.rhs_image for config in candidates(replace(problem, f16_accumulation=False), mesa))

@@ -19,6 +19,7 @@ from jaxgemm._backends.opencl.codegen import job
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
 from jaxgemm._core.blocks import E4M3, INT4, INT8
+from jaxgemm._core.formats import AFFINE
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import FAMILIES, lhs_layout, rhs_layout
 from jaxgemm._core.problem import INT32, Addition, Rearrangement
@@ -92,16 +93,16 @@ def test_intels_runtime_has_what_ci_installs_it_for(runtime):
     assert not (device.is_cpu and "Intel" in device.driver) or (device.fp16 and device.image_pitch_alignment)
 
 
-@pytest.mark.parametrize("half_sums", [False, True])
-def test_f16_modes(mali, half_sums):
+@pytest.mark.parametrize("f16_accumulation", [False, True])
+def test_f16_modes(mali, f16_accumulation):
     """2048 + 1 is 2048 in f16, so the sum shows which arithmetic was used."""
-    problem = product(1, 1, 2100, F16, half_sums=half_sums)
+    problem = product(1, 1, 2100, F16, f16_accumulation=f16_accumulation)
     ones, out = np.ones(2100, F16), np.zeros(1, F16)
     mali.run(
         schedule_product(problem, config("native", 1, 1, 4, local_size=(1, 1)), mali.description),
         [ones, ones, out],
     )
-    assert out[0] == (2048 if half_sums and mali.description.fp16 else 2100)
+    assert out[0] == (2048 if f16_accumulation and mali.description.fp16 else 2100)
 
 
 @pytest.mark.parametrize("family", [config("native", 4, 8, 8), *PACKING], ids=repr)
@@ -110,11 +111,13 @@ def test_half_arithmetic(mali, family):
         pytest.skip("the device has no cl_khr_fp16")
     assert (
         "#define SUM half"
-        in check_product(mali, product(dtype=F16, half_sums=True, **BIAS), family).launches[-1].source.text
+        in check_product(mali, product(dtype=F16, f16_accumulation=True, **BIAS), family)
+        .launches[-1]
+        .source.text
     )
 
 
-@pytest.mark.parametrize(("dtype", "half_sums"), [(F32, False), (F16, False), (F16, True)])
+@pytest.mark.parametrize(("dtype", "f16_accumulation"), [(F32, False), (F16, False), (F16, True)])
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
@@ -126,10 +129,12 @@ def test_half_arithmetic(mali, family):
         (config("reshaped", 5, 4, 4, rhs_transpose=True), {}),
     ],
 )
-def test_images(mali, family, fields, dtype, half_sums):
+def test_images(mali, family, fields, dtype, f16_accumulation):
     if not mali.description.image_pitch_alignment:
         pytest.skip("the device has no cl_khr_image2d_from_buffer")
-    problem = product(dtype=dtype, half_sums=half_sums, batch=(2,), a_batch=(2,), b_batch=(2,), **fields)
+    problem = product(
+        dtype=dtype, f16_accumulation=f16_accumulation, batch=(2,), a_batch=(2,), b_batch=(2,), **fields
+    )
     assert check_product(mali, problem, replace(family, rhs_image=True)).images
 
 
@@ -170,7 +175,7 @@ def test_random_configs_run_right_or_are_refused(mali, as_cpu, request):
             **{flag: rng.random() < 0.4 for flag in flags},
         )
         sizes = [rng.choice((rng.randint(1, 40), 4 * rng.randint(1, 8))) for _ in range(3)]
-        modes = {name: rng.random() < 0.5 for name in ("transpose_a", "transpose_b", "half_sums")}
+        modes = {name: rng.random() < 0.5 for name in ("transpose_a", "transpose_b", "f16_accumulation")}
         problem = product(*sizes, rng.choice((F32, F16, BF16)), c=tuple(sizes[:2]), c_dtype=F32, **modes)
         device = rng.choice((mali, as_cpu))
         if fits(problem, drawn, device.description):
@@ -181,7 +186,7 @@ def test_random_configs_run_right_or_are_refused(mali, as_cpu, request):
                 check_product(device, problem, drawn)
 
 
-@pytest.mark.parametrize("values", [(INT4, 1, 32, F16, True), (INT8, 1, None), (E4M3, 4, 64)], ids=str)
+@pytest.mark.parametrize("values", [(INT4, 1, 32, F16, AFFINE), (INT8, 1, None), (E4M3, 4, 64)], ids=str)
 def test_a_mali_splits_k_and_loads_16_bytes_of_quantized_weights(mali, values):
     job = check_quantized(mali, quantized(product(1, 22, 512, F16, transpose_b=True), values))
     text = job.launches[0].source.text
@@ -190,7 +195,7 @@ def test_a_mali_splits_k_and_loads_16_bytes_of_quantized_weights(mali, values):
 
 
 @pytest.mark.parametrize(
-    ("m", "block"), [(1, (1, 32)), (3, (1, 8, F16, True)), (5, (4, 256, BF16)), (2, (1, None))]
+    ("m", "block"), [(1, (1, 32)), (3, (1, 8, F16, AFFINE)), (5, (4, 256, BF16)), (2, (1, None))]
 )
 @pytest.mark.slow
 def test_a_cpu_reads_4_bit_weights_in_vectors_of_words(as_cpu, m, block):

@@ -14,8 +14,8 @@ from oracle import assert_close, convolve, normal, wide
 
 import jaxgemm
 from jaxgemm._backends.opencl.backend import OpenCLBackend
-from jaxgemm._fusion.constants import Folder
-from jaxgemm._fusion.region_job import RegionJob
+from jaxgemm._backends.opencl.passes.region_job import RegionJob
+from jaxgemm._ir.constants import Folder
 
 
 @pytest.fixture(params=["as_cpu", "mali"])

@@ -169,7 +169,7 @@ def _xla_arithmetic_time(problem: Product, chip: Chip) -> float:
 def xla_time(problem: Product, chip: Chip) -> float:
     """With the copies of layers out of their stacks."""
     terms, pairs = chip.terms, zip((problem.a, problem.b), problem.arguments, strict=False)
-    copied = (like.size * like.dtype.itemsize for x, like in pairs if x.picked)
+    copied = (like.size * like.dtype.itemsize for x, like in pairs if x.is_slice)
     return _xla_product_time(problem, chip) + sum(
         terms.small_kernel + 2 * x / terms.memory_rate for x in copied
     )

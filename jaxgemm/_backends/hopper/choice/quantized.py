@@ -9,6 +9,7 @@ from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import SWIZZLE
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
+from jaxgemm._core.formats import ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import F32, LONGEST_INTEGER_SUM, Major, Product
 
@@ -24,7 +25,7 @@ def refusal(problem: Product) -> str | None:
     a, b, k = problem.a, problem.b, problem.k
     if not a.is_quantized:
         shortest = 4 * _values_per_word(problem)
-        if b.scales and b.scales.shifts_first and b.dtype in (E4M3, E5M2):
+        if b.format == ZERO_POINT and b.dtype in (E4M3, E5M2):
             return "the Hopper kernel takes zero points only with integer weights"
         if b.scales and b.scales.k < k and b.scales.k % shortest:
             return f"the Hopper kernel for {b.dtype} weights needs blocks along k in multiples of {shortest}"
@@ -37,7 +38,7 @@ def refusal(problem: Product) -> str | None:
         return "the Hopper kernel for two quantized operands takes no gate"
     if not ({a.dtype, b.dtype} == {INT8} or {a.dtype, b.dtype} <= {E4M3, E5M2}):
         return f"the tensor cores do not multiply {a.dtype} by {b.dtype}"
-    if any(x and (x.has_offset or (x.k < k and x.k % SWIZZLE)) for x in (a.scales, b.scales)):
+    if any(x and (x.format.has_offset or (x.k < k and x.k % SWIZZLE)) for x in (a.scales, b.scales)):
         return f"two quantized operands need blocks along k in multiples of {SWIZZLE}, and no offset"
     return None
 
@@ -81,7 +82,7 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
 
     if rows > 8 or not stages_rows(problem, rows, 32):
         cols = min((64, 32, 16), key=load)
-    elif problem.b.scales and problem.b.scales.has_offset:  # arithmetic is the bound: spread it evenly
+    elif problem.b.scales and problem.b.scales.format.has_offset:  # arithmetic is the bound: spread it evenly
         cols = min((32, 16), key=load)
     else:  # staged rows cost little to read again, so take the tile that keeps most loads in flight
         cols = 16 if blocks(16) <= chip.cores else 32
@@ -103,7 +104,7 @@ def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyC
     return iter(dict.fromkeys(replace(x, splits=1) if problem.gated else x for x in (default, *others)))
 
 
-def side_by_side(problems: Sequence[Product]) -> Product:
+def joined_product(problems: Sequence[Product]) -> Product:
     """The one product that is as much work as these, of one m and k."""
     return replace(problems[0].without_epilogue(), n=sum(x.accumulators * x.n for x in problems))
 

@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT
 from jaxgemm._backends.pallas import cost_estimate
-from jaxgemm._core.jax_compat import call_with_aliases
 from jaxgemm._core.problem import Product
-from jaxgemm._core.stacks import Picked, is_picked, take
+from jaxgemm._core.stacks import SliceView, is_view, take
+from jaxgemm._jax.internals import call_with_aliases
 
 GRID_AXIS = "grid"
 
@@ -47,14 +47,14 @@ def launch(
 ) -> Any:
     """Runs `body` through `plgpu.kernel`; `interpret` runs it on the CPU, checking for races.
 
-    For an operand that is `Picked`, the body gets a reference to that layer of the stack. `stored_over` has,
+    For a `SliceView`, the body gets a reference to that layer of the stack. `stored_over` has,
     by a result's index, the operand whose memory it may take.
     """
-    operands = jax.tree.map(_as_read, operands, is_leaf=is_picked)
+    operands = jax.tree.map(_as_read, operands, is_leaf=is_view)
 
     @functools.wraps(body)
     def on_layers(*refs: Any, **scratch: Any) -> None:
-        body(*jax.tree.map(_layer, refs, is_leaf=is_picked), **scratch)
+        body(*jax.tree.map(_layer, refs, is_leaf=is_view), **scratch)
 
     params = plgpu.CompilerParams(
         # Explicit register layouts, which also lower faster than inferred ones.
@@ -78,13 +78,13 @@ def launch(
 
 def _as_read(x: Any) -> Any:
     """Every layer must start where TMA and the widest loads can."""
-    if is_picked(x) and math.prod(x.shape) * x.dtype.itemsize % TMA_ALIGNMENT == 0:
-        return Picked(x.stack, x.index.reshape(1))
+    if is_view(x) and math.prod(x.shape) * x.dtype.itemsize % TMA_ALIGNMENT == 0:
+        return SliceView(x.stack, x.index.reshape(1))
     return take(x)
 
 
 def _layer(ref: Any) -> Any:
-    return ref.stack.at[jnp.clip(ref.index[0], 0, ref.stack.shape[0] - 1)] if is_picked(ref) else ref
+    return ref.stack.at[jnp.clip(ref.index[0], 0, ref.stack.shape[0] - 1)] if is_view(ref) else ref
 
 
 def when(condition: Any, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:

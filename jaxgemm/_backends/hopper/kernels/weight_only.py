@@ -21,8 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper.choice.quantized import (
     STAGED_BYTES,
     as_read,
+    joined_product,
     lane_words,
-    side_by_side,
     stages_rows,
     step_length,
 )
@@ -44,6 +44,7 @@ from jaxgemm._backends.hopper.kernels.launch import (
     when,
 )
 from jaxgemm._core.blocks import INT4
+from jaxgemm._core.formats import AFFINE, ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import F32, INT32, Input, Operand, Product
 from jaxgemm._core.stacks import through
@@ -57,10 +58,10 @@ _CHUNKS = STAGED_BYTES // 16  # of a staged row
 def weight_only(
     hopper: Any, given: Product, config: WeightOnlyConfig, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
-    return weight_only_side_by_side(hopper, [given], config, [arguments])[0]
+    return weight_only_horizontal(hopper, [given], config, [arguments])[0]
 
 
-def weight_only_side_by_side(
+def weight_only_horizontal(
     hopper: Any, given: Sequence[Product], config: WeightOnlyConfig, arguments: Sequence[Sequence[jax.Array]]
 ) -> list[Sequence[jax.Array]]:
     """Each product has a run of the grid's blocks."""
@@ -81,7 +82,7 @@ def weight_only_side_by_side(
     results = launch(
         jaxgemm_weight_only,
         [through(job.prepare, job.arguments) for job in jobs],
-        product=given[0] if len(given) == 1 else side_by_side(given),
+        product=given[0] if len(given) == 1 else joined_product(given),
         out_type=[job.out_type for job in jobs],
         scratch_types={
             "smem": plgpu.SMEM((config.warpgroups, _WARPS * config.rows * (config.cols + _PADDING)), F32),
@@ -290,7 +291,7 @@ class Block:
         def add(trip: Any, rows: list[mma.Words], fetched: Any, sums: list[jax.Array]) -> list[jax.Array]:
             weights, loaded = fetched
             scales, shifts = [[x.astype(F32) for x in line] for line in loaded], []
-            if problem.b.scales and problem.b.scales.shifts_first:
+            if problem.b.format == ZERO_POINT:
                 # Whole zero points join the weights, exactly. In the sums they would cancel only roughly.
                 shifts = [jnp.round(jnp.clip(offset, -128, 128)) for _, offset in scales]
                 scales = [[scale, (x - y) * scale] for (scale, x), y in zip(scales, shifts, strict=True)]
@@ -300,7 +301,7 @@ class Block:
                 problem.b.dtype,
                 problem.dtype,
                 terms=3 if is_exact_f32(problem) else 2 if problem.dtype == F32 else 1,
-                row_sums=bool(problem.b.scales and problem.b.scales.has_offset),
+                row_sums=problem.b.format in (AFFINE, ZERO_POINT),
                 shifts=shifts,
                 interpret=interpret,
             )

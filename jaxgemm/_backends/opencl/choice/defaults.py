@@ -15,7 +15,7 @@ from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, rhs_layout
 from jaxgemm._core.problem import Problem, Product
 
 _ALWAYS_FITS = OpenCLConfig("native", m0=4, n0=4, k0=4)
-# A trip to a Mali costs a few maps and a wait, about a millisecond, in which a board's CPU does 20 MFLOP.
+# A call on a Mali costs a few maps and a wait, about a millisecond, in which a board's CPU does 20 MFLOP.
 _FLOPS_WORTH_A_TRIP = 100_000_000
 _FLOPS_PER_BYTE_COPIED = 32
 _FLOPS_WORTH_A_CALL = 10_000_000  # on a CPU
@@ -31,7 +31,7 @@ def preferred_configs(problem: Product, device: Description) -> Iterator[OpenCLC
     rules = defaults_cpu if device.is_cpu else defaults_gpu
     for preference in (*rules.preferences(problem, device), _ALWAYS_FITS):
         config = reading_given_layouts(preference, problem)
-        if config.kernel == "native" or not problem.in_place or problem.b.layout:
+        if config.kernel == "native" or not problem.keeps_layout or problem.b.layout:
             yield config
             if config.rhs_image:
                 yield replace(config, rhs_image=False)
@@ -87,7 +87,7 @@ def wins_on_cpu(problem: Problem) -> bool:
     return is_grouped_win or (problem.is_quantized and quantized.wins_on_cpu(problem))
 
 
-def worth_the_trip(problem: Product, device: Description) -> bool:
+def worth_a_callback(problem: Product, device: Description) -> bool:
     """Whether a Mali should beat XLA on the board's CPU. An estimate: it has not been measured on one."""
     if problem.is_quantized:  # even copying the weights at each call costs less than XLA's expanding them
         is_large = device.mali_model is not None and problem.flops >= _FLOPS_WORTH_A_TRIP

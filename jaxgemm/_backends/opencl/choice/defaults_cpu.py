@@ -45,7 +45,7 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
     if m <= _FEW_ROWS:
         depth, width = (128, 256) if problem.transpose_b else (32, 1024)
         yield from _blocked(m, tile.m0, tile.n0, depth, 64 if m <= 64 else _FEW_ROWS, width)
-    if widened or problem.in_place:
+    if widened or problem.keeps_layout:
         yield from _blocked(m, tile.m0, tile.n0, 128, 192, 256)
     is_plain = not (problem.transpose_a or problem.transpose_b)
     if k * tile.n0 * problem.dtype.itemsize > _LONG_PANEL_BYTES and n >= 256 and is_plain:

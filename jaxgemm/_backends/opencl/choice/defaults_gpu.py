@@ -71,7 +71,7 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
         problem, row = problem.typical_group(), row._replace(native=row.transposed)
     if device.splits_unaligned_loads and row is not _DOUBLES:
         row = _with_fewer_registers(row, problem)
-    if problem.half_sums:  # with an image, this kernel crashed Mesa's compiler
+    if problem.f16_accumulation:  # with an image, this kernel crashed Mesa's compiler
         row = row._replace(packed=replace(row.packed, rhs_image=False))
     if problem.b.layout and row.reshaped_from and problem.m >= row.reshaped_from:
         yield replace(row.packed, kernel="reshaped", m0=row.reshaped_m0, lhs_transpose=True)

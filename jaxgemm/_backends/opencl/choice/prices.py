@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxgemm._backends.opencl.codegen.job import work_per_core
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._core.jax_compat import CPU_HAS_BF16_DOTS
+from jaxgemm._jax.internals import CPU_HAS_BF16_DOTS
 
 LEAST_FLOPS = 4_000_000  # of a function that a region could speed up on a CPU
 
@@ -33,7 +33,7 @@ class Prices(NamedTuple):
     flops: float
     nbytes: float
     launch: float
-    trip: float
+    callback: float  # to the device and back
     copied_bytes: float
     host_has_bf16: bool = False
 
@@ -58,8 +58,8 @@ class Prices(NamedTuple):
         return launch + work.flops / flops + (work.nbytes + work.taps) / self.nbytes
 
     def crossing(self, nbytes: int, *, waits: bool) -> float:
-        """`waits`: the value ends one trip, or needs another."""
-        return nbytes / self.copied_bytes + self.trip / (2 if waits else 20)
+        """`waits`: the value ends one callback, or needs another."""
+        return nbytes / self.copied_bytes + self.callback / (2 if waits else 20)
 
 
 @functools.cache

@@ -80,7 +80,7 @@ def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
     """The first tile spills no register in Mesa's compiler. fp8 and offsets take many."""
     b, tiles = problem.b, [(problem.m, 4), (problem.m, 2)] if problem.m <= 2 else [(4, 2), (2, 4)]
     is_light = (b.dtype == INT8 or (b.dtype == INT4 and problem.m == 1)) and not (
-        b.scales and b.scales.has_offset
+        b.scales and b.scales.format.has_offset
     )
     tiles = tiles[::-1] if problem.m <= 2 and not is_light else tiles
     if device.splits_unaligned_loads and problem.k % 16 and b.dtype not in (INT4, INT8):

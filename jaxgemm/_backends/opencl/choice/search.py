@@ -59,7 +59,7 @@ def candidates(problem: Product, device: Description) -> Iterator[OpenCLConfig]:
         if config is None:
             continue
         config = reading_given_layouts(config, problem)
-        packs_weights = problem.in_place and not problem.b.layout and config.kernel != "native"
+        packs_weights = problem.keeps_layout and not problem.b.layout and config.kernel != "native"
         if (
             not packs_weights
             and fits(problem, config, device)

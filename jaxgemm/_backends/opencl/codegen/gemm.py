@@ -77,7 +77,7 @@ class Patches(NamedTuple):
 
 
 def sum_type(problem: Product, device: Description) -> np.dtype:
-    in_half = problem.half_sums and device.fp16 and problem.dtype == np.float16
+    in_half = problem.f16_accumulation and device.fp16 and problem.dtype == np.float16
     return problem.dtype if in_half else problem.acc_dtype
 
 

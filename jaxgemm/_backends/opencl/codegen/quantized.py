@@ -16,6 +16,7 @@ from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core import checks
 from jaxgemm._core.blocks import INT4
+from jaxgemm._core.formats import ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import INT32, Major, Operand, Product
 
@@ -195,8 +196,8 @@ def _operand_defines(side: str, x: Operand, lines: int, k: int, device: Descript
     return {
         f"{side}_FORMAT": FORMATS[x.dtype.name],
         f"{side}_BITS": _bits(x),
-        f"{side}_SCALES": form.scales,
-        f"{side}_SHIFTS_FIRST": form.shifts_first,
+        f"{side}_SCALES": form.format.entries,
+        f"{side}_SHIFTS_FIRST": form.format == ZERO_POINT,
         f"{side}_SCALE_FORMAT": FORMATS[x.scales.dtype.name] if x.scales else "f32",
         f"{side}_BLOCK_ROWS": rows,
         f"{side}_BLOCK_COLS": cols,

@@ -24,7 +24,7 @@ _GROUP_SIZE, _LARGEST_TEAM = 64, 32
 _VECTORS_IN_A_ROW = 64  # on a CPU, where a long axis is cut up
 _WORK_WORTH_AN_ITEM = 100_000  # on a CPU
 _RUN = 32  # terms of a sum, as in the trees of XLA's reductions
-_UNROLLED = 9  # trips, so that the taps of a small window know their guards
+_UNROLLED = 9  # iterations, so that the taps of a small window know their guards
 
 
 @dataclass(eq=False)
@@ -149,10 +149,10 @@ class Printer:
         if not variables:
             return body()
         first, *others = variables
-        trips = ceil_div(self.sizes[first], self.lanes.get(first, 1))
+        iterations = ceil_div(self.sizes[first], self.lanes.get(first, 1))
         if others or self.team == 1:
-            return self._loop(first, lambda: self._loops(others, body), "0", str(trips))
-        return self._loop(first, body, "member", str(trips), self.team)
+            return self._loop(first, lambda: self._loops(others, body), "0", str(iterations))
+        return self._loop(first, body, "member", str(iterations), self.team)
 
     def _loop(self, variable: int, body: Callable[[], None], start: str, end: str, step: int = 1) -> None:
         lanes, size, counter = self.lanes.get(variable, 1), self.sizes[variable], self._new_name()

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.job import Job
-from jaxgemm._backends.opencl.description import Description, rehearsed_gpu, rehearsing
+from jaxgemm._backends.opencl.description import Description, emulated_gpu, emulating
 from jaxgemm._backends.opencl.runtime import interrupts
 from jaxgemm._backends.opencl.runtime.discovery import describe, select_device
 from jaxgemm._backends.opencl.runtime.launching import EventError, PreboundKernel
@@ -21,7 +21,7 @@ from jaxgemm._core.backend import UnsupportedError
 
 Result = TypeVar("Result")
 
-_runtimes: dict[tuple[str | None, Description | None], "Runtime"] = {}  # by PYOPENCL_CTX and rehearsal
+_runtimes: dict[tuple[str | None, Description | None], "Runtime"] = {}  # by PYOPENCL_CTX and emulation
 _opening = threading.Lock()  # not every driver survives being started by two threads at once
 _forked_after_use = False
 
@@ -30,13 +30,13 @@ def open_runtime() -> "Runtime":
     """The runtime of the chosen device. Its context is made only when a kernel is needed."""
     _watch_for_forks()
     refuse_forked_child()
-    wanted = os.environ.get("PYOPENCL_CTX"), (gpu := rehearsed_gpu())
+    wanted = os.environ.get("PYOPENCL_CTX"), (gpu := emulated_gpu())
     with _opening:
         if wanted not in _runtimes:
             try:
                 device = select_device()
                 real = describe(device)
-                _runtimes[wanted] = Runtime(device, rehearsing(real, gpu) if gpu else real)
+                _runtimes[wanted] = Runtime(device, emulating(real, gpu) if gpu else real)
             except (cl.Error, OSError) as error:
                 raise UnsupportedError(f"OpenCL could not be started: {error}") from None
         return _runtimes[wanted]

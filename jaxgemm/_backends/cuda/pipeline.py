@@ -1,0 +1,34 @@
+"""The passes for a card that has kernels, in order. Most spare a pass over memory that XLA would make."""
+
+import jax
+
+from jaxgemm._backends.cuda import (
+    barriers,
+    gates,
+    norms,
+    one_hot,
+    overwriting,
+    padding,
+    residuals,
+    siblings,
+    views,
+)
+from jaxgemm._dispatch.registry import Passes
+from jaxgemm._ir.graph import Graph
+
+
+def passes(graph: Graph) -> Passes:
+    """None on a mesh but in `shard_map`, since XLA would gather a stack for a kernel that reads its slice."""
+    shardings = (x.aval.sharding for x in graph.inputs if type(x.aval) is jax.core.ShapedArray)
+    if graph.context.devices > 1 and not any(x.mesh.are_all_axes_manual for x in shardings):
+        return Passes()
+    before = (
+        views.index_scans,
+        one_hot.select_one_hot_rows,
+        residuals.keep_one_residual,
+        norms.centre_norms,
+        padding.pad_odd_widths,
+        gates.split_gated_weights,
+    )
+    after = views.store_parts, siblings.share_launches, overwriting.alias_buffers, barriers.add_barriers
+    return Passes([views.find_slices], before, after)

@@ -1,0 +1,39 @@
+"""Registers the OpenCL backend. pyopencl and the drivers are loaded only when it is opened."""
+
+from jaxgemm._backends.opencl.choice.defaults import wins_on_cpu
+from jaxgemm._backends.opencl.codegen.quantized import QuantizedConfig
+from jaxgemm._backends.opencl.description import NAME, may_have_mali
+from jaxgemm._backends.opencl.passes.regions import form_regions
+from jaxgemm._core.backend import Backend, Config
+from jaxgemm._core.opencl_config import OpenCLConfig
+from jaxgemm._core.problem import Problem
+from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.target import Target
+from jaxgemm._dispatch.registry import Passes, Provider
+from jaxgemm._ir.graph import Graph
+
+
+class OpenCLProvider(Provider):
+    name = NAME
+    default_on = ("cpu",)  # from an accelerator, the way through the host never pays
+    runs_on_host = reads_layouts = True
+    without_convolutions = "convolutions need an OpenCL device, one JAX device, and no mesh or export"
+
+    def open(self, target: Target) -> Backend:
+        from jaxgemm._backends.opencl.backend import open_backend
+
+        return open_backend(target.platform)
+
+    def takes(self, config: Config) -> bool:
+        return isinstance(config, OpenCLConfig | QuantizedConfig)
+
+    def check_process(self) -> None:
+        from jaxgemm._backends.opencl.runtime.runtime import refuse_forked_child
+
+        refuse_forked_child()  # before any JAX operation, which would wait for threads that are gone
+
+    def declines(self, problem: Problem) -> Reason | None:
+        return None if may_have_mali() or wins_on_cpu(problem) else Cause.NOT_FASTER(self.name, "this CPU")
+
+    def passes(self, graph: Graph) -> Passes:
+        return Passes(before_products=[form_regions])

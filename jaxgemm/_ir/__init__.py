@@ -1,0 +1,1 @@
+"""The graph that passes edit, with its importer, patterns, verifier and printer."""

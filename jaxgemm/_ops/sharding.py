@@ -1,0 +1,143 @@
+"""Shares an operation out over a mesh, so that kernels only ever see one device's shards."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxgemm._ops.labels import Labels, Sizes
+
+MeshAxes = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The explicit mesh axes over which each label is split."""
+
+    mesh: Any
+    axes: Mapping[int, MeshAxes]
+
+    @classmethod
+    def of(
+        cls,
+        avals: Sequence[Any],
+        labels: Sequence[Labels],
+        result: Labels,
+        sizes: Sizes,
+        units: Mapping[int, int],
+        wanted: NamedSharding | None,
+    ) -> "Split":
+        """One split for each label. `units` are the multiples in which labels can be shared out.
+
+        A mesh axis can split only one label. The result's labels have the first claim to it, since they need
+        no communication; an operand that is split otherwise along that axis is gathered.
+        """
+        mesh, asked = _mesh_of(avals), [] if wanted is None else _splits(wanted, result)
+        claims = [x for aval, own in zip(avals, labels, strict=True) for x in _splits(aval.sharding, own)]
+        axes: dict[int, MeshAxes] = {}
+        for label, names in sorted(claims, key=lambda claim: (claim[0] not in result, claim not in asked)):
+            taken = {name for names in axes.values() for name in names}
+            step = units.get(label, 1) * math.prod(mesh.shape[name] for name in names)
+            if label not in axes and taken.isdisjoint(names) and sizes[label] % step == 0:
+                axes[label] = names
+        return cls(mesh, axes)
+
+    def parts(self, label: int) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes.get(label, ()))
+
+    def spec(self, labels: Labels) -> PartitionSpec:
+        return PartitionSpec(*(self.axes.get(label) for label in labels))
+
+    def sharding(self, labels: Labels) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(labels))
+
+    def shard_of(self, aval: Any, labels: Labels) -> jax.ShapeDtypeStruct:
+        shape = [size // self.parts(label) for size, label in zip(aval.shape, labels, strict=True)]
+        return jax.ShapeDtypeStruct(shape, aval.dtype)
+
+    def is_automatic(self, devices: int) -> bool:
+        """Whether the compiler, and not the types, decides how operands are split."""
+        if self.mesh.empty:
+            return devices > 1
+        return any(self.mesh.shape[axis] > 1 for axis in self.mesh.auto_axes)
+
+    def map(
+        self,
+        function: Callable[..., Sequence[jax.Array]],
+        operands: Sequence[Labels],
+        results: Sequence[Labels],
+        devices: int,
+        automatic_too: bool,
+    ) -> Callable[..., Sequence[jax.Array]]:
+        """`function` on shards. Along automatic axes, if included, each device does the whole work."""
+        mesh = self.mesh
+        if mesh.empty and devices > 1:
+            mesh = AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
+        manual = set(mesh.explicit_axes) | set(mesh.auto_axes if automatic_too else ())
+        if not manual:
+            return function
+
+        def on_shards(*arrays: jax.Array) -> Sequence[jax.Array]:
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.shard_map(
+                    lambda *shards: tuple(function(*shards)),
+                    in_specs=tuple(map(self.spec, operands)),
+                    out_specs=tuple(map(self.spec, results)),
+                    axis_names=manual,
+                    check_vma=False,
+                )(*arrays)
+
+        return on_shards
+
+
+def agree(operands: Sequence[Any], labels: Sequence[Labels], split: Split) -> Sequence[Any]:
+    """Gives the operands this split and, under `shard_map`, the same varying axes."""
+    avals, mesh = [jax.typeof(x) for x in operands], split.mesh
+    if any(aval.manual_axis_type.unreduced for aval in avals):
+        raise TypeError(f"An operand holds unreduced sums: {avals}. Sum them with lax.psum first.")
+    if mesh.explicit_axes:
+        operands = [reshard(x, split.sharding(own)) for x, own in zip(operands, labels, strict=True)]
+    varying = [aval.manual_axis_type.varying for aval in avals]
+    missing = [
+        tuple(axis for axis in mesh.axis_names if axis in frozenset().union(*varying) - own)
+        for own in varying
+    ]
+    return [
+        lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(operands, missing, strict=True)
+    ]
+
+
+def reshard(x: Any, sharding: NamedSharding) -> jax.Array:
+    """`jax.sharding.reshard`, unless there is nothing to do."""
+    if not sharding.mesh.explicit_axes or jax.typeof(x).sharding.spec == sharding.spec:
+        return x
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        return jax.sharding.reshard(x, sharding)
+
+
+def named(wanted: NamedSharding | PartitionSpec | None) -> NamedSharding | None:
+    """An `out_sharding`, on the current mesh if it names none."""
+    is_spec = isinstance(wanted, PartitionSpec)
+    return NamedSharding(jax.sharding.get_abstract_mesh(), wanted) if is_spec else wanted  # type: ignore[arg-type, return-value]
+
+
+def as_asked(x: jax.Array, out_sharding: NamedSharding | PartitionSpec | None) -> jax.Array:
+    return x if (wanted := named(out_sharding)) is None else reshard(x, wanted)
+
+
+def explicit(aval: Any) -> NamedSharding | None:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def _mesh_of(avals: Sequence[Any]) -> Any:
+    meshes = (aval.sharding.mesh for aval in avals)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def _splits(sharding: NamedSharding, labels: Labels) -> list[tuple[int, MeshAxes]]:
+    entries = zip(labels, sharding.spec.partitions, strict=False)
+    return [(label, names if isinstance(names, tuple) else (names,)) for label, names in entries if names]

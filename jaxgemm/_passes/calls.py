@@ -1,0 +1,185 @@
+"""A product as its kernel gets it, and the launch that stands for one or several in a graph."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm._core import stacks
+from jaxgemm._core.groups import as_int32
+from jaxgemm._core.target import LoweringContext
+from jaxgemm._dispatch.plans import Plan
+from jaxgemm._ir.graph import Graph
+from jaxgemm._ir.names import CAST, MOVES
+from jaxgemm._ir.nodes import Node, Value
+from jaxgemm._ops import launch as launches
+from jaxgemm._ops import operation, sharding
+from jaxgemm._ops.labels import Sizes, reorder, shape_of
+from jaxgemm._ops.matmul import Gemm
+from jaxgemm._ops.matmul_rules import gemm_p
+from jaxgemm._passes.dequantization import Dequantization
+from jaxgemm._passes.epilogue import Fusion
+
+LAUNCH = "launch"
+
+
+class Source(NamedTuple):
+    """Of a factor."""
+
+    value: Value
+    quantized: Dequantization | None
+
+    @property
+    def read(self) -> Sequence[Value]:
+        return self.quantized.sources if self.quantized else [self.value]
+
+    def avals(self, dtype: Any) -> Sequence[Any]:
+        return self.quantized.avals if self.quantized else [self.value.aval.update(dtype=dtype)]
+
+    def arrays(self, given: Iterator[Any], dtype: Any) -> list[jax.Array]:
+        if self.quantized:
+            return self.quantized.arrays([next(given) for _ in self.read])
+        x = jnp.asarray(next(given))
+        return [x if x.dtype == dtype else x.astype(dtype)]
+
+
+def in_operand_order(factors: Sequence[Sequence[Any]]) -> list[Any]:
+    """Of each factor's arrays: a, b, their scales, and then all of a gate's."""
+    (a, *a_scales), (b, *b_scales), *gate = factors
+    return [a, b, *a_scales, *b_scales, *(x for arrays in gate for x in arrays)]
+
+
+@dataclass
+class Call:
+    node: Node  # the product, or the launch that has taken its place
+    written: Sequence[Value]  # the product's own two operands
+    bare: Gemm  # before any step was fused
+    fusion: Fusion
+    factors: Sequence[Source]
+    dtype: Any  # in which they are multiplied
+    plans: list[Plan] = field(default_factory=list)  # for `explain`: its own, after a gate's
+
+    @property
+    def read(self) -> list[Value]:
+        return [*(x for own in self.factors for x in own.read), *(x.value for x in self.fusion.inputs)]
+
+    @property
+    def inputs(self) -> list[Value]:
+        """With a stack and an index in the place of each slice."""
+        return [y for x in self.read for y in x.slice_of or [x]]
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.bare.sizes(in_operand_order([x.avals(self.dtype) for x in self.factors[:2]]))
+
+    @property
+    def is_on_a_kernel(self) -> bool:
+        return bool((plan := self.fusion.op.planned) and plan._kernel_product)
+
+    @property
+    def wanted(self) -> Any:
+        """The results' sharding."""
+        return sharding.explicit(list(self.fusion.stored)[-1].aval)
+
+    @property
+    def expands_a_layer(self) -> bool:
+        """Whether XLA expands a slice of a quantized stack, for a product with floats."""
+        plan, quantized = self.fusion.op.planned, [x.quantized for x in self.factors]
+        problem = plan and plan._kernel_product
+        is_read = problem and problem.is_quantized
+        return not is_read and not all(quantized) and any(x and x.is_layer for x in quantized)
+
+    def plan(self, context: LoweringContext) -> Plan:
+        op, avals = self.fusion.op, in_operand_order([x.avals(self.dtype) for x in self.factors])
+        sizes = op.sizes(avals)
+        avals += [_reshaped(value.aval, shape_of(labels, sizes)) for value, labels in self.fusion.inputs]
+        return operation.plan_for(op, avals, context, self.wanted)
+
+    def operands(self, arrays: Sequence[Any]) -> list[Any]:
+        """From an array or a view for each value that it reads."""
+
+        def convert(*arrays: Any) -> list[jax.Array]:
+            given = iter(arrays)
+            factors = in_operand_order([x.arrays(given, self.dtype) for x in self.factors])
+            sizes = self.fusion.op.sizes(factors)
+            return factors + [
+                jnp.asarray(x, value.aval.dtype).reshape(shape_of(labels, sizes))
+                for x, (value, labels) in zip(given, self.fusion.inputs, strict=True)
+            ]
+
+        return stacks.through(convert, arrays)
+
+    def outputs(self, results: Sequence[jax.Array]) -> Iterator[jax.Array]:
+        for x, (index, (order, shape)) in self.fusion.stored.items():
+            yield sharding.reshard(
+                reorder(results[index], self.fusion.op.out, order).reshape(shape), x.aval.sharding
+            )
+
+
+class Launch:
+    name = LAUNCH
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self.barrier_before = self.barrier_after = False
+        # Noted now, since later passes may infer other facts.
+        self._views = {x for call in calls for x in call.read if x.slice_of}
+        self._from_slices = {x for call in calls for x in call.read if _comes_from_a_slice(x)}
+
+    def run(self, node: Node, arrays: Sequence[Any]) -> list[jax.Array]:
+        given = iter(lax.optimization_barrier(arrays) if self.barrier_before else arrays)
+
+        def argument(x: Value) -> Any:
+            if x in self._views:
+                stack, index = next(given), next(given)
+                return stacks.SliceView(jnp.reshape(stack, (len(stack), *x.aval.shape)), as_int32(index))
+            return stacks.row_major(next(given)) if x in self._from_slices else next(given)
+
+        ops, operands = (
+            [x.fusion.op for x in self.calls],
+            [x.operands([*map(argument, x.read)]) for x in self.calls],
+        )
+        if len(ops) > 1 or ops[0].epilogue.parts or any(map(stacks.is_view, operands[0])):
+            results = launches.bind(ops, operands)
+        else:
+            results = [operation.bind(gemm_p, ops[0], *operands[0], wanted=self.calls[0].wanted)]
+        results = lax.optimization_barrier(results) if self.barrier_after else results
+        return [y for call, own in zip(self.calls, results, strict=True) for y in call.outputs(own)]
+
+    def report(self) -> Iterator[Plan]:
+        return (plan for call in self.calls for plan in call.plans)
+
+
+def launch(graph: Graph, calls: Sequence[Call]) -> Node:
+    """Puts one launch of these in the place of the first. `Graph.commit` must follow."""
+    inputs, outputs = (
+        [x for call in calls for x in call.inputs],
+        [x for call in calls for x in call.fusion.stored],
+    )
+    node = calls[0].node.as_composite(Launch(calls), inputs, outputs)
+    for call in calls:
+        call.node = node
+    return graph.insert(node)
+
+
+def calls_of(node: Node) -> Sequence[Call]:
+    """Those of a launch. Any other node has none."""
+    return node.composite.calls if isinstance(node.composite, Launch) else ()
+
+
+def _comes_from_a_slice(x: Value) -> bool:
+    while not x.slice_of and (node := x.comes_from(*MOVES, CAST)):
+        x = node.inputs[0]
+    return bool(x.slice_of)
+
+
+def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
+    """On an explicit mesh only axes of size 1 come and go."""
+    if aval.shape == shape:
+        return aval
+    pairs = zip(aval.sharding.spec.partitions, aval.shape, strict=False)
+    spec = [names for names, size in pairs if size > 1 and aval.sharding.mesh.explicit_axes]
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P(*spec)))

@@ -1,1 +1,0 @@
-"""JAX primitives for the operations, with their derivative, batching and sharding rules."""

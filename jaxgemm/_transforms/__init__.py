@@ -1,1 +1,0 @@
-"""Functions of functions: `accelerate` and `explain`."""
