@@ -264,7 +264,9 @@ def _splits(problem: Product, config: OpenCLConfig, device: Description) -> int:
 def _prefetches(problem: Product, config: OpenCLConfig, device: Description) -> bool:
     """With more rows, the requests cost more than they save."""
     is_cached = problem.k * config.n0 * problem.dtype.itemsize <= 2 * CACHED_BYTES
-    is_streamed = problem.b.layout is not None and config.h0 == 1 and config.m0 < problem.m <= 4 * config.m0
+    is_streamed = (
+        problem.b.layout is not None and config.h0 == 1 and 2 < config.m0 < problem.m <= 4 * config.m0
+    )
     return device.is_cpu and device.has_clang_vectors and is_streamed and is_cached and not config.rhs_image
 
 
