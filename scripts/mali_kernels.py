@@ -21,13 +21,13 @@ from jax import lax
 import jaxgemm
 from jaxgemm._backends.opencl.backend import schedule
 from jaxgemm._backends.opencl.choice import defaults, quantized
-from jaxgemm._backends.opencl.codegen.gemm import Patches, schedule_product
+from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import Description, describe_named
 from jaxgemm._backends.opencl.passes.region_job import RegionJob
 from jaxgemm._core.blocks import E4M3, INT4, INT8
 from jaxgemm._core.formats import AFFINE
-from jaxgemm._core.problem import F16, Major, Operand, Product, Scales
+from jaxgemm._core.problem import F16, Major, Operand, Patches, Product, Scales
 
 
 def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
@@ -62,9 +62,9 @@ def products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
         for run in 9 + 3 * longer // 4, 48 + 3 * longer // 4:
             problem = replace(many, m=23 * 23, k=3 * run)
             patches = Patches(0, run, ((23, run // 3), (23, 25 * run // 3)), ((3, 25 * run // 3),))
-            config = defaults.patches_config(problem, patches, device)
-            assert config is not None
-            yield f"patches-{name}-{run // 3}-channels", schedule_product(problem, config, device, patches)
+            problem = defaults.on_patches(problem, patches, device)
+            config = defaults.default_config(problem, device)
+            yield f"patches-{name}-{run // 3}-channels", schedule_product(problem, config, device)
 
 
 def quantized_products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxgemm._core import groups, plain
+from jaxgemm._core import affine, groups, plain
 from jaxgemm._core.backend import Backend, Kernel
 from jaxgemm._core.blocks import INT8
 from jaxgemm._core.formats import FORMATS
-from jaxgemm._core.problem import INT32, Product
+from jaxgemm._core.problem import INT32, Addition, Product, Rearrangement
 from jaxgemm._core.program import Program
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch.registry import XLA, Provider
@@ -36,12 +36,26 @@ def _gemm(xla: "XlaBackend", problem: Product, _: None, *arguments: jax.Array) -
     return problem.finish(product, inputs)
 
 
+def _add(
+    _: Backend, problem: Addition, __: None, a: jax.Array, b: jax.Array, beta: jax.Array
+) -> Sequence[jax.Array]:
+    return [affine.combine(a.astype(beta.dtype), b, None, beta[..., None]).astype(a.dtype)]
+
+
+def _rearrange(_: Backend, problem: Rearrangement, __: None, x: jax.Array) -> Sequence[jax.Array]:
+    return [problem.layout.pack(x, k_first=problem.k_first) if problem.layout else x.mT]
+
+
 @dataclass(frozen=True)
 class XlaBackend(Backend):
     target: Target
 
     name = XLA
-    kernels = Kernel("reference", Product, _gemm), Kernel("reference", Product, _gemm, formats=FORMATS)
+    kernels = (
+        Kernel("reference", Product, _gemm, formats=(None, *FORMATS)),
+        Kernel("reference", Addition, _add),
+        Kernel("reference", Rearrangement, _rearrange),
+    )
     reads_layouts = takes_groups = True
 
     @property

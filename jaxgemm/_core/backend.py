@@ -101,7 +101,7 @@ class Backend(ABC):
     def default_config(self, problem: Product) -> Config | None:
         return next(iter(self.candidates(problem)), None)
 
-    def candidates(self, problem: Product) -> Iterable[Config]:
+    def candidates(self, problem: Problem) -> Iterable[Config]:
         """Configs worth timing, the most promising first."""
         offers = dict.fromkeys(kernel.candidates for kernel in self.kernels if kernel.takes(problem))
         return itertools.chain.from_iterable(offer(self, problem) for offer in offers)

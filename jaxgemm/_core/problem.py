@@ -45,6 +45,30 @@ class Major(enum.Enum):
     MN = "m or n"
 
 
+class Patches(NamedTuple):
+    """A convolution's a: windows of a flat array. An axis is a size and a stride, innermost first."""
+
+    offset: int
+    run: int  # of neighbouring elements along k
+    rows: tuple[tuple[int, int], ...]  # of all matrices of the batch
+    taps: tuple[tuple[int, int], ...]  # the runs of a row
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.offset, self.run, *(stride for _, stride in self.rows + self.taps))
+
+    @property
+    def extent(self) -> int:
+        return self.offset + self.run + sum((size - 1) * stride for size, stride in self.rows + self.taps)
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        axes = ((self.run, 1), *self.taps, *self.rows)[::-1]
+        return x[sum(jnp.ix_(*(jnp.arange(size) * stride for size, stride in axes)), self.offset)]
+
+
+Storage = Major | Layout | Patches
+
+
 class Scales(NamedTuple):
     """Of a quantized operand: one for each block of `lines` by `k`, stored in the order of the values."""
 
@@ -59,7 +83,7 @@ class Operand:
     """a or b: a stack of matrices whose lines, the rows of a or the columns of b, are k long."""
 
     dtype: np.dtype  # one of FLOAT_TYPES or, if it is quantized, of VALUE_TYPES
-    storage: Major | Layout
+    storage: Storage
     batch: Shape = ()
     origin: Origin | None = None  # it is this very array, which the device may hold already
     scales: Scales | None = None
@@ -79,8 +103,12 @@ class Operand:
         return self.storage if isinstance(self.storage, Layout) else None
 
     @property
+    def patches(self) -> Patches | None:
+        return self.storage if isinstance(self.storage, Patches) else None
+
+    @property
     def k_major(self) -> bool:
-        return self.storage is Major.K
+        return self.storage is Major.K or bool(self.patches)
 
     def shape(self, lines: int, k: int) -> Shape:
         if self.layout:
@@ -95,7 +123,11 @@ class Operand:
     def arrays(self, lines: int, k: int) -> list[jax.ShapeDtypeStruct]:
         """The elements, then any scales and offsets. Kernels take fp8 as bytes or in its own type."""
         if not self.is_quantized:
-            return [jax.ShapeDtypeStruct(self.shape(lines, k), self.dtype)]
+            return [
+                jax.ShapeDtypeStruct(
+                    (self.patches.extent,) if self.patches else self.shape(lines, k), self.dtype
+                )
+            ]
         form = self.quantization(lines, k)
         scales = (
             [jax.ShapeDtypeStruct(grid(form.shape, form.block), self.scales.dtype)] if self.scales else []
@@ -109,7 +141,7 @@ class Operand:
         self, arrays: Sequence[jax.Array], lines: int, k: int, dtype: np.dtype | None = None
     ) -> jax.Array:
         """`(*batch, lines, k)`, with quantized values expanded to `dtype`."""
-        x = arrays[0]
+        x = self.patches.gather(arrays[0]).reshape(self.shape(lines, k)) if self.patches else arrays[0]
         if self.layout:
             return self.layout.unpack(x, lines, k, k_first=False)
         x = self.quantization(lines, k).assemble(*arrays).expand(dtype or F32) if self.is_quantized else x
@@ -179,7 +211,7 @@ class Product:
         a, b = Operand(dtype, Major.K), Operand(dtype, Major.MN)
         return cls(m=m, n=n, k=k, a=a, b=b, result_dtypes=(dtype,))
 
-    def stored_as(self, a: Major | Layout | None = None, b: Major | Layout | None = None) -> "Product":
+    def stored_as(self, a: Storage | None = None, b: Storage | None = None) -> "Product":
         a, b = a or self.a.storage, b or self.b.storage
         return replace(self, a=replace(self.a, storage=a), b=replace(self.b, storage=b))
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.formats import AFFINE, SCALED
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.problem import INT32, Input, Major, Operand, Product, Scales
+from jaxgemm._core.problem import INT32, Input, Major, Operand, Patches, Product, Scales, Storage
 from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._dispatch import records, region_choice, registry
 from jaxgemm._dispatch.plans import Plan
@@ -47,6 +47,7 @@ def skipped_for_function(digest: str) -> list[Reason]:
 
 def _message(record: Record, why: str) -> Reason:
     sizes = "x".join(str(record["product"].get(axis, "?")) for axis in "mnk")
+    sizes = "a move" if "move" in record["product"] else sizes
     what = "a function's regions" if "regions" in record["product"] else f"{sizes} on {record['backend']}"
     number = record.get("number", "of this process")
     return Cause.SKIPPED_RECORD(number, what, records.records_path(), why)
@@ -57,11 +58,14 @@ def _fault(record: Record) -> str | None:
         if record["backend"] not in registry.names():
             return f"there is no backend {record['backend']!r}"
         backend = registry.open_backend(record["backend"])
-        if "regions" not in record["product"]:
+        if record["product"].keys().isdisjoint({"regions", "move"}):
             records.config_for(_bare_product(record["product"]), record, backend)
         elif record["device"] != backend.device:
             return f"it is for {record['device']}, and the device is now {backend.device}"
-        elif (record["config"] or {}).get("choice") not in region_choice.CHOICES:
+        elif (
+            "regions" in record["product"]
+            and (record["config"] or {}).get("choice") not in region_choice.CHOICES
+        ):
             return f"its choice is none of {region_choice.CHOICES}"
     except (UnsupportedError, ValueError, TypeError) as error:
         return str(error).rstrip(".")
@@ -96,7 +100,9 @@ def _product(*, m: int, n: int, k: int, dtype: str, **usual: Any) -> Product:
 
     def operand(side: str, k_major: bool) -> Operand:
         layout, form = usual.pop(f"{side}_layout", None), usual.pop(f"{side}_quantized", {})
-        storage = Layout(**layout) if layout else Major.K if k_major else Major.MN
+        storage: Storage = Layout(**layout) if layout else Major.K if k_major else Major.MN
+        if patches := usual.pop(f"{side}_patches", None):
+            storage = Patches(*patches[:2], *(tuple(map(tuple, axes)) for axes in patches[2:]))  # type: ignore[arg-type]
         x = Operand(jnp.dtype(form.get("dtype", dtype)), storage, tuple(usual.pop(f"{side}_batch", batch)))
         if "block" not in form:
             return x

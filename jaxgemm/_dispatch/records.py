@@ -44,19 +44,17 @@ def lookup(
     `get_backend` raises UnsupportedError for a backend that is absent. It is called only for products that
     have a record, so that planning opens no device needlessly. The config has passed `Backend.choose`.
     """
-    if not isinstance(problem, Product):
-        return None
     for record, is_own, is_bare in _serving(problem):
         with contextlib.suppress(UnsupportedError, ValueError, TypeError):  # `audit.py` tells users why
             if _is_wanted(record, get_backend, name):
                 backend = get_backend(record["backend"])
                 config = config_for(problem, record, backend)
-                if is_own or _carries_over(backend, problem, is_bare):
+                if is_own or (isinstance(problem, Product) and _carries_over(backend, problem, is_bare)):
                     return backend, config
     return None
 
 
-def config_for(problem: Product, record: Record, backend: Backend) -> Config | None:
+def config_for(problem: Problem, record: Record, backend: Backend) -> Config | None:
     """The record's config. Raises if it does not fit the product on this backend."""
     if backend.device != record["device"]:
         raise ValueError(f"it is for {record['device']}, and the device is now {backend.device}")
@@ -66,11 +64,13 @@ def config_for(problem: Product, record: Record, backend: Backend) -> Config | N
     return config
 
 
-def _serving(problem: Product) -> Iterator[tuple[Record, bool, bool]]:
+def _serving(problem: Problem) -> Iterator[tuple[Record, bool, bool]]:
     """Each with whether it is of this very product, and whether of the bare one."""
     with _mutex:
         index = _loaded()
-    if index:
+    if index and not isinstance(problem, Product):
+        yield from ((record, True, False) for record in index.get(_key(describe(problem)), ()))
+    elif index and isinstance(problem, Product):
         own, bare = _key(describe(problem)), _key(describe(problem.without_epilogue()))
         # Where only the backward pass reads a result, the kernel stores the activation's input alone.
         in_full = _key(describe(problem) | {"activation": True, "keeps_preactivation": True})
@@ -89,7 +89,7 @@ def of(product: dict[str, Any]) -> list[Record]:
 
 
 def make_record(
-    problem: Product,
+    problem: Problem,
     backend: Backend,
     config: Config | None,
     *,
@@ -129,18 +129,27 @@ def store(new: Iterable[Record]) -> None:
             _warn_once(path, f"cannot be written ({error.strerror or error})")
 
 
-def describe(problem: Product) -> dict[str, Any]:
-    """What decides a product's speed, as a record names it.
+def describe(problem: Problem) -> dict[str, Any]:
+    """What decides a problem's speed, as a record names it.
 
     These names and values are the file format. Fields at their usual value are left out, so that a later
     release can add one without changing the meaning of older records.
     """
+    if not isinstance(problem, Product):
+        layout = getattr(problem, "layout", None)
+        packing = layout and [*(getattr(layout, name) for name in _LAYOUT_FIELDS), problem.k_first]  # type: ignore[union-attr]
+        return {
+            "move": [[*x.shape] for x in problem.arguments],
+            "dtype": problem.dtype.name,
+            "layout": packing,
+        }
     (out_dtype, *others), matrices = problem.result_dtypes, sum(x.kind == "matrix" for x in problem.inputs)
     optional: dict[str, Any] = {
         "out_dtype": out_dtype != problem.dtype and out_dtype.name,
         "batch": problem.batch_size > 1 and list(problem.batch),
         "a_batch": problem.a.batch != problem.batch and list(problem.a.batch),
         "b_batch": problem.b.batch != problem.batch and list(problem.b.batch),
+        "a_patches": problem.a.patches and json.loads(json.dumps(problem.a.patches)),  # as lists
         "transpose_a": problem.transpose_a,
         "transpose_b": problem.transpose_b,
         "precision": problem.dtype == F32

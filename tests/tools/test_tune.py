@@ -1,20 +1,23 @@
 """The search runs on a scripted backend and clock, so that no outcome depends on this machine's speed."""
 
 import dataclasses
+import itertools
 import json
 import types
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import problems
 import pytest
+from oracle import normal
 
 import jaxgemm
 from jaxgemm import OpenCLConfig
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._core.backend import Choice
-from jaxgemm._dispatch import registry
+from jaxgemm._dispatch import audit, registry
 from jaxgemm._tools import timing
 from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.tuning import search as search_module
@@ -229,3 +232,36 @@ def test_a_grouped_kernel_is_judged_on_uneven_groups(side):
 
     with pytest.raises(ArithmeticError):
         workload.build(types.SimpleNamespace(launch=with_sizes_reversed), None)
+
+
+def test_a_convolution_is_tuned_on_its_windows(opencl, records, monkeypatch):
+    x, w = normal((1, 8, 9, 9)), normal((16, 8, 3, 3))
+
+    def layer(x):
+        return jaxgemm.conv_general_dilated(x, w, (2, 1), "SAME", backend="opencl")
+
+    (before,) = jaxgemm.explain(layer, x)
+    other, times = replace(before.config, m0=3), itertools.count(1000, -10)  # whatever is timed later wins
+    monkeypatch.setattr(OpenCLBackend, "candidates", lambda *_: [other])
+    monkeypatch.setattr(timing, "wall_time", lambda call, span_s: [0])
+    monkeypatch.setattr(timing, "race", lambda calls, *_: {x: next(times) ** 9 / 1e36 for x in calls})
+    (after,) = jaxgemm.tune(layer, x)
+    assert (before.kernel, after.kernel, after.config) == ("patches", "patches", other)
+    assert not audit.skipped()
+    np.testing.assert_allclose(jax.jit(layer)(x), jax.lax.conv(x, w, (2, 1), "SAME"), atol=1e-4)
+
+
+def test_moves_go_to_the_backend_that_won(opencl, records, monkeypatch):
+    def moves(x):
+        return jaxgemm.matrix_add(jaxgemm.transpose(x), x.T, beta=2), jaxgemm.interleave_4x4(x)
+
+    x, expected = normal((12, 20)), ["xla"] * 3
+    assert [plan.backend for plan in jaxgemm.explain(moves, x)._moves] == expected
+    before = moves(x)
+    monkeypatch.setattr(
+        timing, "race", lambda calls, *_: {x: 1e-6 * (1 + (x.backend.name == "xla")) for x in calls}
+    )
+    assert [plan.backend for plan in jaxgemm.tune(moves, x)._moves] == ["opencl"] * 3
+    assert not audit.skipped()
+    np.testing.assert_allclose(moves(x)[0], before[0], atol=1e-6)
+    np.testing.assert_array_equal(moves(x)[1], before[1])

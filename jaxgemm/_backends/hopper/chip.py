@@ -18,61 +18,32 @@ class Terms:
 
     launch: float  # with filling the pipeline
     small_kernel: float
-    host_call: float  # what XLA's runtime spends on each of our kernels in a step, beyond one of its own
     memory_rate: float  # bytes
     l2_rate: float
-    l2_share: float  # of the cache that a product's arrays may fill and still be read at that rate
-    streaming: float  # on the time that memory takes, since some of it is still cached
-    narrow_streaming: float  # on top of that, for tiles fitted to a few rows
     overlap: float  # the norm in which two units that work side by side hold each other up
-
     multiply: float  # a block of k, for each element of the tile
-    block_latency: float  # however few its rows
-    step_latency: float
-    two_stages: float  # no load can run ahead
-    widest: float  # tiles wider than one wgmma leave room for only three stages
 
     load_row: float  # TMA, for 128 bytes
-    aligned_to_16: float  # rows that start within a cache line, by their alignment in bytes
-    aligned_to_32: float
-    aligned_to_64: float
+    misaligned: float  # more, for each further place within a cache line at which rows start
     drift: float  # over many tiles blocks fall out of step, and L2 serves fewer of them with one read
-    misaligned_drift: float  # the same on misaligned rows, where tiles that end inside a strip drift at once
-    least_busy: float  # idle SMs leave more of L2 to the others, down to this share of busy ones
     unmerged: float  # in clusters, L2 merges no reads
-    unmerged_pairs: float  # the same for pairs, on misaligned rows
     cluster_refill: float  # from a stage's release until every block of a large cluster has it full again
-
     register_row: float  # a block of one row of a, on its way through registers
-    lone_consumer: float  # nobody multiplies while it loads those registers, or promotes 8-bit sums
-    thread_load_step: float  # where threads load b: a step's latency,
-    thread_load_row: float  # each row of b in it,
-    thread_load_contention: float  # and what a block of it takes from wgmma
 
     store_byte: float
-    load_input: float  # a byte of a matrix input, over a stored byte
-    thread_stores: float  # rows that TMA cannot address
-    register_stores: float
-    narrow_chunks: float
-    narrow_misaligned_chunks: float
+    short_stores: float  # by threads, or in narrow chunks
     program_step: float  # for each element of the tile
-    lone_epilogue: float  # in ping-pong, one warpgroup does all of it
-    swapped_epilogue: float  # its chunks are transposed on their way in and out, and L2 cannot hide that
+    lone_warpgroup: float  # for work that two would share
     swap: float  # results leave in shorter runs
 
     split_kernels: float  # the two that make bf16x6's terms, however small
     promotion: float  # bf16x6 empties its accumulators after each run; for each element of the tile
-    bf16x6: float  # its tiles last six times as long,
-    bf16x6_drift: float  # so blocks that share no loads drift further apart
+    bf16x6_drift: float  # its tiles last six times as long, so blocks that share no loads drift further apart
     bf16x6_tall: float
 
-    xla_rate_16: float  # flops times bytes of an element, for one SM, by the alignment of the rows
-    xla_rate_8: float
-    xla_rate_4: float
-    xla_rate_2: float
+    xla_rate: float  # flops times bytes of an element, for one SM, on aligned rows
     xla_exact_rate: float  # f32 flops
     xla_wide_result: float  # its kernels with f32 results for 16-bit operands
-    xla_shortest_block: float  # of k, however small the tile, until splitting k pays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +52,7 @@ class Chip:
     measured_cores: int
     cluster_cores: int  # of those, how many large clusters can use: each stays in one GPC
     l2_bytes: int
+    host_call: float  # microseconds that XLA's runtime spends on a kernel of ours, beyond one of its own
     margin: float  # `backend=None` wants a modelled time below this share of XLA's,
     rough_margin: float  # or this one where the model is roughest
     terms: Terms

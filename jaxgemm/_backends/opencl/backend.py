@@ -84,6 +84,9 @@ class OpenCLBackend(Backend):
     name = NAME
     reads_layouts = takes_groups = True
     kernels = (
+        Kernel(
+            "patches", Product, _launch, OpenCLConfig, lambda p, _: bool(p.a.patches), _check, _candidates
+        ),
         *map(_family, FAMILIES),
         Kernel(
             "quantized_dots",

@@ -8,6 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from jaxgemm._core.problem import Product
 from jaxgemm._dispatch import records
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._tools.accuracy import require_memory
@@ -76,6 +77,7 @@ def _plans(args: argparse.Namespace) -> Iterator[Plan]:
 
 def _row(search: Search) -> dict[str, Any]:
     problem, seconds, winner = search.problem, search.standing.seconds, search.winner
+    assert isinstance(problem, Product)
     shape = Shape(problem.m, problem.n, problem.k, problem.batch_size)
     row: dict[str, Any] = {"product": f"{shape} {problem.dtype}", "tried": search.tried}
     if winner is None:

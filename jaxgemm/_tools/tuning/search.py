@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import Problem, Product
 from jaxgemm._tools import timing
 from jaxgemm._tools.timing import Call
 from jaxgemm._tools.tuning.workload import Workload, ragged_neighbours
@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
     backend: Backend
     config: Config | None
 
-    def fits(self, problem: Product) -> bool:
+    def fits(self, problem: Problem) -> bool:
         try:
             self.backend.choose(problem, self.config)
         except (UnsupportedError, ValueError):
@@ -47,7 +47,7 @@ class Standing(NamedTuple):
 
 
 class Search:
-    def __init__(self, problem: Product, backends: Sequence[Backend], *, contest: bool) -> None:
+    def __init__(self, problem: Problem, backends: Sequence[Backend], *, contest: bool) -> None:
         """The first of `backends` runs the product now. `contest`: none was named."""
         self.problem = problem
         self.contest = contest
@@ -56,7 +56,7 @@ class Search:
         self.standing = Standing({}, {})
         self.tried = 0
         self._calls: dict[Candidate, Call] = {}
-        self._workloads: dict[Product, Workload] = {}
+        self._workloads: dict[Problem, Workload] = {}
         self._limit = 0.0
         self._timer = timing.default_timer(any(backend.name == "opencl" for backend in backends))
         if self._timer is timing.wall_time:
@@ -117,7 +117,7 @@ class Search:
                 if candidate.fits(self.problem):
                     yield candidate
 
-    def _build(self, problem: Product, batch: Sequence[Candidate]) -> dict[Candidate, Call]:
+    def _build(self, problem: Problem, batch: Sequence[Candidate]) -> dict[Candidate, Call]:
         """The candidates that build and are right. They compile side by side, and never during a timing."""
         x64 = jax.config.read("jax_enable_x64")  # which may be set for this thread alone
 
@@ -162,6 +162,7 @@ class Search:
         self.standing = Standing(best, {c: seconds[c] for c in kept})
 
     def _is_right_nearby(self, candidate: Candidate) -> bool:
+        assert isinstance(self.problem, Product)  # only these have configs
         near = next((near for near in ragged_neighbours(self.problem) if candidate.fits(near)), None)
         return near is not None and bool(self._build(near, [candidate]))
 
@@ -169,7 +170,8 @@ class Search:
         return max(self._limit - time.monotonic(), 0)
 
 
-def _drop(candidate: Candidate, problem: Product, reason: object) -> None:
-    size = f"{problem.m}x{problem.n}x{problem.k}"
+def _drop(candidate: Candidate, problem: Problem, reason: object) -> None:
     level = logging.WARNING if isinstance(reason, ArithmeticError) else logging.INFO
-    _log.log(level, "Dropped %s %s at %s: %s", candidate.backend.name, candidate.config, size, reason)
+    _log.log(
+        level, "Dropped %s %s at %s: %s", candidate.backend.name, candidate.config, problem.summary, reason
+    )

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from jaxgemm._api.explain import Plans, explain
 from jaxgemm._core.backend import Backend
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import Problem
 from jaxgemm._core.target import find_target
 from jaxgemm._dispatch import planner, records, registry
 from jaxgemm._dispatch.plans import Plan
@@ -35,7 +35,8 @@ def tune(fn: Callable[..., Any], /, *args: Any, budget_s: float = 60.0) -> Plans
     if not 0 <= budget_s < math.inf:
         raise ValueError(f"budget_s must be a finite number of seconds from 0 up, not {budget_s!r}.")
     start = time.monotonic()
-    searches, race = searches_for(explain(fn, *args)), RegionRace(fn, args)
+    plans, race = explain(fn, *args), RegionRace(fn, args)
+    searches = searches_for([*plans, *(move for move in plans._moves if move._request.backend is None)])
     run_searches(searches, (budget_s - (time.monotonic() - start)) / (2 if race.choices else 1))
     if race.choices:
         race.run(start + budget_s)
@@ -47,7 +48,7 @@ def searches_for(plans: Iterable[Plan]) -> list[Search]:
     searches: dict[str, Search] = {}
     for plan in plans:
         problem, named = plan._problem, plan._request.backend
-        if not isinstance(problem, Product) or plan._request.config is not None or named == "xla":
+        if problem is None or plan._request.config is not None or named == "xla":
             continue
         if named is None:
             backends = _contestants(problem, plan.backend)
@@ -56,7 +57,6 @@ def searches_for(plans: Iterable[Plan]) -> list[Search]:
             problem = planner.as_seen_by(backends[0], problem)
         else:
             continue  # the preferred backend cannot run it
-        assert isinstance(problem, Product)
         if (key := f"{named} {records.describe(problem)}") not in searches:
             searches[key] = Search(problem, backends, contest=named is None)
     return list(searches.values())
@@ -96,7 +96,7 @@ def run_searches(searches: Sequence[Search], budget_s: float) -> None:
         )
 
 
-def _contestants(problem: Product, home: str) -> list[Backend]:
+def _contestants(problem: Problem, home: str) -> list[Backend]:
     """The backends that `backend=None` may pick, `home` first."""
     target = find_target()
     backends = [
@@ -116,9 +116,8 @@ def _hints(search: Search, finished: Sequence[Search]) -> Iterator[Candidate]:
             yield Candidate(*recorded)
 
     def distance(other: Search) -> float:
-        return sum(
-            abs(math.log(getattr(other.problem, axis) / getattr(search.problem, axis))) for axis in "mnk"
-        )
+        pairs = ((getattr(other.problem, axis, 1), getattr(search.problem, axis, 1)) for axis in "mnk")
+        return sum(abs(math.log(x / y)) for x, y in pairs)
 
     winners = [
         candidate

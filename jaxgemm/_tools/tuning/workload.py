@@ -1,4 +1,4 @@
-"""A product with random operands, on which any backend's config can be run and judged."""
+"""A problem with random operands, on which any backend's config can be run and judged."""
 
 import functools
 import itertools
@@ -11,14 +11,21 @@ import jax.numpy as jnp
 from jaxgemm._core import groups
 from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.blocks import INT4, INT8
-from jaxgemm._core.problem import BOOL, F32, INT32, Input, Operand, Product
+from jaxgemm._core.problem import BOOL, F32, INT32, Addition, Input, Operand, Problem, Product
+from jaxgemm._dispatch import registry
 from jaxgemm._tools.accuracy import GroupSizes, RandomArray, require_memory, spread, tolerance
 from jaxgemm._tools.timing import Call
 
 
 class Workload:
-    def __init__(self, problem: Product) -> None:
-        self.problem, plain = problem, problem.unpacked()
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        if not isinstance(problem, Product):
+            require_memory(arrays := [RandomArray(x.shape, x.dtype) for x in problem.arguments])
+            self._arguments = [x.make(seed) for seed, x in enumerate(arrays)]
+            self._bounds = _bounds_of_move(problem, *self._arguments)
+            return
+        plain = problem.unpacked()
         arrays = [RandomArray(x.shape, x.dtype) for x in plain.arguments[:2]]
         require_memory([*arrays, RandomArray(problem.out_shape, problem.acc_dtype)])
         a = _operand(plain.a, plain.m, plain.k, 1.0, seed=0)
@@ -78,7 +85,14 @@ def ragged_neighbours(problem: Product) -> list[Product]:
         return replace(x, scales=scales._replace(lines=lines, k=k if scales.k >= problem.k else scales.k))
 
     sizes = problem.m, problem.n, problem.k
-    return [resized(axes) for axes in ("mnk", "nk", "mk", "m", "n", "k")]
+    return [resized(axes) for axes in (("n",) if problem.a.patches else ("mnk", "nk", "mk", "m", "n", "k"))]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _bounds_of_move(problem: Problem, *arguments: jax.Array) -> list[tuple[jax.Array, ...]]:
+    (x,) = registry.open_backend(registry.XLA).launch(problem, None, *arguments)
+    slack = tolerance(x.dtype, 1, exact_f32=True) * jnp.abs(x).max() if isinstance(problem, Addition) else 0
+    return [(x - slack, x + slack)]
 
 
 # It runs once, so XLA should not spend seconds of the budget on tuning it.

@@ -5,10 +5,8 @@ import math
 from jaxgemm._backends.hopper import bf16x6
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.geometry import (
-    SECTOR,
     SWIZZLE,
     TMA_ALIGNMENT,
-    WGMMA_COLS,
     Geometry,
     aligned_row,
     is_exact_f32,
@@ -18,6 +16,8 @@ from jaxgemm._core.problem import HALF_TYPES, Product
 from jaxgemm._core.program import Program
 
 FEW_ROWS = 32
+_CACHED_SHARE = 0.7  # of L2 that a product's arrays may fill and still be read at its rate
+_THREAD_LOAD = 8  # loads by TMA in the time of one by threads
 
 
 def _slower(chip: Chip, first: float, second: float) -> float:
@@ -28,7 +28,7 @@ def _slower(chip: Chip, first: float, second: float) -> float:
 def _memory_time(problem: Product, chip: Chip) -> float:
     nbytes, terms = problem.nbytes, chip.terms
     # A gated product's matrices are as likely to be in L2 as they are for two products.
-    is_cached = nbytes / problem.accumulators < terms.l2_share * chip.l2_bytes
+    is_cached = nbytes / problem.accumulators < _CACHED_SHARE * chip.l2_bytes
     return nbytes / (terms.l2_rate if is_cached else terms.memory_rate)
 
 
@@ -55,23 +55,14 @@ def _preparation_time(geometry: Geometry) -> float:
 
 def _epilogue_time(geometry: Geometry) -> float:
     config, terms = geometry.config, geometry.chip.terms
-    time = terms.store_byte * sum(dtype.itemsize for dtype in geometry.result_dtypes)
-    row_bytes, narrow = geometry.original.n * geometry.result_dtypes[0].itemsize, 1.0
-    if row_bytes * geometry.phases % TMA_ALIGNMENT:
-        time *= terms.thread_stores
-    elif geometry.chunk_cols == 16 and not config.swap:
-        narrow = terms.narrow_misaligned_chunks if row_bytes % SECTOR else terms.narrow_chunks
-    if geometry.stores_directly:
-        time *= terms.register_stores
-    time += (
-        terms.load_input
-        * terms.store_byte
-        * sum(x.dtype.itemsize for x in geometry.inputs("matrix").values())
-    )
-    time = time * narrow + terms.program_step * geometry.program.activation_length
+    stored: float = sum(dtype.itemsize for dtype in geometry.result_dtypes)
+    row_bytes = geometry.original.n * geometry.result_dtypes[0].itemsize
     leaves_l2 = row_bytes * geometry.original.m > geometry.chip.l2_bytes
-    if config.swap and has_epilogue(geometry.problem) and leaves_l2:
-        time *= terms.swapped_epilogue
+    is_narrow = has_epilogue(geometry.problem) and leaves_l2 if config.swap else geometry.chunk_cols == 16
+    if row_bytes * geometry.phases % TMA_ALIGNMENT or geometry.stores_directly or is_narrow:
+        stored *= terms.short_stores
+    loaded = 2 * sum(x.dtype.itemsize for x in geometry.inputs("matrix").values())  # in, and to registers
+    time = terms.store_byte * (stored + loaded) + terms.program_step * geometry.program.activation_length
     return time * geometry.tile_height * config.tile_n
 
 
@@ -89,20 +80,15 @@ def is_misaligned(geometry: Geometry) -> bool:
 def _load_time(geometry: Geometry, waves: int) -> float:
     """Of one block of k."""
     config, (a, b), chip, terms = geometry.config, geometry.operands, geometry.chip, geometry.chip.terms
-    misaligned = is_misaligned(geometry)
     least = terms.unmerged if geometry.cluster_size > 1 else terms.drift if waves > 2 else 1
-    if geometry.cluster_size == 2 and misaligned:
-        least = terms.unmerged_pairs
-    costs = {16: terms.aligned_to_16, 32: terms.aligned_to_32, 64: terms.aligned_to_64, SWIZZLE: 1}
-    a_cost = max(least, costs[_alignment(geometry, a.shape[-1])])
-    b_cost = max(least, costs[_alignment(geometry, b.shape[-1], geometry.cuts_b * config.tile_n)])
+
+    def cost(*offsets: int) -> float:
+        return max(least, 1 + terms.misaligned * (SWIZZLE / _alignment(geometry, *offsets) - 1))
+
+    a_cost, b_cost = cost(a.shape[-1]), cost(b.shape[-1], geometry.cuts_b * config.tile_n)
     rows = a_cost * geometry.loaded_rows / config.cluster_n + b_cost * geometry.loaded_cols / config.cluster_m
-    if misaligned:
-        if geometry.cluster_size == 1 and (waves > 2 or geometry.ends_inside_strip):
-            rows *= terms.misaligned_drift
-        busy = geometry.tiles * geometry.cluster_size / (waves * chip.cores * geometry.residents)
-        stored = geometry.loaded_rows + geometry.loaded_cols  # whoever fetches a row, each block stores it
-        rows = _slower(chip, rows * math.sqrt(max(busy, terms.least_busy)), stored)
+    if is_misaligned(geometry):  # whoever fetches a row, each block stores it
+        rows = _slower(chip, rows, geometry.loaded_rows + geometry.loaded_cols)
     return terms.load_row * rows
 
 
@@ -110,18 +96,15 @@ def _block_time(geometry: Geometry, waves: int) -> float:
     """Of the main loop, for one block of k."""
     config, chip, terms = geometry.config, geometry.chip, geometry.chip.terms
     time = _slower(chip, terms.multiply * config.tile_m * config.tile_n, _load_time(geometry, waves))
-    time = max(time, terms.block_latency + terms.step_latency / config.depth)
     if geometry.a_in_registers:
-        alone = terms.lone_consumer if geometry.consumers_per_tile == 1 else 1
-        time = _slower(chip, time, terms.register_row * config.tile_m * alone)
-    if geometry.promotes and geometry.consumers_per_tile == 1:
-        time = max(time, terms.lone_consumer * terms.multiply * config.tile_m * config.tile_n)
-    if geometry.threads_load_b:
-        load = terms.thread_load_step / config.depth + terms.thread_load_row * geometry.block_k
-        time = _slower(chip, time + terms.thread_load_contention, load) * math.sqrt(geometry.residents)
+        time = _slower(chip, time, terms.register_row * config.tile_m)
+    if geometry.consumers_per_tile == 1 and (geometry.promotes or geometry.a_in_registers):
+        time *= terms.lone_warpgroup  # nobody multiplies while it loads registers, or promotes 8-bit sums
+    if geometry.threads_load_b:  # the same threads multiply, so the times add
+        time = (time + _THREAD_LOAD * terms.load_row * geometry.block_k) * math.sqrt(geometry.residents)
     if geometry.cluster_size > 2:
         time = max(time, terms.cluster_refill / ((geometry.stages - 1) * config.depth))
-    return time * (terms.two_stages if geometry.stages == 2 and geometry.k_steps > 2 else 1)
+    return time
 
 
 def estimated_time(geometry: Geometry) -> float:
@@ -134,19 +117,16 @@ def estimated_time(geometry: Geometry) -> float:
         )
     epilogue = _epilogue_time(geometry)
     if config.ping_pong and not config.tiles_per_block:
-        alone = terms.lone_epilogue * epilogue
+        alone = terms.lone_warpgroup * epilogue
         time = main_loop + (waves - 1) * _slower(chip, main_loop, (main_loop + alone) / 2) + alone
     else:
         time = waves * (main_loop + epilogue)
     if config.swap and not is_misaligned(geometry):
         time *= terms.swap
-    if config.tile_n > WGMMA_COLS:
-        time *= terms.widest
     if geometry.exact:
-        time *= terms.bf16x6_drift if waves > 3 and geometry.cluster_size == 1 else terms.bf16x6
+        time *= terms.bf16x6_drift if waves > 3 and geometry.cluster_size == 1 else 1
         time *= terms.bf16x6_tall if config.swap or config.tile_m > 128 else 1
-    streaming = terms.streaming * (terms.narrow_streaming if config.tile_n < 32 else 1)
-    memory = streaming * _memory_time(geometry.original, chip)
+    memory = _memory_time(geometry.original, chip)
     time = terms.launch + _slower(chip, time, memory) + _preparation_time(geometry)
     if config.splits > 1:
         time += terms.small_kernel + 4 * config.splits * math.prod(problem.out_shape) / terms.memory_rate
@@ -162,8 +142,7 @@ def _xla_arithmetic_time(problem: Product, chip: Chip) -> float:
     if alignment < TMA_ALIGNMENT:
         # cuBLAS has no TMA kernels for these rows, and its others leave about half a wave of tiles idle.
         flops += min(flops, 128 * 128 * problem.k)
-    rate = {16: terms.xla_rate_16, 8: terms.xla_rate_8, 4: terms.xla_rate_4, 2: terms.xla_rate_2}[alignment]
-    return flops * problem.dtype.itemsize / rate
+    return flops * problem.dtype.itemsize / (terms.xla_rate * (alignment / TMA_ALIGNMENT) ** (2 / 3))
 
 
 def xla_time(problem: Product, chip: Chip) -> float:
@@ -178,7 +157,7 @@ def xla_time(problem: Product, chip: Chip) -> float:
 def _xla_product_time(problem: Product, chip: Chip) -> float:
     """XLA at its best: on aligned rows every SM is busy, and no time is lost to partial tiles."""
     terms = chip.terms
-    memory = terms.streaming * _memory_time(problem, chip)
+    memory = _memory_time(problem, chip)
     if problem.n == 1:  # a reduction, which takes the epilogue with it
         return terms.launch + memory
     time = terms.launch + _slower(chip, _xla_arithmetic_time(problem, chip), memory)
@@ -190,5 +169,4 @@ def _xla_product_time(problem: Product, chip: Chip) -> float:
     elif problem.m <= FEW_ROWS or not has_epilogue(problem):
         return time
     # The product goes through memory, in f32, on its way to the epilogue.
-    time = max(time, terms.launch + min(problem.k / 64 * terms.xla_shortest_block, terms.launch))
     return time + terms.small_kernel + 8 * math.prod(problem.out_shape) / terms.memory_rate

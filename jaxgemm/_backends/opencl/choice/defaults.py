@@ -8,15 +8,14 @@ import numpy as np
 
 from jaxgemm._backends.opencl.choice import defaults_cpu, defaults_gpu, quantized
 from jaxgemm._backends.opencl.choice.rules import fits
-from jaxgemm._backends.opencl.codegen.gemm import Patches, k_per_launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, rhs_layout
-from jaxgemm._core.problem import Problem, Product
+from jaxgemm._core.problem import Patches, Problem, Product
 
 _ALWAYS_FITS = OpenCLConfig("native", m0=4, n0=4, k0=4)
 # A call on a Mali costs a few maps and a wait, about a millisecond, in which a board's CPU does 20 MFLOP.
-_FLOPS_WORTH_A_TRIP = 100_000_000
+_FLOPS_WORTH_A_MALI = 100_000_000
 _FLOPS_PER_BYTE_COPIED = 32
 _FLOPS_WORTH_A_CALL = 10_000_000  # on a CPU
 
@@ -58,21 +57,15 @@ def weight_layout(k: int, n: int, dtype: np.dtype, device: Description) -> Layou
     return layout
 
 
-def patches_config(problem: Product, patches: Patches, device: Description) -> OpenCLConfig | None:
-    """None if the patches must be copied into a matrix."""
+def on_patches(problem: Product, patches: Patches, device: Description) -> Product | None:
+    """With b in a layout that suits them. None if they must be copied into a matrix."""
     layout = weight_layout(problem.k, problem.n, problem.dtype, device)
-    packed = problem.stored_as(b=replace(layout, k0=math.gcd(layout.k0, patches.run)))
-    for config in preferred_configs(packed, device):
-        is_whole = k_per_launch(packed, config, device) == problem.k
-        if config.kernel == "reshaped_rhs" and is_whole and fits(packed, config, device):
-            return config
-    return None
+    problem = problem.stored_as(patches, replace(layout, k0=math.gcd(layout.k0, patches.run)))
+    return problem if fits(problem, default_config(problem, device), device) else None
 
 
-def resident_layout(problem: Product, config: OpenCLConfig | None, device: Description) -> Layout | None:
+def resident_layout(problem: Product, device: Description) -> Layout | None:
     """For a b that is uploaded once. None where the fastest kernel, gemm_local.cl, reads a plain matrix."""
-    if config:
-        return rhs_layout(config)
     is_plain = not device.is_cpu and is_blocked(default_config(problem, device))
     return None if is_plain else weight_layout(problem.k, problem.n, problem.dtype, device)
 
@@ -90,7 +83,7 @@ def wins_on_cpu(problem: Problem) -> bool:
 def worth_a_callback(problem: Product, device: Description) -> bool:
     """Whether a Mali should beat XLA on the board's CPU. An estimate: it has not been measured on one."""
     if problem.is_quantized:  # even copying the weights at each call costs less than XLA's expanding them
-        is_large = device.mali_model is not None and problem.flops >= _FLOPS_WORTH_A_TRIP
+        is_large = device.mali_model is not None and problem.flops >= _FLOPS_WORTH_A_MALI
         return is_large or (wins_on_cpu(problem) and (device.is_cpu or device.mali_model is not None))
     if device.is_cpu:
         return wins_on_cpu(problem)
@@ -100,4 +93,4 @@ def worth_a_callback(problem: Product, device: Description) -> bool:
     copied = sum(int(np.prod(shape)) for shape in shapes) * problem.dtype.itemsize
     # XLA would have to unpack prepacked weights at every call, which costs what dozens of rows do.
     flops = problem.flops * max(1, 32 // problem.m) if problem.b.layout else problem.flops
-    return flops * problem.groups >= max(_FLOPS_WORTH_A_TRIP, _FLOPS_PER_BYTE_COPIED * copied)
+    return flops * problem.groups >= max(_FLOPS_WORTH_A_MALI, _FLOPS_PER_BYTE_COPIED * copied)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxgemm._backends.opencl.codegen.gemm import (
     MAX_K0,
     fit_config,
+    k_per_launch,
     schedule_product,
     stored_operands,
     sum_type,
@@ -56,6 +57,10 @@ def check_config(problem: Product, config: OpenCLConfig, device: Description) ->
             raise ValueError(f"{name} is packed as {given}, but {config} reads it {how}")
     if problem.grouped:
         _check_grouped(problem, config, device)
+    if problem.a.patches and (
+        config.kernel != "reshaped_rhs" or k_per_launch(problem, config, device) < problem.k
+    ):
+        raise ValueError(f"a convolution's windows need 'reshaped_rhs', and all of k in one launch: {config}")
     if is_blocked(config):
         _check_blocked(problem, config, device)
     if config.local_size:

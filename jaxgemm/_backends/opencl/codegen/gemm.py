@@ -63,19 +63,6 @@ class Stored(NamedTuple):
         return f"packed {self.name}" if self.packing else self.name
 
 
-class Patches(NamedTuple):
-    """Where a's elements lie, if it is no matrix. An axis is a size and a stride, innermost first."""
-
-    offset: int
-    run: int
-    rows: tuple[tuple[int, int], ...]
-    taps: tuple[tuple[int, int], ...]
-
-    @property
-    def alignment(self) -> int:
-        return math.gcd(self.offset, self.run, *(stride for _, stride in (*self.rows, *self.taps)))
-
-
 def sum_type(problem: Product, device: Description) -> np.dtype:
     in_half = problem.f16_accumulation and device.fp16 and problem.dtype == np.float16
     return problem.dtype if in_half else problem.acc_dtype
@@ -120,10 +107,7 @@ def stored_operands(problem: Product, config: OpenCLConfig) -> tuple[Stored, Sto
     return a, stored("b", problem.b, problem.b_shape, rhs_layout(config))
 
 
-def schedule_product(
-    problem: Product, config: OpenCLConfig, device: Description, patches: Patches | None = None
-) -> Job:
-    """With `patches`, the config is a "reshaped_rhs" whose k0 divides their run, and k needs one launch."""
+def schedule_product(problem: Product, config: OpenCLConfig, device: Description) -> Job:
     config = fit_config(problem, config)
     a, b = stored_operands(problem, config)
     image = None
@@ -140,7 +124,7 @@ def schedule_product(
     if is_blocked(config):
         launches.append(_blocked_launch(problem, config, device, a, b))
     else:
-        passes = _tile_launches(problem, config, device, a, b, patches)
+        passes = _tile_launches(problem, config, device, a, b)
         launches += passes
         if len(passes) > 1:
             tile_bytes = config.m0 * config.n0 * sum_type(problem, device).itemsize
@@ -179,10 +163,10 @@ def schedule_addition(problem: Addition, device: Description) -> Job:
 
 
 def _tile_launches(
-    problem: Product, config: OpenCLConfig, device: Description, a: Stored, b: Stored, patches: Patches | None
+    problem: Product, config: OpenCLConfig, device: Description, a: Stored, b: Stored
 ) -> list[Launch]:
     """One launch of gemm.cl, or several if a single work-group would otherwise run too long."""
-    m0, n0, k0 = config.m0, config.n0, config.k0
+    m0, n0, k0, patches = config.m0, config.n0, config.k0, problem.a.patches
     widest = _widest_vector(problem, device)
     dot_products = device.is_cpu and a.k_fastest and b.k_fastest and k0 >= 4 and m0 * n0 <= 16
     # A CPU broadcasts an element straight from memory, unless it must be converted first.

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxgemm._backends.opencl.backend import IN_REGION, OpenCLBackend, launch_p, schedule
 from jaxgemm._backends.opencl.choice import defaults
-from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.codegen.job import Constant
 from jaxgemm._backends.opencl.passes.placement import LONGEST_FOLD, POOLS, is_step
 from jaxgemm._backends.opencl.region.arrays import Array
@@ -158,49 +157,43 @@ class RegionJob:
     def _launch(self, node: Node) -> Sequence[Array]:
         problem, config, device = node.params["problem"], node.params["config"], self.builder.device
         plan: Plan = next(x.params["op"].planned for x in node.within if x.eqn.primitive is gemm_p)
-        (a, b, *others), patches, packed = node.inputs, None, None
-        lhs = self._arrays.get(a)
-        is_fixed = problem.a.layout or problem.keeps_layout or plan._request.config or problem.grouped == "k"
-        if not (problem.is_quantized or is_fixed):
-            # Weights are packed anyway. So is any b that meets windows, which would grow if they were copied.
-            if (
-                problem.a.k_major
-                and lhs
-                and lhs.place
-                and not (lhs.buffer or problem.b.layout or problem.grouped)
-            ):
-                grows = lhs.size * lhs.dtype.itemsize > self.builder.sizes[lhs.place.buffer]
-                patches = lhs.as_patches(problem.k)
-                patches = patches if patches and (grows or (b.is_known and patches.run > 1)) else None
-            reading = patches and defaults.patches_config(problem, patches, device)
-            patches, config = (patches, reading) if reading else (None, config)
-            if (
-                b.is_known
-                and not problem.b.layout
-                and (layout := defaults.resident_layout(problem, reading, device))
-            ):
-                packed = Constant(self._key(b), layout, not problem.b.k_major)
-                problem = replace(problem, b=replace(problem.b, storage=layout, origin=None))
-                config = reading or _config_for(problem, self.opencl)
+        (a, b, *others), written = node.inputs, problem
+        is_fixed = problem.a.layout or problem.b.layout or problem.keeps_layout or plan._request.config
+        if not (is_fixed or problem.is_quantized or problem.grouped == "k"):
+            layout = defaults.resident_layout(problem, device) if b.is_known else None
+            problem = self._on_patches(problem, a, b) or problem.stored_as(b=layout)
+            problem = replace(problem, b=replace(problem.b, origin=None)) if problem != written else problem
+        if problem != written:
+            tuned = records.lookup(problem, lambda _: self.opencl, self.opencl.name)
+            config = tuned[1] if tuned else self.opencl.default_config(problem)
+        kernel, layout = self.opencl.choose(problem, config).kernel, problem.b.layout
+        self.changes[id(plan)] = {
+            "kernel": kernel,
+            "config": config,
+            "_problem": problem,
+            "product": problem.summary,
+        }
 
-        kernel = self.opencl.choose(problem, config).kernel
-        changes = {"kernel": "patches" if patches else kernel, "config": config}
-        self.changes[id(plan)] = changes | (
-            {"_problem": problem, "product": problem.summary} if packed else {}
-        )
-        buffers = [
-            lhs.place.buffer if patches else self._buffer(a),  # type: ignore[union-attr]
-            self.builder.constant(packed, problem.b_shape, problem.dtype).buffer
-            if packed
-            else self._buffer(b),
-            *map(self._buffer, others),
-        ]
-        job = (
-            schedule_product(problem, config, device, patches)
-            if patches
-            else schedule(problem, config, device)
-        )
-        return self.builder.run(job, buffers, [(x.shape, x.dtype) for x in problem.results])  # type: ignore[arg-type]
+        job, place = schedule(problem, config, device), problem.a.patches and self._arrays[a].place
+        if layout == written.b.layout:
+            rhs = self._buffer(b)
+        elif b.is_known:
+            packed = Constant(self._key(b), layout, not written.b.k_major)
+            rhs = self.builder.buffer_of(self.builder.constant(packed, problem.b_shape, problem.dtype))
+        else:  # the launch packs it first
+            rhs, job = self._buffer(b), schedule(problem.stored_as(b=written.b.storage), config, device)
+        buffers = [place.buffer if place else self._buffer(a), rhs, *map(self._buffer, others)]
+        return self.builder.run(job, buffers, [(x.shape, x.dtype) for x in problem.results])
+
+    def _on_patches(self, problem: Product, a: Value, b: Value) -> Product | None:
+        """They need a packed b. Weights are packed anyway, and windows would grow if they were copied."""
+        lhs = self._arrays.get(a)
+        if not (problem.a.k_major and lhs and lhs.place) or lhs.buffer or problem.grouped:
+            return None
+        patches = lhs.as_patches(problem.k)
+        grows = lhs.size * lhs.dtype.itemsize > self.builder.sizes[lhs.place.buffer]
+        pays = patches and (grows or (b.is_known and patches.run > 1))
+        return defaults.on_patches(problem, patches, self.builder.device) if patches and pays else None
 
     def _buffer(self, value: Value) -> str:
         if value.is_known:
@@ -218,11 +211,6 @@ def _opened(node: Node) -> Substitute | None:
 def _is_large(x: Expression) -> bool:
     """A value read at several places is computed for each, so a formula can double with every step."""
     return x.depth > _DEEPEST or len(x.buffers) > _MOST_BUFFERS or sum(1 for _ in x.walk()) > _MOST_PARTS
-
-
-def _config_for(problem: Product, opencl: OpenCLBackend) -> Any:
-    tuned = records.lookup(problem, lambda _: opencl, opencl.name)
-    return tuned[1] if tuned else opencl.default_config(problem)
 
 
 def _shared_values(graph: Graph) -> set[Value]:

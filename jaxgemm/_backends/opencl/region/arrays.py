@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxgemm._backends.opencl.codegen.gemm import Patches
 from jaxgemm._backends.opencl.region.expressions import ZERO, Expression, Index, Place, make
 from jaxgemm._core.blocks import Shape, runs
+from jaxgemm._core.problem import Patches
 
 
 def dense_index(shape: Shape, order: Sequence[int]) -> Index:
