@@ -16,6 +16,7 @@ import os
 import random
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ _XLA_EVERY = 3  # products, since its autotuner takes far longer than all of our
 # These follow from the data sheet. Left free, they would pass what the card can do, to hide other errors.
 _RATES = "multiply", "memory_rate", "l2_rate"
 _STEPS = 2.0 ** np.array([1 / 16, 1 / 4, 1])  # factors by which a term is tried larger and smaller
-_WEIGHT_OF_CHOICES = 4  # the model is there to rank configs; its absolute times matter only against XLA
+_WEIGHTS = 1, 0.25, 4  # of `errors`. The model is there to rank configs; its times matter only against XLA
 # A term moves only if each part of the measurements gains this much. Smaller gains do not carry over to
 # other shapes.
 _PARTS, _LEAST_GAIN = 3, 0.02
@@ -120,34 +121,35 @@ def measure(name: str, seconds: float, jobs: int, first: int) -> None:
 Measurements = dict[Work, dict[GemmConfig | None, float]]
 
 
-def load(name: str) -> Measurements:
+def load(path: Path) -> Measurements:
     measurements: Measurements = {}
-    with (CHIPS / f"{name}.csv").open(newline="") as file:
+    with path.open(newline="") as file:
         for *work, config, microseconds in list(csv.reader(file))[1:]:
             measurements.setdefault(Work(*work), {})[_parse(config)] = float(microseconds)
     return measurements
 
 
-def errors(chip: Chip, measurements: Measurements) -> tuple[float, float]:
-    """Means of logarithms: modelled over measured times, and the chosen config's time over the best one's."""
-    misses, regrets = [], []
+def errors(chip: Chip, measurements: Measurements) -> tuple[float, float, float]:
+    """Means of logarithms: modelled over measured times, ours and XLA's, and the chosen over the best."""
+    ours, xla, losses = [], [], []
     for work, times in measurements.items():
         problem = work.problem()
         model = {config: estimated_time(Geometry(problem, config, chip)) for config in times if config}
-        regrets.append(times[min(model, key=model.__getitem__)] / min(times[config] for config in model))
-        misses += [(model[config] if config else xla_time(problem, chip)) / times[config] for config in times]
-    return float(np.abs(np.log(misses)).mean()), float(np.log(regrets).mean())
+        losses.append(times[min(model, key=model.__getitem__)] / min(times[config] for config in model))
+        ours += [model[config] / times[config] for config in model]
+        xla += [xla_time(problem, chip) / times[None]] if None in times else []
+    return tuple(float(np.abs(np.log(ratios)).mean()) for ratios in (ours, xla, losses))
 
 
 def fit(name: str) -> None:
     """Coordinate descent from the terms in the file, until none moves. So a second run changes nothing."""
-    path, measurements = CHIPS / f"{name}.json", load(name)
+    path, measurements = CHIPS / f"{name}.json", load(CHIPS / f"{name}.csv")
     chip = start = load_chip(path)
 
     parts = [dict(list(measurements.items())[i::_PARTS]) for i in range(_PARTS)]
 
     def losses(chip: Chip) -> np.ndarray:
-        return np.array([np.dot(errors(chip, part), (1, _WEIGHT_OF_CHOICES)) for part in parts])
+        return np.array([np.dot(errors(chip, part), _WEIGHTS) for part in parts])
 
     def neighbours(chip: Chip, term: str) -> Sequence[Chip]:
         values = (float(f"{getattr(chip.terms, term) * factor:.4g}") for factor in (*_STEPS, *1 / _STEPS))
@@ -165,7 +167,9 @@ def fit(name: str) -> None:
                 chip, least = best, losses(best)
     for label, each in ("before", start), ("after", chip):
         print(
-            "{}: times are off by {:.1%}, and choices lose {:.1%}".format(label, *errors(each, measurements))
+            "{}: times are off by {:.1%}, XLA's by {:.1%}, and choices lose {:.1%}".format(
+                label, *errors(each, measurements)
+            )
         )
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"terms": vars(chip.terms)}, indent=2) + "\n")
 

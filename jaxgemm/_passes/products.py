@@ -109,13 +109,9 @@ def _plan(call: Call, context: LoweringContext) -> Plan:
 
 
 def _noting_expansion(plan: Plan, call: Call) -> Plan:
-    weights = max(call.factors, key=lambda x: x.value.aval.size)
+    weights = next((x for x in call.factors[::-1] if dequantization.is_expansion(x.value)), None)
     is_read = plan._kernel_product and plan._kernel_product.is_quantized
-    if (
-        is_read
-        or plan._has(Cause.EXPANDED, Cause.NATIVE_FP8)
-        or not dequantization.is_expansion(weights.value)
-    ):
+    if weights is None or is_read or plan._has(Cause.EXPANDED, Cause.NATIVE_FP8):
         return plan
     remedy = "pass their .dequantize() to expand them once"
     if not weights.quantized:

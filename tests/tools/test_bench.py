@@ -118,7 +118,7 @@ def test_suites_hold_what_they_promise(opencl):
     sizes = {name: len(list(suite.cases(options))) for name, suite in suites.SUITES.items()}
     assert all(sizes.values())
     assert (sizes["dense"], sizes["fused"], sizes["sweep"], sizes["googlenet"]) == (20, 30, 48, 43)
-    assert (sizes["varied"], sizes[suites.ALIASES["straddling"]]) == (82, 48)
+    assert (sizes["varied"], sizes["misaligned"]) == (82, 48)
     assert [case.name for case in suites.SUITES["sweep"].cases(options)] == [
         case.name for case in suites.SUITES["sweep"].cases(options)
     ]

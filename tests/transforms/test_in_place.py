@@ -2,7 +2,6 @@
 
 import re
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -260,39 +259,6 @@ def test_only_the_forward_pass_reads_a_kernels_result_of_a_single_step(name, ord
     assert len(again & barred) == (name != "gelu")
     with on_abstract(H100):
         assert len(jaxgemm.explain(gradient, *shapes)[0]._kernel_product.result_dtypes) == 2
-
-
-def by_hand(x, axis=-1, count=None, square=jnp.square):
-    mean, mean_square = (y.sum(axis, keepdims=True) / (count or x.shape[axis]) for y in (x, square(x)))
-    return (x - mean) * lax.rsqrt(mean_square - square(mean) + 1e-5)
-
-
-def flax_norm(x):
-    return nn.LayerNorm(epsilon=1e-5, use_bias=False, use_scale=False).apply({}, x)
-
-
-NORMS = {
-    "standardize": (jax.nn.standardize, True),
-    "flax": (flax_norm, True),
-    "powers": (lambda x: by_hand(x, square=lambda y: y**2), True),
-    "products": (lambda x: by_hand(x, square=lambda y: y * y), True),
-    "not a mean": (lambda x: by_hand(x, count=x.shape[-1] + 1), False),
-    "not squares": (lambda x: by_hand(x, square=lambda y: y**4), False),
-    "of columns": (lambda x: by_hand(x, axis=1), False),
-    "masked": (lambda x: jax.nn.standardize(x, where=np.arange(x.shape[-1]) > 2), False),
-    "with its gradient": (jax.grad(lambda x: jnp.sin(jax.nn.standardize(x)).sum()), False),
-}
-
-
-@pytest.mark.parametrize("name", NORMS)
-def test_a_layer_norm_centres_its_rows_before_it_squares_them(name):
-    (norm, is_rewritten), x = NORMS[name], normal((2, 1024, 512)) + 1
-    with jax.enable_x64(True):
-        expected = norm(wide(x))
-    assert_close(fast(norm)(x), expected)
-    text = fast(norm).lower(x).as_text()
-    centred = re.findall(r"(%\w+) = stablehlo.subtract .* tensor<2x1024x512xf32>", text)
-    assert any(re.search(rf"chlo.square {y} |multiply {y}, {y} ", text) for y in centred) == is_rewritten
 
 
 @needs_kernels

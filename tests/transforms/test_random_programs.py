@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from inspection import H100, lowered_for, on_abstract
 from jax import lax
 from oracle import normal, wide
+from problems import needs_kernels
 
 import jaxgemm
-from jaxgemm._backends.cuda import norms, padding
+from jaxgemm._backends.cuda import padding
 
 SIDE = 6
 
@@ -30,14 +32,17 @@ def odd_tangent(x, y):
 
 odd_tangent.defjvp(lambda p, t: (p[0] @ p[1] / 4, t[0] @ p[1] - p[0] @ t[1]))
 
+
+def halves(x):
+    return x.reshape(2, -1, len(x))
+
+
 # Each step takes two square matrices and gives one.
 PRODUCTS = [
     lambda x, y: x @ y / 2,
     lambda x, y: jnp.einsum("km,nk->nm", x, y) * 0.5,
-    lambda x, y: (
-        jnp.einsum("bmk,bnk->bmn", x.reshape(2, 3, 6), y.reshape(2, 3, 6)).reshape(3, 6).repeat(2, 0) / 2
-    ),
-    lambda x, y: (x.reshape(2, 3, 6) @ y + y[:3]).reshape(6, 6) / 2,
+    lambda x, y: jnp.tile(jnp.einsum("bmk,bnk->bmn", halves(x), halves(y)).reshape(-1, len(x)), (2, 1)) / 2,
+    lambda x, y: (halves(x) @ y + halves(y)[0]).reshape(x.shape) / 2,
     lambda x, y: jaxgemm.gemm(x, y, y[0], alpha=0.5, activation=lambda z: jnp.tanh(z) * x),
     odd_tangent,
     lambda x, y: jnp.tanh(x @ y / 2) * (x @ jnp.sin(y) / 2),
@@ -51,18 +56,20 @@ STEPS = [
     lambda x, y: jax.nn.gelu(x),
     lambda x, y: jax.nn.silu(x) * y,
     lambda x, y: jax.nn.relu(x) - x.max(-1, keepdims=True) / 4,
-    lambda x, y: jnp.where(np.tri(SIDE, dtype=bool), x, y),
+    lambda x, y: jnp.where(np.tri(len(x), dtype=bool), x, y),
     lambda x, y: x.T,
-    lambda x, y: (x.reshape(4, 9) * y.reshape(4, 9)[0]).reshape(6, 6),
-    lambda x, y: (x.reshape(2, 3, 6) + y[:2, None]).reshape(6, 6),
+    lambda x, y: (x.reshape(4, -1) * y.reshape(4, -1)[0]).reshape(x.shape),
+    lambda x, y: (halves(x) + y[:2, None]).reshape(x.shape),
     lambda x, y: x - x.mean(1, keepdims=True),
     lambda x, y: jax.nn.standardize(x, epsilon=1.0),
     lambda x, y: jax.nn.softmax(x) + lax.stop_gradient(y),
     lambda x, y: jnp.concatenate([x[:, 4:], jnp.pad(y[::-1, :3], ((0, 0), (1, 0)))], 1),
-    lambda x, y: lax.reduce_window(x, 0.0, lax.add, (2, 3), (1, 1), "SAME") / 3,
-    lambda x, y: lax.conv(x.reshape(1, 2, 3, 6), y[:4].reshape(2, 2, 2, 3), (1, 1), "SAME").reshape(6, 6) / 3,
+    lambda x, y: lax.reduce_window(x, np.zeros((), x.dtype), lax.add, (2, 3), (1, 1), "SAME") / 3,
     lambda x, y: (
-        lax.conv_general_dilated(x[None], y[:, None, :3], (1,), "SAME", feature_group_count=6)[0] / 2
+        lax.conv(halves(x)[None], y[:4, :6].reshape(2, 2, 2, 3), (1, 1), "SAME").reshape(x.shape) / 3
+    ),
+    lambda x, y: (
+        lax.conv_general_dilated(x[None], y[:, None, :3], (1,), "SAME", feature_group_count=len(x))[0] / 2
     ),
     lambda x, y: x + y.astype("bfloat16").astype(x.dtype) * 2.0**-14,  # or one tie would be a large error
     lambda x, y: (x * 2.0**-10).astype("float16").astype(x.dtype) * 2.0**-4 + y,
@@ -106,6 +113,32 @@ TRANSFORMATIONS = {
 }
 
 
+def draw_transformed(seed, backend):
+    draw = random.Random(seed)
+    names = draw.choices(list(TRANSFORMATIONS), k=draw.randint(0, 3))
+    steps = STEPS if "jvp" in names else [*STEPS, lambda x, y: odd_gradient(x)]
+    plain = ours = draw_program(draw, draw.randint(2, 7), steps)
+    place = draw.randint(0, len(names))
+    for index, outer in enumerate([*names, None]):
+        ours = jaxgemm.accelerate(ours, backend=backend) if index == place else ours
+        if outer:
+            plain, ours = TRANSFORMATIONS[outer](plain), TRANSFORMATIONS[outer](ours)
+    return plain, ours, names
+
+
+@needs_kernels
+@pytest.mark.slow
+def test_large_random_programs_lower_to_the_kernels_that_explain_names(request):
+    x, on_kernels = jax.ShapeDtypeStruct((1536, 1536), "bfloat16"), 0
+    for seed in range(100, 200 if request.config.getoption("long") else 106):
+        _, ours, _ = draw_transformed(seed, None)
+        with on_abstract(H100):
+            has_kernels = jaxgemm.explain(ours, x, x).totals.kernel_flops > 0
+        assert ("mosaic_gpu" in lowered_for(H100, ours, x, x)) == has_kernels, seed
+        on_kernels += has_kernels
+    assert on_kernels > 2
+
+
 @pytest.mark.parametrize(
     ("name", "count"), [("pallas", 16), pytest.param("opencl", 3, marks=pytest.mark.slow)]
 )
@@ -114,19 +147,10 @@ def test_random_programs_under_random_transformations(request, monkeypatch, name
     if name == "opencl":
         request.getfixturevalue("opencl")
     monkeypatch.setattr(padding, "_ROWS_PER_TERM", 0)
-    monkeypatch.setattr(norms, "_FEWEST_ELEMENTS", 0)
     x, y = (array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE)))
     for seed in range(count * (40 if request.config.getoption("long") else 1)):
-        draw = random.Random(seed)
         monkeypatch.setattr(padding, "_SHORTEST_ROW", 0 if seed % 2 else SIDE)
-        names = draw.choices(list(TRANSFORMATIONS), k=draw.randint(0, 3))
-        steps = STEPS if "jvp" in names else [*STEPS, lambda x, y: odd_gradient(x)]
-        plain = ours = draw_program(draw, draw.randint(2, 7), steps)
-        place = draw.randint(0, len(names))
-        for index, outer in enumerate([*names, None]):
-            ours = jaxgemm.accelerate(ours, backend=name) if index == place else ours
-            if outer:
-                plain, ours = TRANSFORMATIONS[outer](plain), TRANSFORMATIONS[outer](ours)
+        plain, ours, names = draw_transformed(seed, name)
         plans = [plan for plan in jaxgemm.explain(ours, x, y) if not plan.product.startswith("conv")]
         assert name in {plan.backend for plan in plans} or not plans
         given = {"y": y} if name == "opencl" and seed % 2 else {}

@@ -5,7 +5,6 @@ import jax
 from jaxgemm._backends.cuda import (
     barriers,
     gates,
-    norms,
     one_hot,
     overwriting,
     padding,
@@ -26,7 +25,6 @@ def passes(graph: Graph) -> Passes:
         views.index_scans,
         one_hot.select_one_hot_rows,
         residuals.keep_one_residual,
-        norms.centre_norms,
         padding.pad_odd_widths,
         gates.split_gated_weights,
     )

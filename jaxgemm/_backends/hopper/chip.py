@@ -37,7 +37,6 @@ class Terms:
     swap: float  # results leave in shorter runs
 
     split_kernels: float  # the two that make bf16x6's terms, however small
-    promotion: float  # bf16x6 empties its accumulators after each run; for each element of the tile
     bf16x6_drift: float  # its tiles last six times as long, so blocks that share no loads drift further apart
     bf16x6_tall: float
 

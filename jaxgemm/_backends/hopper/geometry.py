@@ -270,25 +270,7 @@ class Geometry:
 
     @property
     def tiles_n(self) -> int:
-        return ceil_div(self.problem.n + self.phases - 1, self.config.tile_n * self.config.cluster_n)
-
-    @cached_property
-    def phases(self) -> int:
-        """The rows after which a result's misalignment repeats, if TMA stores it all the same. Otherwise 1.
-
-        A tile then takes only rows of one phase, and starts as many columns early as aligns them. Both a and
-        the result are seen with that many rows joined into one.
-        """
-        problem, config, itemsize = self.problem, self.config, min(x.itemsize for x in self.result_dtypes)
-        is_plain = not (problem.grouped or problem.is_quantized or self.exact or config.swap or problem.parts)
-        reads_anywhere = not problem.transpose_a and problem.transpose_b and problem.k % self.step_k == 0
-        has_few_edges = problem.n >= 8 * config.tile_n and problem.n * itemsize % TMA_ALIGNMENT
-        only_stores = config.splits == 1 and not self.inputs("row", "column", "matrix")
-        if is_plain and reads_anywhere and has_few_edges and only_stores:
-            for alignment in SECTOR, TMA_ALIGNMENT:  # whole sectors are written a little faster
-                if problem.m % (alignment // itemsize * config.tile_m * config.cluster_m) == 0:
-                    return alignment // itemsize
-        return 1
+        return ceil_div(self.problem.n, self.config.tile_n * self.config.cluster_n)
 
     @property
     def tiles(self) -> int:

@@ -297,7 +297,6 @@ SUITES = {
     "scaling": Suite("time and extra memory when m, n or k grows ten times", _scaling),
     "demo": Suite("a whole network and a quantized product, beside plain JAX", _demo),
 }
-ALIASES = {"straddling": "misaligned"}  # released names
 COLLECTIONS = {
     "hopper": ("dense", "fused", "odd", "skinny", "batched", "f32", "mlp", "movement"),
     "cpu": ("square", "arm-tiles", "decode", "overhead", "interpreter"),

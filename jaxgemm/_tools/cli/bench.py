@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "work",
         nargs="*",
-        type=arguments.shape_or([*suites.SUITES, *suites.COLLECTIONS, *suites.ALIASES]),
+        type=arguments.shape_or([*suites.SUITES, *suites.COLLECTIONS]),
         metavar="SUITE|MxNxK",
         help="suites, and shapes as MxNxK or BxMxNxK (default: cpu, or hopper where JAX has an accelerator)",
     )
@@ -76,6 +76,5 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     options = arguments.product_options(args, None if backend == "auto" else backend)
     work = args.work or ["cpu" if on_cpu else "hopper"]
     names = [name for item in work if isinstance(item, str) for name in suites.COLLECTIONS.get(item, [item])]
-    names = [suites.ALIASES.get(name, name) for name in names]
     cases = [case for name in dict.fromkeys(names) for case in suites.SUITES[name].cases(options)]
     return [*cases, *suites.products("shapes", [item for item in work if isinstance(item, Shape)], options)]

@@ -321,3 +321,14 @@ def test_gradients_summed_in_a_loop_into_donated_state_through_a_fused_gate():
         fast(*jax.tree.map(jnp.array, args)), jax.jit(step)(*args), expected, strict=True
     ):
         assert np.linalg.norm(wide(ours) - exact) <= 1.25 * np.linalg.norm(wide(plain) - exact)
+
+
+def test_a_models_own_int4_cast_is_right_whatever_xla_would_choose():
+    values = np.random.default_rng(0).integers(-8, 8, (512, 768))
+    cast = jax.jit(jaxgemm.accelerate(lambda w: w.astype("float32") * 2)).lower(
+        w := jnp.asarray(values, jnp.int4)
+    )
+    always_triton = {"xla_gpu_experimental_enable_fusion_block_level_rewriter": True}  # gone by 0.12.2
+    np.testing.assert_array_equal(
+        cast.compile(always_triton if jax.__version__ == "0.11.2" else None)(w), 2 * values
+    )

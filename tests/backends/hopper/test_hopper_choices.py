@@ -2,6 +2,8 @@
 
 import functools
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import fit_hopper
 import jax
@@ -20,6 +22,7 @@ from jaxgemm._backends.hopper import chip
 from jaxgemm._backends.hopper.backend import HopperBackend
 from jaxgemm._backends.hopper.bf16x6 import TERM_PAIRS, Order, Range, balancing_scales
 from jaxgemm._backends.hopper.chip import find_chip
+from jaxgemm._backends.hopper.choice.cost import xla_time
 from jaxgemm._backends.hopper.choice.heuristics import ranked_configs
 from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig
 from jaxgemm._backends.hopper.geometry import Geometry
@@ -292,12 +295,6 @@ def test_emulated_functions_keep_their_relative_accuracy(name, exact):
         np.testing.assert_allclose(EMULATED[name](jnp.asarray(x)), exact(np.float64(x)), rtol=1.5e-6)
 
 
-def test_the_cost_model_agrees_with_the_measurements_beside_it():
-    time_error, lost_by_choices = fit_hopper.errors(CHIP, fit_hopper.load("h100"))
-    assert time_error < 0.12
-    assert lost_by_choices < 0.04
-
-
 def test_a_new_card_is_a_file(tmp_path, monkeypatch):
     h100 = json.loads((chip.CHIPS / "h100.json").read_text())
     (tmp_path / "h100.json").write_text(json.dumps(h100))
@@ -312,3 +309,22 @@ def test_an_h20_has_its_own_rates():
     for kind, cores, backend in ("NVIDIA H20", 78, "xla"), ("NVIDIA H200", 132, "pallas"):
         with on_abstract(jax.sharding.AbstractDevice(kind, cores, "cuda")):
             assert jaxgemm.explain(exact, x, x)[0].backend == backend
+
+
+def test_the_cost_model_predicts_measurements_that_it_was_not_fitted_to():
+    """They are from an H200, too. XLA is modelled at its best."""
+    measurements = fit_hopper.load(Path(__file__).with_name("held_out_h200.csv"))
+    time_error, _, lost_by_choices = fit_hopper.errors(CHIP, measurements)
+    assert time_error < 0.13
+    assert lost_by_choices < 0.04
+    of_xla = [xla_time(work.problem(), CHIP) / x[None] for work, x in measurements.items() if None in x]
+    assert 0.7 < np.median(of_xla) < 1
+
+
+@pytest.mark.slow
+def test_the_measurements_determine_each_term_of_the_cost_model():
+    measurements = fit_hopper.load(chip.CHIPS / "h100.csv")
+    fitted = sum(fit_hopper.errors(CHIP, measurements))
+    for name, value in vars(CHIP.terms).items():
+        doubled = replace(CHIP, terms=replace(CHIP.terms, **{name: 2 * value}))
+        assert sum(fit_hopper.errors(doubled, measurements)) > fitted + 0.003, name

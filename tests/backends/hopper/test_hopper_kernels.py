@@ -176,30 +176,6 @@ def test_product(case):
     check(hopper(), product(**fields), chosen)
 
 
-PHASED = {
-    "an odd width": ({"m": 512, "n": 261, "k": 64}, config(64, 32), 8),
-    "a last tile that only some phases reach, two results": (
-        {"m": 1024, "n": 575, "k": 128, "activation": "gelu", "preactivation_dtype": F32},
-        config(64, 64, ping_pong=True, depth=2),
-        16,
-    ),
-    "an even width, shared operands and loads": (
-        {"m": 1024, "n": 258, "k": 64, "kind": "f16", "batch": (2,), "a_batch": (2,), "b_batch": (1,)},
-        config(64, 32, cluster_m=2),
-        8,
-    ),
-    "f32": ({"m": 512, "n": 387, "k": 32, "kind": "tf32", "alpha_batch": ()}, config(128, 48), 4),
-}
-
-
-@pytest.mark.parametrize("case", PHASED)
-def test_tiles_of_one_phase_store_misaligned_rows(case):
-    fields, chosen, phases = PHASED[case]
-    problem = product(**fields, transposes="nt")
-    assert Geometry(problem, chosen, hopper().chip).phases == phases
-    check(hopper(), problem, chosen)
-
-
 def test_exact_f32_keeps_extreme_values():
     largest = np.finfo(np.float32).max
     finite = [largest, -largest, 1.2345678e30, 1 / 3, 1.2345678e-30, 1.2345678e-37, 0.0, -3.0]

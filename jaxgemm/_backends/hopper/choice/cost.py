@@ -59,7 +59,7 @@ def _epilogue_time(geometry: Geometry) -> float:
     row_bytes = geometry.original.n * geometry.result_dtypes[0].itemsize
     leaves_l2 = row_bytes * geometry.original.m > geometry.chip.l2_bytes
     is_narrow = has_epilogue(geometry.problem) and leaves_l2 if config.swap else geometry.chunk_cols == 16
-    if row_bytes * geometry.phases % TMA_ALIGNMENT or geometry.stores_directly or is_narrow:
+    if row_bytes % TMA_ALIGNMENT or geometry.stores_directly or is_narrow:
         stored *= terms.short_stores
     loaded = 2 * sum(x.dtype.itemsize for x in geometry.inputs("matrix").values())  # in, and to registers
     time = terms.store_byte * (stored + loaded) + terms.program_step * geometry.program.activation_length
@@ -111,10 +111,6 @@ def estimated_time(geometry: Geometry) -> float:
     problem, config, chip, terms = geometry.problem, geometry.config, geometry.chip, geometry.chip.terms
     waves = ceil_div(geometry.tiles, geometry.wave)
     main_loop = geometry.steps * config.depth * _block_time(geometry, waves)
-    if geometry.exact:
-        main_loop += (
-            geometry.exact_order(geometry.k_steps).runs * terms.promotion * config.tile_m * config.tile_n
-        )
     epilogue = _epilogue_time(geometry)
     if config.ping_pong and not config.tiles_per_block:
         alone = terms.lone_warpgroup * epilogue

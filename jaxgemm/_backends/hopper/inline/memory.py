@@ -43,21 +43,11 @@ def store_chunk(
     row: jax.Array,
     col: jax.Array,
     end: jax.Array | None = None,
-    right: jax.Array | None = None,
     *,
     interpret: bool,
 ) -> None:
-    """Copies a swizzled chunk to `gmem[matrix, row:end, col:right]`, a warp writing neighbours in a row."""
+    """Copies a swizzled chunk to `gmem[matrix, row:end, col:]`, a warp writing neighbours in a row."""
     rows, cols = smem.shape
-    if interpret and right is not None:
-
-        @pl.loop(0, jnp.minimum(right - col, cols))
-        def _(j: jax.Array) -> None:
-            target = gmem.at[matrix, pl.ds(row, rows), pl.ds(col + j, 1)]
-            plgpu.copy_smem_to_gmem(smem.at[:, pl.ds(j, 1)], target, commit_group=False)
-
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # a later wait would count copies, not groups
-        return
     if interpret:  # whose copies have no rule of alignment
         height = rows if end is None else 1
 
@@ -69,11 +59,11 @@ def store_chunk(
         return
     itemsize = smem.dtype.itemsize
     swizzle, unit = cols * itemsize, _VECTOR // itemsize
-    width = 1 if gmem.shape[2] % unit or right is not None else unit
+    width = 1 if gmem.shape[2] % unit else unit
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), *[SCALAR] * 5))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((Swizzle(swizzle),)), plgpu.RefType(), *[SCALAR] * 4))
     def store(_: Any, source: Any, target: Any, *position: Any) -> None:
-        matrix, row, col, last, last_col = (index(x.registers.item()) for x in position)
+        matrix, row, col, last = (index(x.registers.item()) for x in position)
         part, j = thread_position(cols // width)
         share = rows * cols // width // THREADS
         first, j = arith.muli(part, index(share)), arith.muli(j, index(width))
@@ -88,16 +78,13 @@ def store_chunk(
         row, col = arith.addi(row, first), arith.addi(col, j)
 
         start, pitch = _address(target, matrix, row, col), gmem.shape[2] * itemsize
-        inside = below(col, last_col)
+        inside = below(col, gmem.shape[2])
         for i, value in enumerate(values):
             if end is not None or i in (0, gmem.shape[1] % share):  # where a thread's rows can end
                 inside = arith.andi(inside, below(arith.addi(row, index(i)), last))
             store_global(value, start, i * pitch, inside)
 
-    bounds = (
-        jnp.int32(size) if x is None else x for x, size in zip((end, right), gmem.shape[1:], strict=True)
-    )
-    store(smem, gmem, matrix, row, col, *bounds)
+    store(smem, gmem, matrix, row, col, jnp.int32(gmem.shape[1]) if end is None else end)
 
 
 def clear_outside(blocks: Ref, low: jax.Array, high: jax.Array, *, k_major: bool, interpret: bool) -> None:

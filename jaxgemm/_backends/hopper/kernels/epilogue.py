@@ -183,21 +183,16 @@ class Epilogue:
         plgpu.commit_smem_to_gmem_group()
 
     def _write(self, staged: Ref, gmem: Ref, matrix: jax.Array, rows: Any, cols: Any, tile: Tile) -> None:
-        """TMA stops at the edges of the array, but not at the end of a group or of a joined row."""
-        end, right = tile.end, None
-        if tile.phase:
-            left = tile.phase.number * self.geometry.problem.n
-            cols, right = pl.ds(left + cols.start, cols.size), left + tile.phase.right
+        """TMA stops at the edges of the array, but not at the end of a group."""
+        end = tile.end
 
         def by_tma() -> None:
             plgpu.copy_smem_to_gmem(staged, gmem.at[matrix, rows, cols], commit_group=False)
 
         def by_threads() -> None:
-            store_chunk(staged, gmem, matrix, rows.start, cols.start, end, right, interpret=self.interpret)
+            store_chunk(staged, gmem, matrix, rows.start, cols.start, end, interpret=self.interpret)
 
-        if right is not None:
-            when((tile.col > 0) & (cols.start + cols.size <= right), by_tma, by_threads)
-        elif gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT:
+        if gmem.shape[-1] * gmem.dtype.itemsize % TMA_ALIGNMENT:
             by_threads()
         elif end is None:
             by_tma()

@@ -106,7 +106,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
             epilogue.prepare_inputs(geometry, inputs),
         ]
 
-    rows = problem.batch_size * config.splits, problem.m // geometry.phases
+    rows = problem.batch_size * config.splits, problem.m
     *operands, inputs = through(prepare, arguments)
     results = launch(
         jaxgemm_gemm,
@@ -114,7 +114,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         inputs,
         stored_over={j: inputs[i] for j, i in geometry.overwritten.items()},
         out_type=[
-            jax.ShapeDtypeStruct((*rows, geometry.phases * n), dtype)
+            jax.ShapeDtypeStruct((*rows, n), dtype)
             for dtype in geometry.result_dtypes
             for n in geometry.parts
         ],
@@ -150,8 +150,6 @@ def _prepare_operands(geometry: Geometry, arrays: Sequence[jax.Array], interpret
         lax.reduce_precision(x, 8, 10) if tf32 else x
         for x, tf32 in zip(stacks, geometry.rounded_first, strict=True)
     )
-    if geometry.phases > 1:
-        return [a.reshape(len(a), -1, geometry.phases * problem.k), b]
     return [epilogue.pad_last(x, *staged.shape) for x, staged in zip((a, b), geometry.operands, strict=True)]
 
 
@@ -253,13 +251,12 @@ class MainLoop:
         a_ring, b_ring = self.destinations
         for block in range(config.depth):
             ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
-            a_ks = pl.ds(tile.phase.number * geometry.problem.k + ks.start, ks.size) if tile.phase else ks
             place = stage * config.depth + block
             strips = itertools.product(a_gmem, range(geometry.a_copies // len(a_gmem)))
             for copy, (gmem, strip) in enumerate(strips):
                 lines = _lines(tile.row + strip * rows, rows, geometry.problem.m)
                 plgpu.copy_gmem_to_smem(
-                    gmem.at[lines, a_ks] if geometry.a_k_major else gmem.at[ks, lines],
+                    gmem.at[lines, ks] if geometry.a_k_major else gmem.at[ks, lines],
                     a_ring.at[place].at[pl.ds(copy * rows, rows)]
                     if geometry.a_k_major
                     else a_ring.at[place * geometry.a_strips + copy],

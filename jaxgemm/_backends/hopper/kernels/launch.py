@@ -20,20 +20,12 @@ from jaxgemm._jax.internals import call_with_aliases
 GRID_AXIS = "grid"
 
 
-class Phase(NamedTuple):
-    """See `Geometry.phases`."""
-
-    number: jax.Array  # which of the joined rows a tile takes
-    right: jax.Array  # the end of the columns that it may store
-
-
 class Tile(NamedTuple):
     batch: jax.Array
     split: jax.Array
     row: jax.Array
     col: jax.Array
     end: jax.Array | None = None  # of its group's rows. Those after it belong to another tile
-    phase: Phase | None = None
 
 
 def launch(

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.inline.mosaic import Ref
-from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, Phase, Tile, divide, matrix_index
+from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, Tile, divide, matrix_index
 
 CLUSTER_M, CLUSTER_N = "cluster_m", "cluster_n"
 
@@ -45,12 +45,6 @@ class TileScheduler:
             matrix, index = divide(self.first + wave * geometry.clusters, geometry.tiles_m * geometry.tiles_n)
             batch, split = divide(matrix, geometry.config.splits)
             tile = Tile(batch, split, *self._corner(index, geometry.tiles_m))
-            if geometry.phases > 1:
-                phase, row = divide(tile.row, problem.m // geometry.phases)
-                early = (phase * (problem.n % geometry.phases)) & (geometry.phases - 1)
-                # A row's first tile cannot start early, so it ends where the second begins.
-                right = jnp.where(tile.col == 0, geometry.config.tile_n - early, problem.n)
-                tile = tile._replace(row=row, col=jnp.maximum(tile.col - early, 0), phase=Phase(phase, right))
             a, b = (matrix_index(batch, problem.batch, x.batch) for x in (problem.a, problem.b))
             first_k = split * (geometry.k_steps * geometry.step_k)
             stage = divide(wave * (steps % geometry.stages), geometry.stages)[1]
