@@ -1,7 +1,7 @@
 """Compiles every default kernel with Mesa's Mali compiler, and prints its figures. No device is needed.
 
     python scripts/mali_figures.py                         # Debian 13's Mesa, for the G610 and the G52
-    python scripts/mali_figures.py --suite sid --only half # the newest Mesa
+    python scripts/mali_figures.py --suite sid --only f16-acc # the newest Mesa
 
 It needs Debian's mmdebstrap and qemu-user-static, since only Arm's build of Mesa has the Mali driver. That is
 unpacked into the cache folder once, and sits on Mesa's no-op kernel driver. Nothing is executed. A kernel

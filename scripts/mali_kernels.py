@@ -38,10 +38,11 @@ def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
 
 
 def products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
-    for name in "float32", "float16", "bfloat16", "half-sums":
-        dtype = name.replace("half-sums", "float16")
+    for name in "float32", "float16", "bfloat16", "f16-accumulation":
+        dtype = name.replace("f16-accumulation", "float16")
         many, one = (
-            replace(layer(m, 515 + longer, dtype), f16_accumulation=name == "half-sums") for m in (515, 1)
+            replace(layer(m, 515 + longer, dtype), f16_accumulation=name == "f16-accumulation")
+            for m in (515, 1)
         )
         layout = defaults.weight_layout(many.k, 517, many.dtype, device)
         problems = {

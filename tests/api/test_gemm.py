@@ -79,7 +79,7 @@ def test_wide_c_and_result_of_narrow_factors(backend):
     assert_close(jaxgemm.gemm(a, b, c, out_dtype="float32", backend=backend), wide(a) @ wide(b) + c)
 
 
-def test_half_sums_are_within_their_bound(backend):
+def test_f16_accumulation_are_within_their_bound(backend):
     a, b = normal((13, 21), (21, 33), dtype="float16")
     error = np.abs(wide(jaxgemm.gemm(a, b, acc_dtype="float16", backend=backend)) - wide(a) @ wide(b))
     assert (error <= 21 * 2.0**-11 * (np.abs(wide(a)) @ np.abs(wide(b)))).all()

@@ -223,7 +223,7 @@ def test_a_region_that_does_not_fit_is_refused_by_name(emulation, monkeypatch):
     assert_close(jax.jit(on_opencl(mlp))(X), EXPECTED)
 
 
-def test_half_sums_are_taken_for_f16_products_alone(opencl):
+def test_f16_accumulation_are_taken_for_f16_products_alone(opencl):
     for dtype in "float16", "float32":
         fast = jaxgemm.accelerate(jnp.matmul, backend="opencl", acc_dtype="float16")
         (plan,) = jaxgemm.explain(fast, X.astype(dtype), W.astype(dtype))

@@ -52,7 +52,7 @@ def _select(node: Node) -> Substitute | None:
         is_label = lax.broadcasted_iota(labels.dtype, filled.shape, axis) == labels
         return [jnp.where(is_label, filled + updates.reshape(shape), filled)]
 
-    return _in_place_of(node, select, [filled, labels, updates])
+    return _substitute(node, select, [filled, labels, updates])
 
 
 _ONE_HOT = named("rows", step("scatter-add", 0, "indices", "updates"))
@@ -77,7 +77,7 @@ def _row_sums(node: Node) -> Substitute | None:
         picked = jnp.where((labels >= 0) & (labels < length), updates.reshape(out.shape), 0)
         return [0 - picked if negation else picked]
 
-    return _in_place_of(node, sums, [labels, updates])
+    return _substitute(node, sums, [labels, updates])
 
 
 def _positions(scatter: Node, labels: jax.Array, length: int) -> jax.Array:
@@ -86,7 +86,7 @@ def _positions(scatter: Node, labels: jax.Array, length: int) -> jax.Array:
     return jnp.clip(labels, 0, length - 1) if is_clipped else labels
 
 
-def _in_place_of(
+def _substitute(
     node: Node, function: Callable[..., list[jax.Array]], inputs: list[Value]
 ) -> Substitute | None:
     found = Substitute.tracing(function, inputs)

@@ -144,7 +144,7 @@ def product(
 
     f16_accumulation = options.get("acc_dtype") is not None
     details = [str(shape), dtype, transposes != "NN" and transposes, epilogue, precision]
-    details += [f16_accumulation and "half sums", prepacked and "prepacked"]
+    details += [f16_accumulation and "f16 accumulation", prepacked and "prepacked"]
     return Case(
         group=group,
         name=" ".join(detail for detail in details if detail),

@@ -270,7 +270,7 @@ def test_constants_are_printed_bit_for_bit(value, dtype):
     )
 
 
-def test_mesa_is_offered_no_image_with_half_sums():
+def test_mesa_is_offered_no_image_with_f16_accumulation():
     mesa = replace(describe_named("G610"), driver="rusticl 25.0.7")
     problem = replace(product(64, 64, 64, F16), f16_accumulation=True)
     configs = [*candidates(problem, mesa), *selftest_configs(problem, mesa).values()]

@@ -268,7 +268,7 @@ def beats_xla(problem: Problem, chip: Chip) -> bool:
         short_columns = problem.transpose_a and 1 < problem.m <= 32
         rough = misaligned or geometry.operands[0].transposed or geometry.threads_load_b or short_columns
         margin = chip.rough_margin if rough and not geometry.exact else chip.margin
-        in_loop = problem.a.is_slice or problem.b.is_slice  # where the host's cost is paid once for all trips
+        in_loop = problem.a.is_slice or problem.b.is_slice  # where the host's cost is paid only once
         on_host = chip.host_call if problem.as_written and not in_loop else 0
         return estimated_time(geometry) + on_host < margin * xla_time(problem, chip)
     # Sums and transposes are a draw too, and XLA can fuse them into their neighbours. `transpose_1xw` wins.

@@ -248,9 +248,9 @@ class Block:
         problem, config, tile, interpret = self.problem, self.config, self.tile, self.interpret
         length, words, warps = step_length(problem), lane_words(problem), _WARPS * config.warpgroups
         steps = ceil_div(problem.k, length)
-        trips = ceil_div(steps, warps * config.splits)
-        first = tile.split * (trips * warps) + self.warpgroup * _WARPS + self.warp
-        is_even = steps == trips * warps * config.splits
+        iterations = ceil_div(steps, warps * config.splits)
+        first = tile.split * (iterations * warps) + self.warpgroup * _WARPS + self.warp
+        is_even = steps == iterations * warps * config.splits
         # Lines past the edge repeat the last one, and their results are dropped.
         cols = [jnp.minimum(tile.col + j + self.g, problem.n - 1) for j in range(0, self.cols, 8)]
         b_starts = [col * (steps * 16 * words) + self.t * (4 * words) for col in cols]
@@ -259,11 +259,11 @@ class Block:
         )
         scale_starts = [_quotient(col, block_n) * ceil_div(problem.k, block_k) for col in cols]
 
-        def step_of(trip: Any) -> jax.Array:
-            return first + trip * warps if is_even else jnp.minimum(first + trip * warps, steps - 1)
+        def step_of(iteration: Any) -> jax.Array:
+            return first + iteration * warps if is_even else jnp.minimum(first + iteration * warps, steps - 1)
 
-        def fetch(trip: Any) -> Any:
-            step = step_of(trip)
+        def fetch(iteration: Any) -> Any:
+            step = step_of(iteration)
             group = _quotient(step, ceil_div(block_k, length))
             once = words > 1 and problem.typical_group().m <= config.rows
             return (
@@ -279,16 +279,18 @@ class Block:
                 ],
             )
 
-        def rows_of(trip: Any) -> list[mma.Words]:
+        def rows_of(iteration: Any) -> list[mma.Words]:
             if self.stage is None:
-                return self._load_rows(a_gmem, step_of(trip) * length)
+                return self._load_rows(a_gmem, step_of(iteration) * length)
             return self._read_stage(self.stage)
 
-        def start_staging(trip: Any) -> None:
+        def start_staging(iteration: Any) -> None:
             if self.stage is not None:
-                self._fill_stage(self.stage, a_gmem, step_of(trip) * length)
+                self._fill_stage(self.stage, a_gmem, step_of(iteration) * length)
 
-        def add(trip: Any, rows: list[mma.Words], fetched: Any, sums: list[jax.Array]) -> list[jax.Array]:
+        def add(
+            iteration: Any, rows: list[mma.Words], fetched: Any, sums: list[jax.Array]
+        ) -> list[jax.Array]:
             weights, loaded = fetched
             scales, shifts = [[x.astype(F32) for x in line] for line in loaded], []
             if problem.b.format == ZERO_POINT:
@@ -312,22 +314,22 @@ class Block:
                     added.append(total + row_sum * factors[1] if len(factors) == 2 else total)
             if is_even:
                 return added
-            is_inside = first + trip * warps < steps
+            is_inside = first + iteration * warps < steps
             return [jnp.where(is_inside, new, old) for new, old in zip(added, sums, strict=True)]
 
-        def go_on(trip: jax.Array, state: Any) -> Any:
-            rows = rows_of(trip)
-            start_staging(trip + 1)
-            following = fetch(trip + 1)  # under way while this step is multiplied
-            return following, add(trip, rows, *state)
+        def go_on(iteration: jax.Array, state: Any) -> Any:
+            rows = rows_of(iteration)
+            start_staging(iteration + 1)
+            following = fetch(iteration + 1)  # under way while this step is multiplied
+            return following, add(iteration, rows, *state)
 
         state = fetch(0), self.zeros()
         start_staging(0)
         # If ptxas knows that the loop runs once, it puts each load off until the one before is back.
         # `hidden_zero` would hide that too, but changes the schedule, on which the speed depends.
-        count = 1 + jnp.minimum(lax.optimization_barrier(tile.col), 0) if trips == 2 else trips - 1
-        state = lax.fori_loop(0, count, go_on, state) if trips > 1 else state
-        return add(trips - 1, rows_of(trips - 1), *state)
+        count = 1 + jnp.minimum(lax.optimization_barrier(tile.col), 0) if iterations == 2 else iterations - 1
+        state = lax.fori_loop(0, count, go_on, state) if iterations > 1 else state
+        return add(iterations - 1, rows_of(iterations - 1), *state)
 
     def _row_start(self, row: jax.Array) -> jax.Array:
         problem = self.problem

@@ -35,7 +35,7 @@ def _packed(m0: int, n0: int, k0: int, h0: int, *, image: bool = False) -> OpenC
     return OpenCLConfig("reshaped_rhs", m0=m0, n0=n0, k0=k0, h0=h0, rhs_interleave=True, rhs_image=image)
 
 
-# bf16 takes f16's row. Half sums get no larger tiles: Mesa gives every half a whole register.
+# bf16 takes f16's row. f16 sums get no larger tiles: Mesa gives every half a whole register.
 _MIDGARD = {
     F32: Row(_native(4, 4, 4), _native(4, 4, 4), _packed(4, 4, 4, 16), reshaped_from=2),
     F16: Row(_native(2, 8, 4), _native(4, 4, 4), _packed(4, 8, 4, 2), reshaped_from=2),

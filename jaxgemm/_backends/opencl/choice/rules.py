@@ -140,7 +140,7 @@ def _check_image(problem: Product, config: OpenCLConfig, device: Description) ->
     if run not in (4, 8, 16):
         raise ValueError(f"rhs_image needs {name}, along which b is contiguous, to be 4, 8 or 16, not {run}")
     if device.is_mesa and sum_type(problem, device) == np.float16:
-        raise UnsupportedError("rhs_image with half sums aborts Mesa's compiler. Use rhs_image=False")
+        raise UnsupportedError("rhs_image with f16 accumulation aborts Mesa's compiler. Use rhs_image=False")
     if b.cols % 4:
         raise ValueError(f"rhs_image needs rows of b in whole pixels of 4 elements, not {b.cols} elements")
     if not device.image_pitch_alignment:
