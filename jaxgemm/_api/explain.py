@@ -24,6 +24,7 @@ from jaxgemm._ir.scope import scope_p
 from jaxgemm._jax import internals
 from jaxgemm._jax.equations import name_of
 from jaxgemm._ops import grouped, matmul
+from jaxgemm._ops.attention import Attend
 from jaxgemm._ops.convolution import Convolution
 from jaxgemm._ops.operation import Operation, plan_for, usual_promotion
 from jaxgemm._passes import nested
@@ -135,7 +136,7 @@ class _Survey:
         elif isinstance(op := eqn.params.get("op"), Operation):
             context = replace(context, is_offloaded=internals.is_offloaded(eqn.ctx))
             with eqn.ctx.manager:
-                if isinstance(op, matmul.Gemm):
+                if isinstance(op, matmul.Gemm | Attend):
                     return self._product(plan_for(op, [x.aval for x in eqn.invars], context), times)
                 self.moves.append(
                     plan_for(op, [x.aval for x in eqn.invars], replace(context, purpose="estimate"))
@@ -144,7 +145,7 @@ class _Survey:
             self._product(_left_to_xla(eqn), times)
         elif eqn.primitive.name != "pallas_call":
             for inner in (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns):
-                self.equation(inner, _inside(eqn, context), times * _iterations(eqn))
+                nested.inside(eqn, self.equation)(inner, _inside(eqn, context), times * _iterations(eqn))
 
     def _scope(self, body: nested.Body, context: LoweringContext, times: int) -> None:
         scope: Scope = body.scope
@@ -156,7 +157,8 @@ class _Survey:
                 self.equation(node.eqn, context, times)
             for found in node.composite.report() if node.composite else filter(None, [node.plan]):
                 if isinstance(found, nested.Body):
-                    self._scope(found, _inside(node.eqn, context), times * _iterations(node.eqn))
+                    survey = nested.inside(node.eqn, self._scope)
+                    survey(found, _inside(node.eqn, context), times * _iterations(node.eqn))
                 elif isinstance(found, RegionPlan):
                     self._region(found, times)
                 else:

@@ -15,9 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxgemm._backends import blockwise
 from jaxgemm._backends.cuda import pipeline
 from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core import affine, checks, groups
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError
 from jaxgemm._core.blocks import INT4, INT8, Shape
 from jaxgemm._core.formats import FORMATS
@@ -278,6 +280,12 @@ def _check_indices(_: Backend, problem: Problem, __: object) -> None:
         raise UnsupportedError(f"Pallas indexes up to {_MAX_INDEX}, not {longest}. Use backend='xla'.")
 
 
+def _attention_candidates(_: Backend, problem: Attention) -> list[InterpreterConfig]:
+    """Even short sequences get several tiles, so that tests see them skipped and cut."""
+    rows, keys = (min(256, ceil_div(size, 3)) for size in problem.sizes[:2])
+    return [InterpreterConfig(rows, keys, 1)]
+
+
 @dataclass(frozen=True)
 class InterpreterBackend(Backend):
     name = "pallas"
@@ -293,6 +301,13 @@ class InterpreterBackend(Backend):
             check=_check_indices,
             candidates=_quantized_candidates,
             formats=FORMATS,
+        ),
+        Kernel(
+            "tiled_attention",
+            Attention,
+            lambda _, x, config, *arrays: blockwise.attend(x, (config.tile_m, config.tile_n), *arrays),
+            InterpreterConfig,
+            candidates=_attention_candidates,
         ),
         Kernel("tiled_add", Addition, _add, check=_check_indices),
         Kernel("tiled_pack", Rearrangement, _pack, selects=lambda p, _: bool(p.layout), check=_check_indices),
@@ -317,6 +332,9 @@ class InterpreterProvider(Provider):
 
     def takes(self, config: Config) -> bool:
         return isinstance(config, InterpreterConfig)
+
+    def has_attention(self, target: Target) -> bool:
+        return True
 
     def passes(self, graph: Graph) -> Passes:
         is_wanted = graph.scope.request and graph.scope.request.backend == self.name

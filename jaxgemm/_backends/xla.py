@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jaxgemm._backends import blockwise
+from jaxgemm._backends.cuda import cudnn
 from jaxgemm._core import affine, groups, plain
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Kernel
 from jaxgemm._core.blocks import INT8
 from jaxgemm._core.formats import FORMATS
@@ -53,6 +56,8 @@ class XlaBackend(Backend):
     name = XLA
     kernels = (
         Kernel("reference", Product, _gemm, formats=(None, *FORMATS)),
+        Kernel("reference", Attention, lambda _, x, __, *arrays: blockwise.attend(x, x.sizes[:2], *arrays)),
+        cudnn.KERNEL,
         Kernel("reference", Addition, _add),
         Kernel("reference", Rearrangement, _rearrange),
     )

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.formats import Format
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
@@ -83,13 +84,14 @@ class Backend(ABC):
         elif isinstance(problem, Product) and problem.grouped and not self.takes_groups:
             raise UnsupportedError(f"There are no grouped kernels for {self.device}. Use backend='xla'.")
         elif not any(kernel.takes(problem) for kernel in self.kernels):
-            raise UnsupportedError(f"There are no quantized kernels for {self.device}. Use backend='xla'.")
+            kind = "kernels for attention on" if isinstance(problem, Attention) else "quantized kernels for"
+            raise UnsupportedError(f"There are no {kind} {self.device}. Use backend='xla'.")
         else:
             used = [x.dtype for x in (*problem.arguments[:2], *problem.results) if x.dtype in FLOAT_TYPES]
         if lacking := [dtype for dtype in used if dtype not in self.dtypes]:
             kind = "64-bit types such as float64" if lacking[0] == np.float64 else lacking[0]
             raise UnsupportedError(f"The kernels for {self.device} have no {kind}. Use backend='xla'.")
-        if config is None and isinstance(problem, Product):
+        if config is None and isinstance(problem, Product | Attention):
             config = self.default_config(problem)
         kernel = self._kernel(problem, config)
         kernel.check(self, problem, config)
@@ -98,7 +100,7 @@ class Backend(ABC):
     def takes(self, config: Config) -> bool:
         return any(isinstance(config, kernel.config_type) for kernel in self.kernels)
 
-    def default_config(self, problem: Product) -> Config | None:
+    def default_config(self, problem: Any) -> Config | None:
         return next(iter(self.candidates(problem)), None)
 
     def candidates(self, problem: Problem) -> Iterable[Config]:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.blocks import INT8, VALUE_TYPES, BlockScaled, Quantization, byte_shape, byte_type, grid
 from jaxgemm._core.blocks import Shape as Shape
 from jaxgemm._core.formats import BARE, SCALED, Format
@@ -455,4 +456,4 @@ class Rearrangement:
         return [jax.ShapeDtypeStruct(self.out_shape, self.dtype)]
 
 
-Problem = Product | Addition | Rearrangement
+Problem = Product | Addition | Rearrangement | Attention

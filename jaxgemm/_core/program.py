@@ -39,6 +39,12 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "round_to_bfloat16": lambda x: lax.reduce_precision(x, 8, 7),  # these two are for f32 programs only
     "round_to_float16": _round_to_f16,
 }
+# Only attention's programs have int32 values. They also take the arithmetic and comparisons above.
+INTEGER_OPERATIONS: Mapping[str, Callable[..., Any]] = {
+    "quotient": lax.div,  # these two round toward zero
+    "remainder": lax.rem,
+    "to_float": lambda x: x.astype(jnp.float32),
+}
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"and", "or", "not"}  # these give booleans; all others give floats
 ROUNDINGS = frozenset({"round_to_bfloat16", "round_to_float16"})
@@ -48,12 +54,12 @@ ACCUMULATOR = 0  # the position of the step that stands for `a @ b`
 
 
 class Step(NamedTuple):
-    """`op` is "accumulator", "input", "constant" or a key of OPERATIONS. `args` are earlier positions."""
+    """`op` is "accumulator", "input", "constant", "integer" or an operation. `args` are earlier positions."""
 
     op: str
     args: tuple[int, ...] = ()
     literal: str = ""  # a constant's `float.hex()`: as text, NaN equals itself and -0.0 is not 0.0
-    input: int = 0  # which one it reads. All are read as floats, booleans as 0 or 1
+    input: int = 0  # which one it reads. All but int32 are read as floats, booleans as 0 or 1
 
     @property
     def value(self) -> float:
@@ -76,13 +82,31 @@ class Program:
         """The results, in the accumulator's type and shape. The inputs broadcast against it."""
         values: list[Any] = [accumulator]
         for step in self.steps[1:]:
-            if step.op == "constant":
-                values.append(jnp.asarray(step.value, accumulator.dtype))
+            if step.op in ("constant", "integer"):
+                values.append(
+                    jnp.asarray(step.value, accumulator.dtype if step.op == "constant" else jnp.int32)
+                )
             elif step.op == "input":
-                values.append(inputs[step.input].astype(accumulator.dtype))
+                x = inputs[step.input]
+                values.append(x if x.dtype == jnp.int32 else x.astype(accumulator.dtype))
             else:
-                values.append(operations[step.op](*(values[arg] for arg in step.args)))
+                values.append(
+                    (INTEGER_OPERATIONS.get(step.op) or operations[step.op])(
+                        *(values[arg] for arg in step.args)
+                    )
+                )
         return [jnp.broadcast_to(values[result], accumulator.shape) for result in self.results]
+
+    def only(self, *results: int) -> "Program":
+        """Of these, by their places among the results."""
+        builder = Builder()
+        copied = builder.copy(self)
+        return builder.finish(*(copied[index] for index in results))
+
+    @property
+    def inputs(self) -> list[int]:
+        """Those that it reads."""
+        return [step.input for step in self.steps if step.op == "input"]
 
     @functools.cached_property
     def dependent(self) -> frozenset[int]:
@@ -138,6 +162,9 @@ class Builder:
 
     def constant(self, value: float) -> int:
         return self.append(Step("constant", literal=float(value).hex()))
+
+    def integer(self, value: int) -> int:
+        return self.append(Step("integer", literal=float(value).hex()))
 
     def input(self, index: int) -> int:
         return self.append(Step("input", input=index))

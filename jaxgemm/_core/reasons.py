@@ -29,6 +29,7 @@ class Cause(enum.Enum):
     GATED = "with two accumulators for the gate"
     # Of what is slower than it need be.
     UNFUSED = "{}"
+    UNFUSED_ATTENTION = "this attention is not one kernel: {}"
     EXPANDED = "XLA expands the quantized {} at every call{}"
     TRANSPOSED = "b is transposed at every call: prepack it"
     UPLOADED = "b is uploaded at every call, unless it is the whole array that prepack returned"

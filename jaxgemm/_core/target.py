@@ -10,8 +10,9 @@ import platformdirs
 from jax.extend.backend import get_default_device
 
 # To "run" may build OpenCL programs, and to "explain" may lower kernels. To "estimate" does neither.
-# To "defer" is to fuse every product, and leave its plan to its own lowering.
-Purpose = Literal["run", "export", "explain", "estimate", "defer"]
+# To "defer" is to fuse every product, and leave its plan to its own lowering. To "trace" is to prepare
+# a scope that JAX may still transform.
+Purpose = Literal["run", "export", "explain", "estimate", "defer", "trace"]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jaxgemm._dispatch.records import Record
 from jaxgemm._dispatch.registry import XLA
 
 _OF_THE_EPILOGUE = "c", "matrix_inputs", "activation", "keeps_preactivation", "results"
+_OTHER_WORK = {"move": "a move", "attention": "an attention"}
 
 
 def skipped() -> list[Reason]:
@@ -47,7 +48,7 @@ def skipped_for_function(digest: str) -> list[Reason]:
 
 def _message(record: Record, why: str) -> Reason:
     sizes = "x".join(str(record["product"].get(axis, "?")) for axis in "mnk")
-    sizes = "a move" if "move" in record["product"] else sizes
+    sizes = next((text for key, text in _OTHER_WORK.items() if key in record["product"]), sizes)
     what = "a function's regions" if "regions" in record["product"] else f"{sizes} on {record['backend']}"
     number = record.get("number", "of this process")
     return Cause.SKIPPED_RECORD(number, what, records.records_path(), why)
@@ -58,7 +59,7 @@ def _fault(record: Record) -> str | None:
         if record["backend"] not in registry.names():
             return f"there is no backend {record['backend']!r}"
         backend = registry.open_backend(record["backend"])
-        if record["product"].keys().isdisjoint({"regions", "move"}):
+        if record["product"].keys().isdisjoint({"regions", *_OTHER_WORK}):
             records.config_for(_bare_product(record["product"]), record, backend)
         elif record["device"] != backend.device:
             return f"it is for {record['device']}, and the device is now {backend.device}"

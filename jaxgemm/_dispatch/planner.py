@@ -11,7 +11,7 @@ from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import LoweringContext, Target
 from jaxgemm._dispatch import records, registry
 from jaxgemm._dispatch.plans import Plan, Request, on_xla
-from jaxgemm._dispatch.registry import XLA
+from jaxgemm._dispatch.registry import XLA, Provider
 
 AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
@@ -89,11 +89,19 @@ def as_seen_by(backend: Backend, problem: AnyProblem) -> AnyProblem:
     return problem
 
 
-def has_quantized_kernels(request: Request, target: Target) -> bool:
-    """Of the backend that the request leads to. Known without opening it."""
+def _provider_for(request: Request, target: Target) -> Provider | None:
+    """That the request leads to. It is known without opening it."""
     found = (x for x in registry.on(target.platform) if x.name == request.backend != XLA)
-    provider = next(found, None) or registry.default_on(target.platform)
-    return provider is None or provider.has_quantized_kernels
+    return next(found, None) or registry.default_on(target.platform)
+
+
+def has_quantized_kernels(request: Request, target: Target) -> bool:
+    return (provider := _provider_for(request, target)) is None or provider.has_quantized_kernels
+
+
+def has_attention(request: Request, target: Target) -> bool:
+    provider = _provider_for(request, target)
+    return request.backend != XLA and provider is not None and provider.has_attention(target)
 
 
 def is_quantized_config(request: Request, target: Target) -> bool:
@@ -133,6 +141,8 @@ def _fastest(problem: Problem, target: Target, get_backend: Callable[[str], Back
         return _on(tuned[0], problem, tuned[1], Cause.TUNED())
     if provider is None or target.kind is None:
         return on_xla(Cause.UNKNOWN_DEVICE(target.platform))
+    if config := provider.library_config(problem, target):
+        return _on(get_backend(XLA), problem, config, Cause.FASTEST(target))
     is_packed = provider.reads_layouts and isinstance(problem, Product) and problem.b.layout is not None
     if not is_packed and (why := provider.declines(problem)):
         return on_xla(why)

@@ -16,6 +16,7 @@ from typing import Any
 
 import filelock
 
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
 from jaxgemm._core.problem import F32, Problem, Product
 from jaxgemm._core.target import cache_folder
@@ -135,6 +136,9 @@ def describe(problem: Problem) -> dict[str, Any]:
     These names and values are the file format. Fields at their usual value are left out, so that a later
     release can add one without changing the meaning of older records.
     """
+    if isinstance(problem, Attention):
+        arrays = [[*x.shape] for x in problem.arguments]
+        return {"attention": arrays, "dtype": problem.dtype.name, "steps": len(problem.program.steps)}
     if not isinstance(problem, Product):
         layout = getattr(problem, "layout", None)
         packing = layout and [*(getattr(layout, name) for name in _LAYOUT_FIELDS), problem.k_first]  # type: ignore[union-attr]

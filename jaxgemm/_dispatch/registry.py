@@ -48,6 +48,14 @@ class Provider(ABC):
         """Why `backend=None` need not even open it."""
         return None
 
+    def has_attention(self, target: Target) -> bool:
+        """Whether it, or a library that it prefers, might run attention as one kernel."""
+        return False
+
+    def library_config(self, problem: Problem, target: Target) -> Config | None:
+        """For a kernel of XLA's backend, if that beats both XLA's own steps and this backend."""
+        return None
+
     def passes(self, graph: Any) -> Passes:
         """For a graph on one of its platforms, whichever backend was asked for."""
         return Passes()

@@ -4,8 +4,9 @@ Between passes it is in canonical form: no plain call is left, every node is nee
 it reads, and each value lists its users. `printing.verify` checks that.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +95,33 @@ class Graph:
         self.is_changed = True
         return node
 
+    def graft(self, place: Node, substitute: Substitute) -> list[Value]:
+        """Adds these steps near the node, and returns their results. `redirect` must follow."""
+
+        def add(node: Node) -> Sequence[Value]:
+            self._append(node)
+            node.position = place.position
+            return node.outputs
+
+        importer = self._importer(add)
+        importer.within = (*place.within, place)
+        return importer.read(substitute.jaxpr, substitute.inputs, place.scope, place.source, "")
+
+    def redirect(self, new: Mapping[Value, Value], dropped: Collection[Node] = ()) -> "Graph":
+        """Lets all steps read the new values in the place of the old. Nodes with effects must be `dropped`."""
+
+        def final(x: Value) -> Value:
+            return final(new[x]) if x in new else x
+
+        self.nodes = sorted((x for x in self.nodes if x not in dropped), key=lambda node: node.position)
+        last = None
+        for node in self.nodes:
+            node.inputs, node.follows = [*map(final, node.inputs)], last if node.eqn.effects else None
+            last = node if node.eqn.effects else last
+        self.results, self.is_changed = [*map(final, self.results)], self.is_changed or bool(new)
+        self._own_results = {final(x): backward for x, backward in self._own_results.items()}
+        return self.commit().track(self.tracked)
+
     def convert(self, node: Node, composite: Composite, inputs: Sequence[Value] | None = None) -> None:
         """Lets the composite run in the node's own place, among any effects. `commit` must follow."""
         node.composite, node.inputs, self.is_changed = composite, [*(inputs or node.inputs)], True
@@ -161,7 +189,7 @@ class Graph:
             if scope is self.scope:
                 self._own_results[x] = is_backward or self._own_results.get(x, False)
 
-        return Importer(add, constant, mark, self.context.purpose == "defer")
+        return Importer(add, constant, mark, self.context.purpose)
 
     # Reading.
 
@@ -177,17 +205,34 @@ class Graph:
         return run(self.nodes, dict(zip(self.inputs, args, strict=True)), self.results)
 
 
-def run(nodes: Sequence[Node], values: dict[Value, Any], results: Sequence[Value]) -> list[Any]:
+def run(
+    nodes: Sequence[Node],
+    values: dict[Value, Any],
+    results: Sequence[Value],
+    runner: Callable[[Node], Callable[..., Sequence[Any]]] = lambda node: node.run,
+) -> list[Any]:
     def read(value: Value) -> Any:
         return values[value] if value in values else constants.array_of(value.constant)
 
     uses = Counter([*results, *(x for node in nodes for x in node.inputs)])
     for node in nodes:
-        values.update(zip(node.outputs, node.run([*map(read, node.inputs)]), strict=True))
+        values.update(zip(node.outputs, runner(node)([*map(read, node.inputs)]), strict=True))
         uses.subtract(node.inputs)
         for spent in (x for x in node.inputs if not uses[x]):
             values.pop(spent, None)  # outside `jit`, this frees the array
     return [*map(read, results)]
+
+
+def depends_on(values: Iterable[Value], others: Collection[Value]) -> bool:
+    first = min((x.producer.position for x in others if x.producer), default=math.inf)
+    waiting, seen = [*values], set[Node]()
+    while waiting:
+        if (x := waiting.pop()) in others:
+            return True
+        if x.producer and x.producer not in seen and x.producer.position >= first:
+            seen.add(x.producer)
+            waiting += x.producer.inputs
+    return False
 
 
 def _number(node: Node, position: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxgemm._core.target import Purpose
 from jaxgemm._ir.facts import embedded_array
 from jaxgemm._ir.names import (
     CONSTANTS,
@@ -18,6 +19,7 @@ from jaxgemm._ir.names import (
     PRODUCTS,
     RESHAPES,
     RESULT,
+    RULES,
     SCOPE,
 )
 from jaxgemm._ir.nodes import Node, Scope, Value
@@ -28,8 +30,7 @@ from jaxgemm._jax.internals import open_jaxpr
 HELD: weakref.WeakKeyDictionary[Any, Sequence[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 # Primitives that, with no transformation to come, only call the jaxpr in this parameter.
 _CALLS = {
-    **dict.fromkeys((SCOPE, ITERATION, "closed_call", "eval_jaxpr"), "call_jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    **dict.fromkeys((SCOPE, ITERATION, "closed_call", "eval_jaxpr", *RULES), "call_jaxpr"),
     **dict.fromkeys(("jit", "remat2"), "jaxpr"),
 }
 
@@ -39,7 +40,7 @@ class Importer:
     add: Callable[[Node], Sequence[Value]]  # takes a node, and gives the values that stand for its outputs
     constant: Callable[[Any, Any], Value]  # of an array and its aval
     mark: Callable[[Value, Scope, bool], None]  # a scope's own result, and whether of a backward pass
-    is_eager: bool  # then most `jit`s stay whole, since their steps would run one by one
+    purpose: Purpose
     within: tuple[Node, ...] = ()
 
     def read(self, jaxpr: Any, inputs: Sequence[Value], scope: Scope, caller: Any, call: str) -> list[Value]:
@@ -57,7 +58,7 @@ class Importer:
             traceback = caller.traceback if call and not scope.activation else eqn.source_info.traceback
             names = caller.name_stack + eqn.source_info.name_stack
             source, outputs = caller.replace(traceback=traceback, name_stack=names), list[Value]()
-            if name == RESULT:
+            if name == RESULT and self.purpose != "trace":
                 self.mark(args[0], scope, eqn.params["backward"])
                 outputs += args
             elif name == CONSTANTS:
@@ -81,13 +82,13 @@ class Importer:
         name, params = name_of(eqn), eqn.params
         if name not in _CALLS or params.get("differentiated"):  # that checkpoint is a barrier
             return False
-        if name != "jit":
-            return True
+        if name != "jit":  # the others mean something to JAX's transformations
+            return self.purpose != "trace"
         placements = (*params["in_shardings"], *params["out_shardings"])
         is_placed = any(isinstance(x, jax.sharding.Sharding) for x in placements)
         if is_placed or any((*params["in_layouts"], *params["out_layouts"])):
             return False
-        if self.is_eager:  # it may still dequantize, or look rows up
+        if self.purpose == "defer":  # its steps would run singly. It may still dequantize, or look rows up
             return _is_elementwise(eqn) or any(x.quantized_size for x in args)
         return not embedded_array(eqn)
 

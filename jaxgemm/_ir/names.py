@@ -6,11 +6,15 @@ from jaxgemm._jax.internals import nibbles_p
 SCOPE, RESULT, CONSTANTS = "jaxgemm_scope", "jaxgemm_result", "jaxgemm_constants"
 WINDOWS, ITERATION = "jaxgemm_windows", "jaxgemm_iteration"
 CAST, RAGGED_DOT, CONVOLUTION = "convert_element_type", "ragged_dot_general", "conv_general_dilated"
+ATTENTION, KEEPING = "jaxgemm_attention", "jaxgemm_keeping"
 BARRIER = "optimization_barrier"
 
 OWN_PRODUCTS = frozenset({"jaxgemm_gemm", "jaxgemm_grouped"})
 PRODUCTS = OWN_PRODUCTS | {"dot_general", RAGGED_DOT}
 IDENTITIES = frozenset({"copy", "stop_gradient", "name", "pvary"})
+PLACEMENTS = frozenset({"reshard", "sharding_constraint"})
+RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})  # left only while JAX may still differentiate
+POWERS = frozenset({"exp", "exp2"})
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 MOVES = RESHAPES | {"transpose", "slice", "rev", "pad", "concatenate", "split", "stack", "unstack", "tile"}
 BITCASTS = frozenset({"bitcast_convert_type", nibbles_p.name})

@@ -10,9 +10,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxgemm._core import stacks
+from jaxgemm._core.reasons import Reason
 from jaxgemm._core.weights import Origin
 from jaxgemm._dispatch.plans import Plan, Request
-from jaxgemm._ir.names import BARRIER, CONVOLUTION, PRODUCTS, WINDOWS
+from jaxgemm._ir.names import ATTENTION, BARRIER, CONVOLUTION, PRODUCTS, WINDOWS
 from jaxgemm._jax.equations import name_of
 from jaxgemm._ops.rearrange import Rearrange
 
@@ -123,6 +124,7 @@ class Node:
     last_product: int = -1  # the position of the last product that it has to wait for, itself included
     plan: Plan | None = None  # of a product or a convolution that stays on XLA
     candidate: Any = None  # for such a product: the call that a kernel would have got
+    remark: Reason | None = None  # for its plan to carry
     name: str = field(init=False)
     params: dict[str, Any] = field(init=False)
 
@@ -138,7 +140,7 @@ class Node:
     def reads_memory(self) -> bool:
         has_body = self.name != "jit" and any(jaxprs_in_params(self.params))
         is_opaque = bool(self.composite or has_body or self.eqn.effects)
-        return is_opaque or self.name in PRODUCTS or self.name in (CONVOLUTION, WINDOWS, BARRIER)
+        return is_opaque or self.name in PRODUCTS or self.name in (ATTENTION, CONVOLUTION, WINDOWS, BARRIER)
 
     @property
     def only_reshapes(self) -> bool:
@@ -182,6 +184,13 @@ class Substitute(NamedTuple):
     @classmethod
     def tracing(cls, function: Callable[..., Sequence[Any]], inputs: Sequence[Value]) -> "Substitute":
         return cls(jax.make_jaxpr(function)(*(x.aval for x in inputs)), [*inputs])
+
+    @classmethod
+    def of_values(
+        cls, function: Callable[[dict[Value, Any]], Sequence[Any]], inputs: Sequence[Value]
+    ) -> "Substitute":
+        """The function gets an array for each of these values."""
+        return cls.tracing(lambda *arrays: function(dict(zip(inputs, arrays, strict=True))), inputs)
 
 
 Rule = Callable[[Node], Substitute | None]

@@ -63,7 +63,7 @@ class Translator(Builder):
         args = [self.read(term, exactly=name in _SENSITIVE) for term in terms]
         position = self._operation(name, eqn.params, args)
         if dtype == BOOL:
-            return Term(self._as_predicate(position))
+            return Term(self.as_predicate(position))
         return Term.of_type(self.as_float(position), dtype, name not in _BOUNDED)
 
     def read(self, term: Term, *, exactly: bool) -> int:
@@ -109,11 +109,11 @@ class Translator(Builder):
     def _emit(self, op: str, *args: int) -> int:
         predicates = len(args) if op in PREDICATES - COMPARISONS else int(op == "select")
         conditions, numbers = args[:predicates], args[predicates:]
-        return self.apply(op, *map(self._as_predicate, conditions), *map(self.as_float, numbers))
+        return self.apply(op, *map(self.as_predicate, conditions), *map(self.as_float, numbers))
 
     def as_float(self, x: int) -> int:
         is_predicate = self.steps[x].op in PREDICATES
         return self.apply("select", x, self.constant(1), self.constant(0)) if is_predicate else x
 
-    def _as_predicate(self, x: int) -> int:
+    def as_predicate(self, x: int) -> int:
         return x if self.steps[x].op in PREDICATES else self.apply("ne", x, self.constant(0))

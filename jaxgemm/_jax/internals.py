@@ -46,6 +46,16 @@ _ShardingContext = _private("sharding_impls:ShardingContext")
 BLIND_TO = MISSING[0] if MISSING else None
 _error_checks = _private("checkify:error_checks")
 _register_array_type = _private("dtypes:register_canonicalize_value_handler")
+_cudnn_forward, _cudnn_backward, _CudnnMask, _CudnnLayout = _of_cudnn = [
+    _private(f"cudnn.fused_attention_stablehlo:{name}")
+    for name in (
+        "_dot_product_attention_fwd_p",
+        "_dot_product_attention_bwd_p",
+        "MaskType",
+        "AttentionLayout",
+    )
+]
+HAS_CUDNN_ATTENTION = None not in _of_cudnn
 ShardingTypeError: type[Exception] = _private("core:ShardingTypeError") or Exception
 
 
@@ -231,6 +241,36 @@ def mosaic_gpu_calls(function: Any) -> list[dict[str, Any]]:
         {x.name: getattr(x.attr, "value_bytes", None) or getattr(x.attr, "value", None) for x in own}
         for own in (call.get("mhlo.backend_config", ()) for call in calls)
     ]
+
+
+def cudnn_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *saved: jax.Array,
+    scale: float | None,
+    is_causal: bool,
+    window: int | None,
+    heads_first: bool,
+    with_statistics: bool,
+) -> Sequence[jax.Array]:
+    """The result, and each row's log-sum-exp. Given that, the result and its cotangent: the three gradients.
+
+    JAX's public function has no backward pass apart from a forward one, and rounds the log-sum-exp to 16 bits.
+    """
+    params: dict[str, Any] = {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (False, False),
+        "mask_type": _CudnnMask.CAUSAL if is_causal else _CudnnMask.NO_MASK,
+        "layout": (_CudnnLayout.BNTH if heads_first else _CudnnLayout.BTNH).value,
+        "sliding_window_length": window,
+    }
+    params |= {} if saved else {"is_training": with_statistics}
+    params |= dict.fromkeys(("score_mod_name", "score_mod_jaxpr") if jax.__version_info__ >= (0, 12) else ())
+    unused = [jnp.zeros(0, q.dtype)] * 7  # a bias, and lengths, offsets and page tables for both sides
+    return (_cudnn_backward if saved else _cudnn_forward).bind(q, k, v, *unused, *saved, **params)
 
 
 def _like_bitcast(name: str, lowered: Callable[..., jax.Array]) -> core.Primitive:

@@ -49,6 +49,9 @@ class Operation(ABC):
     @abstractmethod
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]: ...
 
+    def labels_of(self, result: int) -> Labels:
+        return self.result_labels
+
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         pairs = zip(self.operand_labels, avals, strict=True)
         return {label: size for labels, aval in pairs for label, size in zip(labels, aval.shape, strict=True)}
@@ -153,13 +156,12 @@ def _split(op: Operation, avals: Sequence[Any], wanted: Any = None) -> sharding.
 def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
     if not op.planned and planner.is_for_this_machine(op.request):
         _plan(op, avals, LoweringContext())  # to refuse while tracing, and not only when lowering
-    placement = {
-        "sharding": _split(op, avals).sharding(op.result_labels),
-        "manual_axis_type": avals[0].manual_axis_type,
-    }
+    split, varying = _split(op, avals), avals[0].manual_axis_type
     return [
-        jax.core.ShapedArray(shape, dtype, op.weak_result, **placement)
-        for shape, dtype in op.result_types(avals)
+        jax.core.ShapedArray(
+            *like, op.weak_result, sharding=split.sharding(op.labels_of(i)), manual_axis_type=varying
+        )
+        for i, like in enumerate(op.result_types(avals))
     ]
 
 
@@ -178,9 +180,9 @@ def _lower_at(
     split, plan = _split(op, ctx.avals_in), plan_for(op, ctx.avals_in, context)
     target = context.target(split.mesh)
     run = functools.partial(op.on_shard(split).run, plan, target)
-    results = [op.result_labels] * len(ctx.avals_out)
+    results = [*map(op.labels_of, range(len(ctx.avals_out)))]
     on_mesh = split.map(
-        run, op.operand_labels, results, context.devices, automatic_too=plan.backend != registry.XLA
+        run, op.operand_labels, results, context.devices, automatic_too=plan.kernel != "reference"
     )
     # Kernels and callbacks do not track which mesh axes their values vary over; `_abstract_eval` has.
     untyped = {"manual_axis_type": jax.sharding.ManualAxisType(), "weak_type": False}

@@ -56,19 +56,26 @@ class Nested:
         if self.name == "shard_map":  # its body can be traced only on its mesh
             (body,), specs = self.bodies, node.params["in_specs"]
             return shard_map(node, lambda *shards: tuple(_call(body, *shards)), specs)(*arrays)
-        wrapped = [*map(_wrap, self.bodies)]
-        match self.name:
-            case "while":
-                return node.bind(arrays, cond_jaxpr=wrapped[0], body_jaxpr=wrapped[1])
-            case "cond":
-                return node.bind(arrays, branches=tuple(wrapped))
-            case "custom_linear_solve":
-                jaxprs = node.params["jaxprs"]
-                return node.bind(arrays, jaxprs=jaxprs._make(x and wrapped.pop(0) for x in jaxprs))
-        return node.bind(arrays, jaxpr=wrapped[0])
+        return node.bind(arrays, **with_jaxprs(node, [*map(_wrap, self.bodies)]))
 
     def report(self) -> Iterator[Body]:
         return iter(self.bodies)
+
+
+def jaxprs_of(node: Node) -> list[Any]:
+    return [jaxpr for jaxpr, _ in _bodies(node, ())]
+
+
+def with_jaxprs(node: Node, jaxprs: list[Any]) -> dict[str, Any]:
+    """The parameters that put these in the place of `jaxprs_of(node)`."""
+    match node.name:
+        case "while":
+            return {"cond_jaxpr": jaxprs[0], "body_jaxpr": jaxprs[1]}
+        case "cond":
+            return {"branches": tuple(jaxprs)}
+        case "custom_linear_solve":
+            return {"jaxprs": (own := node.params["jaxprs"])._make(x and jaxprs.pop(0) for x in own)}
+    return {"jaxpr": jaxprs[0]}
 
 
 def _scoped_bodies(node: Node) -> Iterator[Body]:
@@ -107,16 +114,32 @@ def _bodies(node: Node, unpackings: Any) -> Iterator[tuple[Any, Any]]:
         yield params["jaxpr"], unpackings
 
 
-def shard_map(node: Node, function: Callable[..., Any], in_specs: Sequence[Any]) -> Callable[..., Any]:
+def shard_map(
+    node: Any, function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any = None
+) -> Callable[..., Any]:
     params = node.params
     return jax.shard_map(
         function,
         mesh=params["mesh"],
         in_specs=tuple(in_specs),
-        out_specs=tuple(params["out_specs"]),
+        out_specs=tuple(params["out_specs"] if out_specs is None else out_specs),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )
+
+
+def inside(eqn: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, where it can trace the steps of the equation's bodies. It takes and returns no arrays."""
+
+    def placed(*args: Any) -> Any:
+        with eqn.ctx.manager:
+            if eqn.primitive.name != "shard_map":
+                return function(*args)
+            found: list[Any] = []
+            jax.eval_shape(shard_map(eqn, lambda: found.append(function(*args)) or (), (), ()))  # type: ignore[func-returns-value]
+            return found[0]
+
+    return placed
 
 
 def roles(node: Node) -> tuple[range, range]:

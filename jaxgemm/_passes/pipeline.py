@@ -7,13 +7,14 @@ from typing import Any
 
 from jaxgemm._core.problem import Product
 from jaxgemm._core.target import LoweringContext
-from jaxgemm._dispatch import registry
+from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ir import printing
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._jax import internals
 from jaxgemm._passes import canonicalize, nested, products, sinking
+from jaxgemm._passes.attention import fusing, residuals
 
 Pass = Callable[[Graph], Graph]
 log = logging.getLogger("jaxgemm.passes")
@@ -25,8 +26,14 @@ def passes(graph: Graph) -> list[Pass]:
     is_planned_here = graph.context.purpose != "defer"
     providers = registry.on(graph.context.target().platform) if is_planned_here else []
     own = [provider.passes(graph) for provider in providers]
+    request = graph.scope.request
+    attends = (
+        is_planned_here and request is not None and planner.has_attention(request, graph.context.target())
+    )
     return [
+        *[fusing.take_saved_results] * is_planned_here,
         canonicalize.remove_duplicates,
+        *[residuals.reach_into_bodies, fusing.fuse_attention] * attends,
         *(x for backend in own for x in backend.after_import),
         sinking.unstack_expanded_residuals,
         sinking.sink_dequantizations,

@@ -63,7 +63,7 @@ def select(graph: Graph, node: Node, op: Gemm, context: LoweringContext) -> Node
         if context.purpose != "defer" or op.request.config is not None:
             plan = _plan(call, context)
     if context.purpose != "defer":
-        call.plans = [_noting_expansion(plan, call)]
+        call.plans = [_noting_expansion(plan, call)._noting(node.remark)]
         call.fusion = Fusion.alone(node, call.bare) if plan.backend == XLA else call.fusion
         call.fusion.op = replace(call.fusion.op, planned=plan)
         # As written, a quantized argument is expanded with all its layers, and only then sliced.

@@ -15,7 +15,7 @@ from jaxgemm._core.blocks import VALUE_TYPES, BlockScaled, Quantization
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._jax import internals
-from jaxgemm._passes import dequantization, nested
+from jaxgemm._passes import dequantization, loops, nested
 from jaxgemm._passes.dequantization import Arrays, Dequantization
 
 
@@ -35,8 +35,7 @@ def sink_dequantizations(graph: Graph) -> Graph:
             )
         if node.name in ("split", "unstack") and dequantization.find(node.inputs[0]):
             return Substitute.tracing(lambda x: _as_slices(node, x), node.inputs)
-        is_rebound = node.name in _REBINDERS and not node.params.get("branches_platforms")
-        if not (is_rebound and nested.is_entered(node) and any(found := _movable(node))):
+        if not (nested.is_entered(node) and loops.can_rebind(node) and any(found := _movable(node))):
             return None
         inputs = list(dict.fromkeys(x for index, own in enumerate(found) for x in _read(node, index, own)))
         moved = Substitute.tracing(
@@ -82,7 +81,7 @@ def _without_expanded_rows(node: Node) -> Substitute | None:
             results = internals.evaluate(jaxpr, *(x for (x,) in groups))
             return [None if index in rows else x for index, x in enumerate(results)]
 
-        results = list(_scan(node, [[x] for x in args], call, None))
+        results = list(loops.rebind(node, [[x] for x in args], call))
         for index, (jaxpr, used) in rows.items():
             axes = [0 if i in sliced else None for i in itertools.compress(range(len(args)), used)]
             expand = jax.vmap(
@@ -143,17 +142,13 @@ def _movable(node: Node) -> list[Dequantization | None]:
     found = [None if index in carried else dequantization.find(x) for index, x in enumerate(node.inputs)]
     for index, own in enumerate(found):
         if (own and index in sliced and (own.order[0] != 0 or len(own.order) == 1)) or (
-            own and node.name == "while" and (index < node.params["cond_nconsts"] or _is_batched(node))
+            own and node.name == "while" and index < node.params["cond_nconsts"]
         ):
             found[index] = None
         elif own and node.name == "shard_map":
             sides = zip(own.form.shape, own.form.split_units, _parts(node, index, own), strict=True)
             found[index] = None if any(n > 1 and size % (unit * n) for size, unit, n in sides) else own
     return found
-
-
-def _is_batched(loop: Node) -> bool:
-    return loop.params["cond_jaxpr"].out_avals[0].ndim > 0
 
 
 def _read(node: Node, index: int, own: Dequantization | None) -> list[Value]:
@@ -193,7 +188,7 @@ def _sink(node: Node, found: Sequence[Dequantization | None], arrays: Arrays) ->
         arguments = (expand(*group) for expand, group in zip(expanders[first:], operands, strict=False))
         return internals.evaluate(body, *arguments)
 
-    return _REBINDERS[node.name](node, groups, call, found)
+    return loops.rebind(node, groups, call, node.name == "shard_map" and _in_specs(node, found))
 
 
 def _expander(form: Quantization, order: Sequence[int], dtype: np.dtype) -> Callable[..., jax.Array]:
@@ -210,52 +205,9 @@ def _layer_expander(own: Dequantization, dtype: np.dtype) -> Callable[..., jax.A
     return lambda *arrays: own.build(list(map(source, own.sources, arrays))).expand(dtype)
 
 
-def _scan(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
-    carried, params = nested.roles(node)[0], node.params
-
-    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = call(params["jaxpr"], [*groups[: carried.start], *([x] for x in carry), *slices])
-        return list(results[: len(carried)]), list(results[len(carried) :])
-
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, stacked = lax.scan(step, [groups[i][0] for i in carried], groups[carried.stop :], **options)
-    return [*carry, *stacked]
-
-
-def _while(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
-    params, carried = node.params, nested.roles(node)[0]
-    split = params["cond_nconsts"]
-
-    def step(carry: list[Any]) -> list[Any]:
-        return list(
-            call(params["body_jaxpr"], [*groups[split : carried.start], *([x] for x in carry)], split)
-        )
-
-    def goes_on(carry: list[Any]) -> jax.Array:
-        consts = [group[0] for group in groups[:split]]
-        return internals.evaluate(params["cond_jaxpr"], *consts, *carry)[0]
-
-    return lax.while_loop(goes_on, step, [groups[i][0] for i in carried])
-
-
-def _cond(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
-    branches = [lambda body=body: call(body, groups[1:], 1) for body in node.params["branches"]]
-    return lax.switch(groups[0][0], branches)
-
-
-def _checkpoint(node: Node, groups: list[Any], call: Callable[..., Any], _: Any) -> Sequence[Any]:
-    """Once it is differentiated, all that is left of one is a barrier."""
-    prevents = node.params["prevent_cse"]
-    barred = [i for i in range(len(groups)) if (prevents[i] if isinstance(prevents, tuple) else prevents)]
-    behind = dict(zip(barred, lax.optimization_barrier([groups[i] for i in barred]), strict=True))
-    return call(node.params["jaxpr"], [behind.get(i, group) for i, group in enumerate(groups)])
-
-
-def _shard_map(
-    node: Node, groups: list[Any], call: Callable[..., Any], found: Sequence[Dequantization | None]
-) -> Sequence[Any]:
-    params, specs = node.params, []
-    for index, (spec, own) in enumerate(zip(params["in_specs"], found, strict=True)):
+def _in_specs(node: Node, found: Sequence[Dequantization | None]) -> list[Any]:
+    specs = []
+    for index, (spec, own) in enumerate(zip(node.params["in_specs"], found, strict=True)):
         if own is None:
             specs.append([spec])
             continue
@@ -264,7 +216,7 @@ def _shard_map(
             x if side < size else None for x, side, size in zip(names, form.block, form.shape, strict=True)
         )
         specs.append([jax.P(*names), *[jax.P(*of_scales)] * form.format.entries])
-    return nested.shard_map(node, lambda *shards: tuple(call(params["jaxpr"], shards)), specs)(*groups)
+    return specs
 
 
 def _stored_spec(node: Node, index: int, own: Dequantization) -> list[Any]:
@@ -277,13 +229,3 @@ def _parts(node: Node, index: int, own: Dequantization) -> list[int]:
     return [
         int(np.prod([sizes[name] for name in jax.tree.leaves(x)])) for x in _stored_spec(node, index, own)
     ]
-
-
-_REBINDERS = {
-    "scan": _scan,
-    "while": _while,
-    "cond": _cond,
-    "remat2": _checkpoint,
-    "checkpoint": _checkpoint,
-    "shard_map": _shard_map,
-}

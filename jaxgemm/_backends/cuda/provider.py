@@ -5,11 +5,13 @@ from typing import Any
 
 from jax.interpreters import mlir
 
-from jaxgemm._backends.cuda import pipeline, precompile
+from jaxgemm._backends.cuda import cudnn, pipeline, precompile
 from jaxgemm._backends.cuda.int4 import cast_int4_by_shifts
 from jaxgemm._backends.hopper.backend import open_backend
-from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
+from jaxgemm._backends.hopper.choice import attention
+from jaxgemm._backends.hopper.config import AttentionConfig, GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._core import stacks
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.blocks import E4M3, E5M2
 from jaxgemm._core.problem import Problem, Product
@@ -30,10 +32,19 @@ class CudaProvider(Provider):
         return open_backend(target.kind or "NVIDIA H100", target.cores)
 
     def takes(self, config: Config) -> bool:
-        return isinstance(config, GemmConfig | GemvConfig | WeightOnlyConfig)
+        return isinstance(config, AttentionConfig | GemmConfig | GemvConfig | WeightOnlyConfig)
 
     def declines(self, problem: Problem) -> Reason | None:
         return Cause.NATIVE_FP8() if isinstance(problem, Product) and _xla_has_fp8(problem) else None
+
+    def has_attention(self, target: Target) -> bool:
+        return registry.is_present(self.name, target) or cudnn.is_present(target)
+
+    def library_config(self, problem: Problem, target: Target) -> Config | None:
+        if not isinstance(problem, Attention) or not cudnn.computes(problem, target):
+            return None
+        is_beaten = registry.is_present(self.name, target) and attention.beats_cudnn(problem)
+        return None if is_beaten else cudnn.CudnnConfig()
 
     def passes(self, graph: Graph) -> Passes:
         request, target = graph.scope.request, graph.context.target()

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 
 from jaxgemm._backends.hopper.chip import Chip, find_chip
-from jaxgemm._backends.hopper.choice import grouped, heuristics, quantized
-from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
+from jaxgemm._backends.hopper.choice import attention, grouped, heuristics, quantized
+from jaxgemm._backends.hopper.config import AttentionConfig, GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
+from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once, why_not_lowered
 from jaxgemm._core.formats import FORMATS
 from jaxgemm._core.problem import BF16, F16, F32, HALF_TYPES, Addition, Problem, Product, Rearrangement
@@ -42,6 +43,8 @@ def _check_indices(_: Backend, problem: Problem, __: Config) -> None:
             "the largest of m, n, k and the batch",
             max(problem.m, problem.n, problem.k, problem.batch_size),
         )
+    elif isinstance(problem, Attention):
+        what, size = "the number of rows", max(problem.size(problem.rows.labels), *problem.sizes)
     elif isinstance(problem, Addition):
         what, size = "the number of elements", problem.size
     else:
@@ -71,6 +74,11 @@ def _check_quantized(
         raise ValueError(f"{config} does not fit this product: a gated one takes no splits")
 
 
+def _check_attention(hopper: "HopperBackend", problem: Attention, config: AttentionConfig) -> None:
+    _check_indices(hopper, problem, config)
+    attention.check(problem, config)
+
+
 def _quantized_candidates(hopper: "HopperBackend", problem: Product) -> Iterable[Config]:
     if why := quantized.refusal(problem):
         raise UnsupportedError(why)
@@ -85,7 +93,7 @@ def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kerne
         return getattr(importlib.import_module(f"{__package__}.kernels.{module}"), module)(*arguments)
 
     if problem_type is not Product:
-        return Kernel(name, problem_type, launch, check=_check_indices, **options)
+        return Kernel(name, problem_type, launch, **{"check": _check_indices} | options)
     check = _check_quantized if "formats" in options else _check_product
     return Kernel(
         name, Product, launch, check=check, variant=lambda c: "_split_k" * (c.splits > 1), **options
@@ -134,6 +142,14 @@ class HopperBackend(Backend):
             selects=lambda p, _: p.a.is_quantized,
             **_QUANTIZED,
         ),
+        _kernel(
+            "hopper_attention",
+            Attention,
+            "attention",
+            config_type=AttentionConfig,
+            check=_check_attention,
+            candidates=lambda _, problem: attention.candidates(problem),
+        ),
         _kernel("hopper_add", Addition, "add"),
         _kernel("hopper_pack", Rearrangement, "pack", selects=lambda p, _: bool(p.layout)),
         _kernel("hopper_transpose", Rearrangement, "transpose"),
@@ -145,6 +161,8 @@ class HopperBackend(Backend):
 
     def beats_xla(self, problem: Problem) -> bool:
         self.choose(problem)  # which refuses the types that the model does not know
+        if isinstance(problem, Attention):
+            return attention.beats_xla(problem, self.chip)
         if isinstance(problem, Product) and problem.is_quantized:
             return quantized.beats_xla(problem)
         if isinstance(problem, Product) and problem.grouped:

@@ -23,6 +23,9 @@ _ALLOWED = {
     "rows": (8, 16, 32),
     "cols": (16, 32, 64),
     "warpgroups": (1, 2, 4),
+    "consumers": (1, 2, 3),
+    "keys": range(16, 257, 16),
+    "queries": range(16, 257, 16),
 }
 
 
@@ -84,6 +87,16 @@ class WeightOnlyConfig:
     cols: int
     warpgroups: int = 1  # all of a block's warps share its tile, and take steps of k in turn
     splits: int = 1
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    consumers: int  # warpgroups in a block. Each owns 64 queries or keys
+    keys: int  # the most that are streamed in one step
+    queries: int  # the same, for `d_k` and `d_v`
 
     def __post_init__(self) -> None:
         _check_fields(self)

@@ -25,7 +25,7 @@ class Bound(NamedTuple):
     """A contender with its operands in place."""
 
     call: Call
-    result: Callable[[], Any] | None  # computes it as NumPy arrays; None for a yardstick that does other work
+    result: Callable[[], Any] | None  # computes it; None for a yardstick that does other work
 
 
 Library = Callable[..., Bound]  # a contender outside JAX: takes the operands
@@ -34,10 +34,13 @@ Library = Callable[..., Bound]  # a contender outside JAX: takes the operands
 def bind_jax(function: Callable[..., Any], inputs: Sequence[Any]) -> Bound:
     def call() -> Any:
         output = function(*inputs)
-        (output[0] if isinstance(output, tuple) else output).block_until_ready()  # one program makes them all
+        first = output
+        while isinstance(first, tuple):
+            first = first[0]
+        first.block_until_ready()  # one program makes them all
         return output
 
-    return Bound(call, lambda: jax.device_get(call()))
+    return Bound(call, call)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +59,17 @@ class Case:
     extra_bytes: Callable[[], int] | None = None
     move: tuple[Problem, str | None] | None = None  # the work and its backend, where it is not a product
     prepare: Callable[..., Sequence[Any]] = lambda *operands: operands  # untimed, for `ours` alone
-    checks_on_device: bool = False  # `check` gets the operands as they are, since a model's are gigabytes
+    prepare_peers: Callable[..., Sequence[Any]] = lambda *operands: operands  # for `xla` and `peers`
+    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # other ways to write it in JAX
+    is_whole_job: bool = (
+        False  # its arrays are gigabytes: they stay on the device, and scratch memory is shown
+    )
+    traffic: int = 0  # the bytes that it must read, if those and not its flops are the measure of its work
     copies: int = 1  # of the operands after the first, which calls take in turn so that no cache holds them
 
-    def abstract_arguments(self) -> Sequence[Any]:
-        return jax.eval_shape(self.prepare, *(operand.abstract for operand in self.operands))
+    def abstract_arguments(self, is_ours: bool = True) -> Sequence[Any]:
+        prepare = self.prepare if is_ours else self.prepare_peers
+        return jax.eval_shape(prepare, *(operand.abstract for operand in self.operands))
 
     def plans(self) -> Sequence[Plan]:
         if self.move:  # `explain` lists only products
@@ -69,7 +78,7 @@ class Case:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.operands, self.output))
+        return self.traffic or sum(array.nbytes for array in (*self.operands, self.output))
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:

@@ -72,6 +72,10 @@ def _row(result: Result) -> dict[str, str]:
     for name, title in (OURS, "error"), ("XLA", "XLA's"):
         if name in result.contenders and (error := result.contenders[name].error) is not None:
             row[title] = f"{error:.1e}"
+    if result.is_whole_job:
+        row["scratch GB"] = "; ".join(
+            f"{(x.scratch_bytes or 0) / 1e9:.2f}" for x in result.contenders.values()
+        )
     if result.extra_bytes is not None:
         row["arrays MB"] = f"{result.bytes / 1e6:.1f}"
         row["extra MB"] = f"{result.extra_bytes / 1e6:.1f}"

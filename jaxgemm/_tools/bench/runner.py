@@ -46,6 +46,7 @@ class Result:
     config: str = ""
     timer: str = ""
     extra_bytes: int | None = None
+    is_whole_job: bool = False
     contenders: dict[str, Measurement] = field(default_factory=dict)
 
     @property
@@ -105,26 +106,28 @@ def _progress(items: Sequence[Any], stage: str) -> Any:
 class _Trial:
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.functions = {name: jax.jit(f) for name, f in [(OURS, case.ours), ("XLA", case.xla)] if f}
+        self.functions = {
+            name: jax.jit(f) for name, f in {OURS: case.ours, "XLA": case.xla, **case.peers}.items() if f
+        }
         contenders = {name: Measurement() for name in (*self.functions, *case.libraries)}
         self.result = Result(case.group, case.name, case.flops, case.nbytes, contenders=contenders)
+        self.result.is_whole_job = case.is_whole_job
         self.lowered: dict[str, jax.stages.Lowered] = {}
 
     def lower(self) -> None:
-        abstract = [operand.abstract for operand in self.case.operands]
         with self._attempt(OURS):
             require_memory([*self.case.operands, self.case.output])
             plans = self.case.plans()
             for attribute in "backend", "kernel", "config":
                 values = dict.fromkeys(str(getattr(plan, attribute)) for plan in plans)
                 setattr(self.result, attribute, ", ".join(values))
-            self.result.flops = self.case.flops or getattr(plans, "totals", self.case).flops
+            if not self.case.traffic:
+                self.result.flops = self.case.flops or getattr(plans, "totals", self.case).flops
             self.result.device = open_backend(plans[0].backend).device
         for name, function in self.functions.items():
             if not self.result.ours.failure:
                 with self._attempt(name, is_first_call=True):
-                    arguments = self.case.abstract_arguments() if name == OURS else abstract
-                    self.lowered[name] = function.lower(*arguments)
+                    self.lowered[name] = function.lower(*self.case.abstract_arguments(name == OURS))
 
     def compile(self) -> None:
         """One after the other, the peer first, so that a product that both leave to XLA is autotuned once."""
@@ -142,10 +145,10 @@ class _Trial:
             if compute is None:
                 continue
             with self._attempt(name, is_first_call=True):
-                output = compute()
+                output = compute() if self.case.is_whole_job else jax.device_get(compute())
             if not self.result.contenders[name].failure:
                 with self._attempt(name):
-                    given = inputs if self.case.checks_on_device else [np.asarray(x) for x in inputs]
+                    given = inputs if self.case.is_whole_job else [np.asarray(x) for x in inputs]
                     error = self.case.check(given, output)
                     relative = error.relative if np.isfinite(error.relative) else None
                     self.result.contenders[name].error = relative
@@ -194,7 +197,8 @@ class _Trial:
     def _bind_one(self, name: str, inputs: Sequence[jax.Array]) -> Bound:
         if library := self.case.libraries.get(name):
             return library(*inputs)
-        return bind_jax(self.functions[name], self.case.prepare(*inputs) if name == OURS else inputs)
+        prepare = self.case.prepare if name == OURS else self.case.prepare_peers
+        return bind_jax(self.functions[name], prepare(*inputs))
 
     @contextlib.contextmanager
     def _attempt(self, name: str, is_first_call: bool = False) -> Iterator[None]:

@@ -13,7 +13,17 @@ from jaxgemm._backends.opencl.choice.search import within_arm_limits
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._core.layout import round_up
 from jaxgemm._tools.accuracy import RandomArray
-from jaxgemm._tools.bench import cases, grouped, libraries, memory, models, networks, quantized, transformers
+from jaxgemm._tools.bench import (
+    attention,
+    cases,
+    grouped,
+    jobs,
+    libraries,
+    memory,
+    models,
+    networks,
+    quantized,
+)
 from jaxgemm._tools.bench.cases import EPILOGUES, Case
 from jaxgemm._tools.bench.shapes import LAYERS, SHAPE_KINDS, SHAPE_SETS, Shape, draw_shape, draw_size
 from jaxgemm._tools.timing import reported_time
@@ -280,10 +290,14 @@ SUITES = {
     "models": Suite(
         "ResNet-18, MobileNet, MiniLM and SmolLM2 under accelerate", lambda x: models.cases(x.backend)
     ),
-    "transformers": Suite(
-        "GPT-2, ViT and Llama in bf16 for a large GPU: forward, training and decoding",
-        lambda x: transformers.cases(x.backend),
+    "attention": Suite(
+        "attention alone, with and without gradients, beside plain JAX and cuDNN",
+        lambda x: attention.cases(x.backend),
     ),
+    "transformers": Suite(
+        "Llama, GPT-2 and ViT in bf16 for a large GPU: training and forward", lambda x: jobs.cases(x.backend)
+    ),
+    "generation": Suite("Llama's loop over tokens, with a cache", lambda x: jobs.generation_cases(x.backend)),
     "bert": Suite("the same for BERT-base on 8 x 256 tokens", lambda x: models.bert(x.backend)),
     "square": Suite("f32 1024 and 2048 cubed, beside NumPy's BLAS and CLBlast", _square),
     "arm-tiles": Suite("the same on OpenCL, with tiles inside Arm's limits", _arm_tiles),

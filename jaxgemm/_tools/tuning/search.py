@@ -162,7 +162,8 @@ class Search:
         self.standing = Standing(best, {c: seconds[c] for c in kept})
 
     def _is_right_nearby(self, candidate: Candidate) -> bool:
-        assert isinstance(self.problem, Product)  # only these have configs
+        if not isinstance(self.problem, Product):  # its record serves no other problem
+            return True
         near = next((near for near in ragged_neighbours(self.problem) if candidate.fits(near)), None)
         return near is not None and bool(self._build(near, [candidate]))
 

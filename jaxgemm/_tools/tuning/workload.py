@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm._core import groups
-from jaxgemm._core.backend import Backend, Config
+from jaxgemm._core.attention import KEYS, Attention
+from jaxgemm._core.backend import Backend, Config, launch_once
 from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.problem import BOOL, F32, INT32, Addition, Input, Operand, Problem, Product
 from jaxgemm._dispatch import registry
@@ -20,6 +21,10 @@ from jaxgemm._tools.timing import Call
 class Workload:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        if isinstance(problem, Attention):
+            self._arguments = _attention_arguments(problem)
+            self._bounds = _bounds_of_attention(problem, *self._arguments)
+            return
         if not isinstance(problem, Product):
             require_memory(arrays := [RandomArray(x.shape, x.dtype) for x in problem.arguments])
             self._arguments = [x.make(seed) for seed, x in enumerate(arrays)]
@@ -63,6 +68,34 @@ def _make(x: Input, seed: int) -> jax.Array:
     return (
         jnp.full(x.shape, 0.75, x.dtype) if x.kind == "scalar" else RandomArray(x.shape, x.dtype).make(seed)
     )
+
+
+def _attention_arguments(problem: Attention) -> list[jax.Array]:
+    """Masks that come from arrays hide nothing, as far as their kinds allow."""
+    like = problem.named([RandomArray(x.shape, x.dtype) for x in problem.arguments])
+    require_memory(like.values())
+    arrays = {
+        name: jnp.full(x.shape, problem.sizes[KEYS] if x.dtype == INT32 else 1, x.dtype)
+        if isinstance(name, int)
+        else x.make(seed)
+        for seed, (name, x) in enumerate(like.items())
+    }
+    if problem.d_out:
+        forward = problem.forward()
+        arrays |= zip(forward.wanted, _attend(forward, *(arrays[x] for x in forward.given)), strict=True)
+    return [*arrays.values()]
+
+
+def _attend(problem: Attention, *arguments: jax.Array) -> Sequence[jax.Array]:
+    return launch_once(registry.open_backend(registry.XLA), problem, None, *arguments)
+
+
+def _bounds_of_attention(problem: Attention, *arguments: jax.Array) -> list[tuple[jax.Array, ...]]:
+    """Kernels may split a row's statistics in other ways, so anything goes for those."""
+    share = tolerance(problem.dtype, problem.sizes[KEYS])
+    results = zip(problem.wanted, _attend(problem, *arguments), strict=True)
+    pairs = ((x, jnp.inf if name in ("top", "total") else share * jnp.abs(x).max()) for name, x in results)
+    return [(x - slack, x + slack) for x, slack in pairs]
 
 
 def ragged_neighbours(problem: Product) -> list[Product]:

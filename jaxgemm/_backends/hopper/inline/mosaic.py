@@ -117,6 +117,16 @@ def hidden_zero(variant: int, *, interpret: bool) -> jax.Array:
     return read()
 
 
+def named_barrier(action: str, number: jax.Array) -> None:
+    """Between two warpgroups: one must "arrive" for the other to pass its "sync"."""
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR,))
+    def meet(_: Any, number: Any) -> None:
+        ptx(f"bar.{action} $0, {2 * THREADS};", "r", [number.registers.item()])
+
+    meet(number)
+
+
 def rounded_to_tf32(value: Any) -> Any:
     """The tensor cores would truncate it."""
     bits = ptx("cvt.rn.tf32.f32 $0, $1;", "=r,f", [value], ir.IntegerType.get_signless(32))

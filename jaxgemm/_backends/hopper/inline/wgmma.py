@@ -1,5 +1,6 @@
 """wgmma written out in PTX, for the operands that Mosaic GPU does not accept."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,11 +19,14 @@ from jaxgemm._backends.hopper.inline.mosaic import (
     Ref,
     Swizzle,
     address_of,
+    element,
     index,
     ptx,
+    read_only,
     rounded_to_tf32,
     thread_position,
 )
+from jaxgemm._core.layout import ceil_div
 
 # `Layout.WGMMA` with one value in each register, which a loop carries without moving any.
 ACC_LAYOUT = plgpu.Layout.TILED(
@@ -52,37 +56,52 @@ def _start_group(
     parts = list(sums.registers.reshape(-1, sums.shape[1] // 2))
     ptx("wgmma.fence.sync.aligned;")
     for row, a, b in products:
-        parts[row // WGMMA_ROWS] = _wgmma(parts[row // WGMMA_ROWS], _KINDS[str(element_type)], flags, a, b)
+        parts[row // WGMMA_ROWS] = _wgmmas(
+            parts[row // WGMMA_ROWS], _KINDS[str(element_type)], [(a, b, flags)]
+        )
     ptx("wgmma.commit_group.sync.aligned;")
     registers = np.stack(parts).reshape(sums.registers.shape)
     return mgpu.FragmentedArray(_registers=registers, _layout=sums.layout, _is_signed=None)
 
 
-def _wgmma(sums: np.ndarray, kind: str, flags: str, a: Any, b: Any) -> np.ndarray:
-    count, register = len(sums), sums[0].type
-
-    def names(first: int, count: int) -> str:
-        return "{" + ",".join(f"${first + i}" for i in range(count)) + "}"
-
+def _wgmmas(sums: np.ndarray, kind: str, steps: Iterable[tuple[Any, Any, str]]) -> np.ndarray:
+    """One for each `(a, b, flags)`, in one piece of PTX. Sums that are None get no input."""
+    count, is_fresh = len(sums), sums[0] is None
+    register, values = (
+        ir.VectorType.get((1,), ir.F32Type.get()) if is_fresh else sums[0].type,
+        [] if is_fresh else [*sums],
+    )
     # The sums are named twice: as results, and as the inputs that are tied to them.
-    b_name, after = f"${2 * count}", 2 * count + 1
-    a_name, a_constraints, a_values = (
-        (names(after, 4), "rrrr", a) if isinstance(a, list) else (f"${after}", "l", [a])
+    constraints = ["=f" if isinstance(register, ir.FloatType) else "=r"] * count + [
+        *map(str, range(len(values)))
+    ]
+
+    def named(x: Any) -> str:
+        if isinstance(x, list):
+            return "{" + ",".join(map(named, x)) + "}"
+        values.append(x)
+        constraints.append("l" if x.type.width == 64 else "r")
+        return f"${len(constraints) - 1}"
+
+    start = (
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{','.join(f'${i}' for i in range(count))}}}"
     )
-    results = ptx(
-        f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {names(0, count)}, {a_name}, {b_name}, {flags};",
-        ",".join(
-            [
-                *["=f" if isinstance(register, ir.FloatType) else "=r"] * count,
-                *map(str, range(count)),
-                "l",
-                *a_constraints,
-            ]
-        ),
-        [*sums, b, *a_values],
-        llvm.StructType.get_literal([register] * count),
-    )
+    text = "\n".join(f"{start}, {named(a)}, {named(b)}, {flags};" for a, b, flags in steps)
+    results = ptx(text, ",".join(constraints), values, llvm.StructType.get_literal([register] * count))
     return np.array([llvm.extractvalue(register, results, [i]) for i in range(count)])
+
+
+def _one_group(
+    sums: np.ndarray, kind: str, steps: Iterable[tuple[Any, Any, str]], is_signed: Any = None
+) -> Any:
+    """For 64 rows."""
+    steps = [*steps]  # the fence must follow every write to their registers
+    ptx("wgmma.fence.sync.aligned;")
+    registers = _wgmmas(sums.reshape(-1), kind, steps)
+    ptx("wgmma.commit_group.sync.aligned;")
+    layout = ACC_LAYOUT.to_mgpu()
+    registers = registers.reshape(layout.registers_shape((WGMMA_ROWS, 2 * sums.size)))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
 
 
 _TF32_K = 8
@@ -204,14 +223,79 @@ def start_afresh(sums: jax.Array, a_smem: Ref, b_smem: Ref, *, interpret: bool) 
         return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, ACC_LAYOUT),
     )
     def start(_: Any, sums: Any, a: Any, b: Any) -> Any:
-        registers = sums.registers.reshape(-1)
-        ptx("wgmma.fence.sync.aligned;")
-        for k in range(0, SWIZZLE, _BYTE_K):
-            flags = str(int(k > 0)) + ("" if is_integer else ", 1, 1")
-            kind = ".".join((f"k{_BYTE_K}", *types))
-            registers = _wgmma(registers, kind, flags, _descriptor(a, k), _descriptor(b, k))
-        ptx("wgmma.commit_group.sync.aligned;")
-        registers = registers.reshape(sums.registers.shape)
-        return mgpu.FragmentedArray(_registers=registers, _layout=sums.layout, _is_signed=sums.is_signed)
+        signs = "" if is_integer else ", 1, 1"
+        steps = (
+            (_descriptor(a, k), _descriptor(b, k), f"{int(k > 0)}{signs}") for k in range(0, SWIZZLE, _BYTE_K)
+        )
+        return _one_group(sums.registers, ".".join((f"k{_BYTE_K}", *types)), steps, sums.is_signed)
 
     return start(sums, a_smem, b_smem)
+
+
+_STEP_BYTES = 32  # of k, in one wgmma
+
+
+def _joined(strips: Ref) -> jax.Array:
+    """For the interpreter."""
+    return strips[...].transpose(1, 0, 2).reshape(strips.shape[1], -1).astype(jnp.float32)
+
+
+def _along_rows(strips: Any, step: int) -> Any:
+    """The descriptor of that step of k, for an operand whose strips lie side by side along k."""
+    strip, offset = divmod(step * _STEP_BYTES, SWIZZLE)
+    return _descriptor(strips, strip * strips.type.shape[1] * SWIZZLE + offset)
+
+
+def start_product(a_smem: Ref, b_smem: Ref, k: int, *, interpret: bool) -> jax.Array:
+    """Starts `a[:, :k] @ b[:, :k].T` as one group. Both are in strips, and a has 64 rows."""
+    if interpret:
+        return jnp.dot(_joined(a_smem), _joined(b_smem).T)
+    cols, swizzled = b_smem.shape[1], read_only(Swizzle(SWIZZLE))
+    layouts = "" if a_smem.dtype == jnp.float32 else ", 0, 0"
+
+    @plgpu.inline_mgpu(
+        arg_types=(swizzled, swizzled),
+        return_type=plgpu.ShapeDtypeStruct((WGMMA_ROWS, cols), jnp.float32, ACC_LAYOUT),
+    )
+    def start(_: Any, a: Any, b: Any) -> Any:
+        count = ceil_div(k * a_smem.dtype.itemsize, _STEP_BYTES)
+        steps = ((_along_rows(a, i), _along_rows(b, i), f"{int(i > 0)}, 1, 1{layouts}") for i in range(count))
+        return _one_group(np.full(cols // 2, None), _KINDS[str(a.type.element_type)], steps)
+
+    return start(a_smem, b_smem)
+
+
+def start_sum(sums: jax.Array, a: jax.Array, b_smem: Ref, *, interpret: bool) -> jax.Array:
+    """Starts to add `a @ b` as one group, for an a in registers and a b in strips.
+
+    An f32 a is rounded to TF32. Its b is transposed, and has the even places of each eight along k first.
+    """
+    is_f32, (_, k), (_, cols) = a.dtype == jnp.float32, a.shape, sums.shape
+    if interpret and is_f32:
+        return sums + jnp.dot(
+            lax.reduce_precision(a, 8, 10).reshape(-1, 4, 2).mT.reshape(a.shape), _joined(b_smem).T
+        )
+    if interpret:
+        return sums + jnp.dot(a.astype(jnp.float32), _joined(b_smem)[:, :cols])
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT, plgpu.Layout.WGMMA, read_only(Swizzle(SWIZZLE))),
+        return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, ACC_LAYOUT),
+    )
+    def start(_: Any, sums: Any, a: Any, b: Any) -> Any:
+        word = ir.IntegerType.get_signless(32)
+
+        def step(i: int, pairs: Any) -> tuple[Any, Any, str]:
+            if is_f32:
+                words = [arith.bitcast(word, rounded_to_tf32(element(x, j))) for j in (0, 1) for x in pairs]
+                return words, _along_rows(b, i), "1, 1, 1"
+            return (
+                [llvm.bitcast(word, x) for x in pairs],
+                _descriptor(b, i * _HALF_K * SWIZZLE, k * SWIZZLE),
+                "1, 1, 1, 1",
+            )
+
+        steps = itertools.starmap(step, enumerate(a.registers.reshape(-1, 2 if is_f32 else 4)))
+        return _one_group(sums.registers, _KINDS[str(b.type.element_type)], steps)
+
+    return start(sums, a, b_smem)

@@ -136,5 +136,10 @@ class Arithmetic:
             return cls(precise, approximate=False)
         return cls(_Rewriter(approximate=True).rewrite(precise), approximate=True)
 
+    @classmethod
+    def approximating(cls, program: Program) -> "Arithmetic":
+        """For scores, of which only the absolute error counts."""
+        return cls(_Rewriter(approximate=True).rewrite(program), approximate=True)
+
     def __call__(self, accumulator: jax.Array, inputs: Inputs = ()) -> list[jax.Array]:
         return self.program.evaluate(accumulator, inputs, _OPERATIONS)

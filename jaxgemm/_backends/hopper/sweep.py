@@ -1,0 +1,237 @@
+"""What a config implies for one launch of the attention kernel: its tiles, its registers and its shared memory.
+
+A block *owns* a tile of queries or of keys, and *streams* the tiles of the other side past it. The forward pass
+and `d_q` own queries. `d_k` and `d_v` own keys, so that no two blocks add to one result, and every run gives the
+same bits.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgemm._backends import softmax
+from jaxgemm._backends.hopper.config import AttentionConfig
+from jaxgemm._backends.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, WGMMA_ROWS
+from jaxgemm._core.attention import KEYS, QUERIES, Attention, Tensor
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.problem import BF16, BOOL, F32
+from jaxgemm._core.program import Program
+
+_SHARED_BYTES = 225 * 1024  # without the barriers, and what Mosaic keeps
+_MOST_STAGES = 4
+_REGISTERS = {1: (0, 248), 2: (24, 240), 3: (32, 160)}  # of a producer's and a consumer's threads
+_SPARE_REGISTERS = 24
+_STAGINGS = 2 * SWIZZLE, SWIZZLE, 32  # bytes of each row of the results that wait in shared memory
+# For each result: the streamed array that is multiplied, and by which of the program's results.
+_SUMS = {"out": ("v", 0), "d_q": ("k", 1), "d_k": ("q", 1), "d_v": ("d_out", 0)}
+
+
+class Strips(NamedTuple):
+    """A tile of q, k, v or d_out in shared memory, cut into strips that are one swizzle wide."""
+
+    name: str
+    lines: int
+    width: int
+    is_transposed: bool = False  # wgmma takes f32 only along its contiguous axis, so XLA makes such a copy
+
+    @property
+    def padded_width(self) -> int:
+        return round_up(self.width, 16)
+
+    def shape(self, dtype: np.dtype) -> tuple[int, int, int]:
+        rows, cols = (self.padded_width, self.lines) if self.is_transposed else (self.lines, self.width)
+        return ceil_div(cols * dtype.itemsize, SWIZZLE), rows, SWIZZLE // dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Sweep:
+    problem: Attention
+    config: AttentionConfig
+    results: tuple[str, ...]
+
+    @property
+    def side(self) -> int:
+        """That a block owns."""
+        return KEYS if self.results[0] in ("d_k", "d_v") else QUERIES
+
+    @property
+    def other(self) -> int:
+        return QUERIES if self.side == KEYS else KEYS
+
+    @cached_property
+    def consumers(self) -> int:
+        return min(self.config.consumers, ceil_div(self.problem.sizes[self.side], WGMMA_ROWS))
+
+    @property
+    def lines(self) -> int:
+        """That a block owns."""
+        return self.consumers * WGMMA_ROWS
+
+    @cached_property
+    def step(self) -> int:
+        """The streamed lines in a tile: as few as need no more tiles."""
+        length = self.problem.sizes[self.other]
+        tiles = ceil_div(length, self.config.keys if self.other == KEYS else self.config.queries)
+        return round_up(ceil_div(length, tiles), 16)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Queries by keys."""
+        return (self.lines, self.step) if self.side == QUERIES else (self.step, self.lines)
+
+    @property
+    def bounded(self) -> int | None:
+        return self.other if self.problem.sizes[self.other] % self.step else None
+
+    def program(self, is_clear: bool) -> tuple[Program, float | None]:
+        """With the scale that its scores still lack."""
+        if self.problem.d_out is None:
+            return softmax.forward_program(self.problem, is_clear, self.bounded)
+        wanted = [_SUMS[name][1] if name in _SUMS else 2 for name in self.results]
+        return softmax.gradient_program(self.problem, is_clear, self.bounded).only(*wanted), None
+
+    # Operands.
+
+    def _strips(self, name: str, lines: int, is_transposed: bool = False) -> Strips:
+        return Strips(name, lines, self.problem.sizes[self.problem.given[name].labels[-1]], is_transposed)
+
+    @cached_property
+    def products(self) -> list[tuple[Strips, Strips]]:
+        """An owned and a streamed factor: of the scores, and then of their cotangents."""
+        pairs = [("q", "k"), ("d_out", "v")][: 1 if self.results in (("out",), ("d_v",)) else 2]
+        return [
+            (self._strips(x[self.side], WGMMA_ROWS), self._strips(x[self.other], self.step)) for x in pairs
+        ]
+
+    @cached_property
+    def summed(self) -> dict[str, Strips]:
+        """For each result that is a sum over the tiles: its streamed factor."""
+        is_f32 = self.problem.dtype == F32
+        return {x: self._strips(_SUMS[x][0], self.step, is_f32) for x in self.results if x in _SUMS}
+
+    @property
+    def multiplies_summed(self) -> bool:
+        """Whether a factor of the sums is one of the products' too."""
+        return any(x in self.summed.values() for _, x in self.products)
+
+    @property
+    def owned(self) -> list[Strips]:
+        """By one consumer."""
+        return [x for x, _ in self.products]
+
+    @cached_property
+    def streamed(self) -> list[Strips]:
+        return [*dict.fromkeys([*(x for _, x in self.products), *self.summed.values()])]
+
+    @cached_property
+    def arrays(self) -> dict[Any, Tensor]:
+        """That the programs read: a head's part has queries, keys or both, in that order."""
+        problem, found = self.problem, {}
+        given = dict.fromkeys(softmax.ROW_TERMS, problem.rows) | {**problem.given}
+        read = {i for is_clear in (False, True) for i in self.program(is_clear)[0].inputs if i in given}
+        for name in [*sorted(read), *["sink"] * bool(problem.sink and not problem.d_out)]:
+            labels, dtype = given[name]
+            sides = [x for x in (QUERIES, KEYS) if x in labels] or [self.side]
+            dtype = dtype if dtype != BOOL else np.dtype(np.int8) if len(sides) == 2 else BF16
+            found[name] = Tensor((*(x for x in labels if x in problem.batch), *sides), dtype)
+        return found
+
+    @cached_property
+    def windows(self) -> dict[Any, tuple[int, ...]]:
+        """Of the arrays that are streamed. A matrix gets longer rows, so that they start in other banks."""
+        found: dict[Any, tuple[int, ...]] = {}
+        for name, (labels, dtype) in self.arrays.items():
+            if labels[-2:] == (QUERIES, KEYS):
+                found[name] = self.tile[0], self.tile[1] + max(8, TMA_ALIGNMENT // dtype.itemsize)
+            elif labels[-1] == self.other:
+                found[name] = (round_up(self.step, SWIZZLE // dtype.itemsize),)
+        return found
+
+    def stored(self, name: str) -> Tensor:
+        """A result as the kernel stores it: for every head, and with every term of `d_bias`."""
+        (labels, dtype), batch = self.problem.wanted[name], self.problem.batch
+        if name == "d_bias":
+            return Tensor((*batch, QUERIES, KEYS), dtype)
+        shared = [x for x in batch if x not in labels]
+        return Tensor((*labels[:-1], *shared, labels[-1]), dtype)
+
+    # Resources.
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return _REGISTERS[self.consumers]
+
+    def _registers(self, overlaps: bool) -> int:
+        sums = sum(x.padded_width for x in self.summed.values()) // 2
+        pending = len(self.summed) * self.step * self.problem.dtype.itemsize // 8
+        return sums + len(self.products) * self.step // 2 + pending * overlaps + _SPARE_REGISTERS
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a consumer works on one tile's scores while the sums of the last are under way."""
+        return self._registers(True) <= self.registers[1] and self.stages > 2 * self.multiplies_summed
+
+    @property
+    def takes_turns(self) -> bool:
+        """To start their wgmmas, so that one consumer's run while the others work on their scores."""
+        return self.consumers > 1 and self.overlaps
+
+    def _width(self, name: str) -> int:
+        return self.summed[name].padded_width if name in self.summed else self.step
+
+    def chunk(self, name: str, staging: int = 0) -> tuple[np.dtype, int]:
+        """The type and the columns in which a result leaves."""
+        dtype, row_bytes = self.problem.wanted[name].dtype, min(staging or self._staging, SWIZZLE)
+        return dtype, math.gcd(row_bytes // dtype.itemsize, self._width(name))
+
+    def _chunks(self, staging: int) -> dict[tuple[np.dtype, int], int]:
+        kinds = ((self.chunk(x, staging), self._width(x)) for x in sorted(self.results, key=self._width))
+        return {(x, cols): min(staging // x.itemsize, width) // cols for (x, cols), width in kinds}
+
+    @property
+    def chunks(self) -> dict[tuple[np.dtype, int], int]:
+        """How many of each kind a consumer has in shared memory."""
+        return self._chunks(self._staging)
+
+    def _stages(self, staging: int) -> int:
+        dtype = self.problem.dtype
+        owned, streamed = (
+            sum(math.prod(x.shape(dtype)) * dtype.itemsize for x in group)
+            for group in (self.owned, self.streamed)
+        )
+        windows = [math.prod(x) * self.arrays[name].dtype.itemsize for name, x in self.windows.items()]
+        staged = sum(count * cols * x.itemsize for (x, cols), count in self._chunks(staging).items())
+        free = _SHARED_BYTES - self.consumers * owned - self.lines * staged
+        needed = (
+            sum(round_up(n * x, 1024) for x in (streamed, *windows)) for n in range(1, _MOST_STAGES + 1)
+        )
+        return sum(x <= free for x in needed)
+
+    @cached_property
+    def _staging(self) -> int:
+        """The largest that costs none of the first three stages."""
+        return max(_STAGINGS, key=lambda x: min(self._stages(x), 3))
+
+    @cached_property
+    def stages(self) -> int:
+        return self._stages(self._staging)
+
+    def misfit(self) -> str | None:
+        if (needed := self._registers(False)) > self.registers[1]:
+            return f"it needs {needed} registers a thread, and at most {self.registers[1]} fit"
+        if any(size > 256 for window in self.windows.values() for size in window):
+            return "TMA copies at most 256 elements of a row"
+        return "its tiles do not fit in shared memory" if self.stages < 1 else None
+
+
+def sweeps(problem: Attention, config: AttentionConfig) -> list[Sweep]:
+    """Wide heads leave registers for only one sum at a time."""
+    of_queries, of_keys = (
+        tuple(x for x in names if x in problem.wanted) for names in (("out", "d_q", "d_bias"), ("d_k", "d_v"))
+    )
+    is_wide = sum(problem.sizes[2:4]) * problem.dtype.itemsize > 512
+    groups = [of_queries, *([(x,) for x in of_keys] if is_wide else [of_keys])]
+    return [Sweep(problem, config, x) for x in groups if x]
