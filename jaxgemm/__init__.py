@@ -12,6 +12,7 @@ from jaxgemm._api.ragged import ragged_dot
 from jaxgemm._api.stacked import Stacked
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
+from jaxgemm._passes import lowering as _lowering  # noqa: F401
 from jaxgemm._tools.tuning.tune import tune
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Attention as models spell it. Each form takes q, k and v as (batch, positions, heads, width), and a bias."""
+"""Attention as models spell it. A form takes q, k and v as (batch, positions, heads, width), and a bias."""
 
 import math
 
@@ -78,12 +78,6 @@ def jax_nn_bias_and_mask(q, k, v, bias):
 def jax_nn_lengths(q, k, v, bias):
     lengths = (~is_padding(k)).sum(1, dtype="int32")
     return jax.nn.dot_product_attention(q, k, v, query_seq_lengths=lengths + 3, key_value_seq_lengths=lengths)
-
-
-@form
-def jax_nn_residual(q, k, v, bias):
-    out, log_sum = jax.nn.dot_product_attention(q, k, v, return_residual=True)
-    return out + log_sum[..., None]
 
 
 @form
@@ -403,3 +397,9 @@ def clipped_exponent(q, k, v, bias):
     logits = scores(8 * q, k)
     powers = jnp.exp(jnp.minimum(logits - logits.max(-1, keepdims=True), 9))
     return mix(powers / powers.sum(-1, keepdims=True), v)
+
+
+@near_miss
+def jax_nn_residual(q, k, v, bias):
+    out, log_sum = jax.nn.dot_product_attention(q, k, v, return_residual=True)
+    return out + log_sum[..., None]

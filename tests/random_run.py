@@ -17,6 +17,16 @@ import time
 from multiprocessing.connection import wait
 
 
+def draw_attention_case(backend, seed, index, largest):
+    import attention_problems
+    import problems
+
+    draw = random.Random(f"{seed} {index}")
+    while not problems.runs_on(backend, problem := attention_problems.draw_attention(draw, largest // 4)):
+        pass
+    return problem, draw.choice([*backend.candidates(problem)]) if draw.random() < 0.5 else None
+
+
 def draw_case(backend, seed, index, largest, quantized=False, grouped=False, gated=False):
     """The default config, or else one that the tuner might try."""
     import problems
@@ -36,6 +46,7 @@ def draw_case(backend, seed, index, largest, quantized=False, grouped=False, gat
 def work(pipe, args):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    import attention_problems
     import problems
 
     from jaxgemm._dispatch.registry import open_backend
@@ -45,13 +56,17 @@ def work(pipe, args):
     for index in iter(pipe.recv, None):
         kinds = index % 100 < args.quantized, backend.takes_groups and index % 100 >= 100 - args.grouped
         is_gated = args.backend == "pallas" and index % 100 < args.quantized + args.gated
-        problem, config = draw_case(backend, args.seed, index, args.largest, *kinds, is_gated)
+        if is_attention := args.backend == "pallas" and index * 37 % 100 < args.attention:
+            problem, config = draw_attention_case(backend, args.seed, index, args.largest)
+        else:
+            problem, config = draw_case(backend, args.seed, index, args.largest, *kinds, is_gated)
         kernel, config = backend.choose(problem, config)
         pipe.send(
             ("started", (kernel, f"{getattr(problem, 'summary', problem)} {problem.arguments[2:]} {config}"))
         )
         try:
-            problems.check(backend, problem, config, seed=index)
+            check = attention_problems.check_attention if is_attention else problems.check
+            check(backend, problem, config, seed=index)
             pipe.send(("ready", None))
         except Exception as error:
             pipe.send(("failed", f"{type(error).__name__}: {error}"[:1000]))
@@ -131,6 +146,7 @@ def parse(argv=None):
     parser.add_argument("--quantized", type=int, default=30, help="cases in each hundred")
     parser.add_argument("--grouped", type=int, default=20, help="the same, if the backend has such kernels")
     parser.add_argument("--gated", type=int, default=10, help="the same, for Pallas")
+    parser.add_argument("--attention", type=int, default=15, help="the same, in the place of any kind")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a case hangs")
     return parser.parse_args(argv)

@@ -22,7 +22,7 @@ from jaxgemm._api.stand_in import InferenceOnlyError, StandIn
 from jaxgemm._ir import scope as scopes
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._jax import internals
-from jaxgemm._passes import lowering
+from jaxgemm._passes.attention import derivatives
 
 _DEPTH = 4  # of ordinary objects within each other. An array that is left deeper is JAX's leaked tracer
 _LONGEST_CLOSED_OVER = 4096  # items. Longer containers are data, and searching them would slow every call
@@ -94,7 +94,7 @@ class _Attempt:
             return self._call()
 
         with self._undone_on_error():
-            return lowering.prepared(scope, scopes.trace(scope, accelerated, ()))
+            return derivatives.prepared(scope, scopes.trace(scope, accelerated, ()))
 
     def run(self, scope: Scope, traced: Any) -> Any:
         with self._undone_on_error():

@@ -5,7 +5,7 @@ for a whole head it is XLA's reference.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,40 +29,27 @@ from jaxgemm._core.layout import round_up
 _MOST_SCORES = 1 << 26  # in the heads that are taken at once
 
 
-def attend(problem: Attention, tile: tuple[int, int], *arguments: jax.Array) -> Sequence[jax.Array]:
-    tile, arrays = (
-        (min(tile[0], problem.sizes[QUERIES]), min(tile[1], problem.sizes[KEYS])),
-        problem.named(arguments),
-    )
-    visits = masks.visits(problem, arrays, QUERIES, tile, skips="d_bias" not in problem.wanted)
-    terms = jnp.stack([*softmax.row_terms(problem, arrays).values()], -2) if problem.d_out else None
+def attend(problem: Attention, tile: Sequence[int], *arguments: jax.Array) -> Sequence[jax.Array]:
+    arrays, (rows, keys) = problem.named(arguments), map(min, tile, problem.sizes)
+    arrays |= softmax.row_terms(problem, arrays) if problem.d_out else {}
+    visits = masks.visits(problem, arrays, QUERIES, (rows, keys), skips="d_bias" not in problem.wanted)
 
     def of_head(number: jax.Array) -> dict[str, jax.Array]:
         place = dict(zip(problem.batch, jnp.unravel_index(number, problem.shape(problem.batch)), strict=True))
-        head = _Head(
-            problem, tile, {name: _matrix(problem, tile, place, name, x) for name, x in arrays.items()}
-        )
+        head = _Head(problem, (rows, keys), place, arrays)
         table = jnp.asarray(visits.table)[tuple(place[label] for label in visits.labels)]
-        if terms is None:
-            return head.forward(table)
-        return head.backward(table, _padded(terms[tuple(place.values())].T, (tile[QUERIES], 1)))
+        return head.backward(table) if problem.d_out else head.forward(table)
 
-    heads, at_once = problem.size(problem.batch), _MOST_SCORES // problem.size((QUERIES, KEYS))
-    is_one_tile = tile == problem.sizes[:2]  # `vmap` would run both sides of a branch
-    found = lax.map(
-        of_head, jnp.arange(heads, dtype="int32"), batch_size=max(at_once, 1) if is_one_tile else None
-    )
-    results = []
-    for name, (labels, dtype) in problem.wanted.items():
+    # With several tiles, `vmap` would make every head's loops as long as the longest.
+    at_once = max(1, _MOST_SCORES // (rows * keys)) if (rows, keys) == problem.sizes[:2] else None
+    found = lax.map(of_head, jnp.arange(problem.size(problem.batch), dtype="int32"), batch_size=at_once)
+
+    def result(name: str, labels: Labels) -> jax.Array:
         own = _axes(name, labels)
-        x = found[name][:, *(slice(problem.sizes[label]) for label in own)].reshape(
-            problem.shape(problem.batch + own)
-        )
-        x = x.sum([axis for axis, label in enumerate(problem.batch + own) if label not in labels])
-        results.append(
-            masks.aligned(x, tuple(i for i in problem.batch + own if i in labels), labels).astype(dtype)
-        )
-    return results
+        x = found[name][:, *map(slice, problem.shape(own))].reshape(problem.shape(problem.batch + own))
+        return masks.summed(x, problem.batch + own, labels)
+
+    return [result(name, x.labels).astype(x.dtype) for name, x in problem.wanted.items()]
 
 
 def _axes(name: Any, labels: Labels) -> Labels:
@@ -73,24 +60,28 @@ def _axes(name: Any, labels: Labels) -> Labels:
     return (KEYS if KEYS in labels else QUERIES, labels[-1]) if is_wide else (QUERIES, KEYS)
 
 
-def _matrix(problem: Attention, tile: tuple[int, int], place: Any, name: Any, x: jax.Array) -> jax.Array:
-    labels = problem.given[name].labels
-    axes, x = _axes(name, labels), x[tuple(place.get(label, slice(None)) for label in labels)]
-    x = jnp.broadcast_to(
-        masks.aligned(x, tuple(i for i in labels if i not in place), axes), problem.shape(axes)
-    )
-    return _padded(x, [dict(enumerate(tile)).get(label, 1) for label in axes])
-
-
-def _padded(x: jax.Array, multiples: Sequence[int]) -> jax.Array:
-    return jnp.pad(
-        x, [(0, round_up(size, unit) - size) for size, unit in zip(x.shape, multiples, strict=True)]
-    )
-
-
 class _Head:
-    def __init__(self, problem: Attention, tile: tuple[int, int], arrays: dict[Any, jax.Array]) -> None:
-        self.problem, self.tile, self.arrays = problem, tile, arrays
+    def __init__(
+        self,
+        problem: Attention,
+        tile: tuple[int, int],
+        place: Mapping[int, Any],
+        arrays: Mapping[Any, jax.Array],
+    ) -> None:
+        def own(name: Any, x: jax.Array) -> jax.Array:
+            labels = problem.given.get(name, problem.rows).labels
+            axes, x = _axes(name, labels), x[tuple(place.get(label, slice(None)) for label in labels)]
+            x = jnp.broadcast_to(
+                masks.aligned(x, tuple(i for i in labels if i not in place), axes), problem.shape(axes)
+            )
+            units = (tile[label] if label in (QUERIES, KEYS) else 1 for label in axes)
+            return jnp.pad(x, [(0, round_up(n, unit) - n) for n, unit in zip(x.shape, units, strict=True)])
+
+        self.problem, self.tile, self.arrays = (
+            problem,
+            tile,
+            {name: own(name, x) for name, x in arrays.items()},
+        )
         self.bounded = KEYS if problem.sizes[KEYS] % tile[KEYS] else None
 
     def forward(self, table: jax.Array) -> dict[str, jax.Array]:
@@ -98,62 +89,45 @@ class _Head:
             program, scale = softmax.forward_program(self.problem, is_clear, self.bounded)
             products = self._dot(self._lines("q", QUERIES, i), self._lines("k", KEYS, j).T)
             scores, weights = program.evaluate(products, self._inputs(i, j))
-            exponentials, decay, *statistics = softmax.step(scores, scale, *state[1:], lambda x: x[:, None])
+            powers, decay, statistics = softmax.step(scores, scale, state[1], lambda x: x[:, None])
             return state[0] * decay[:, None] + self._dot(
-                exponentials * weights, self._lines("v", KEYS, j)
-            ), *statistics
+                powers * weights, self._lines("v", KEYS, j)
+            ), statistics
 
         def of_tile(row: jax.Array) -> dict[str, jax.Array]:
             sums = jnp.zeros((self.tile[QUERIES], self.problem.sizes[VALUE_WIDTH]), "float32")
             sink = self._lines("sink", QUERIES, row[0]) if self.problem.sink else sums[:, 0] - jnp.inf
-            sums, top, total = self._visit_all(row, visit, (sums, *softmax.start(sink.astype("float32"))))
+            sums, (top, total) = _visit_all(row, visit, (sums, softmax.start(sink)))
             return {
                 "out": sums * softmax.normalizer(self.problem, total)[:, None],
                 "top": top,
                 "total": total,
             }
 
-        return {
-            name: x.reshape(-1, *x.shape[2:])
-            for name, x in lax.map(of_tile, table[table[:, 0].argsort()]).items()
-        }
+        return jax.tree.map(jnp.concatenate, lax.map(of_tile, table[table[:, 0].argsort()]))
 
-    def backward(self, table: jax.Array, terms: jax.Array) -> dict[str, jax.Array]:
+    def backward(self, table: jax.Array) -> dict[str, jax.Array]:
         def visit(is_clear: bool, i: jax.Array, j: jax.Array, sums: Any) -> Any:
-            q, d_out, k, v = (
-                self._lines(*x) for x in (("q", 0, i), ("d_out", 0, i), ("k", 1, j), ("v", 1, j))
-            )
-            top, left = i * self.tile[QUERIES], j * self.tile[KEYS]
+            q, d_out = (self._lines(x, QUERIES, i) for x in ("q", "d_out"))
+            k, v = (self._lines(x, KEYS, j) for x in "kv")
             inputs = self._inputs(i, j) | {softmax.D_PROBABILITY: self._dot(d_out, v.T)}
-            inputs |= zip(
-                softmax.ROW_TERMS, lax.dynamic_slice_in_dim(terms, top, len(q)).T[..., None], strict=True
+            results = softmax.gradient_program(self.problem, is_clear, self.bounded).evaluate(
+                self._dot(q, k.T), inputs
             )
-            program = softmax.gradient_program(self.problem, is_clear, self.bounded)
-            is_real = inputs[QUERY_INDEX] < self.problem.sizes[QUERIES]
-            weighted, d_products, *d_bias = (
-                jnp.where(is_real, x, 0) for x in program.evaluate(self._dot(q, k.T), inputs)
-            )
+            results = [jnp.where(inputs[QUERY_INDEX] < self.problem.sizes[QUERIES], x, 0) for x in results]
+            top, left, zero = i * self.tile[QUERIES], j * self.tile[KEYS], jnp.int32(0)
             parts = {
-                "d_q": (self._dot(d_products, k), (top, 0)),
-                "d_k": (self._dot(d_products.T, q), (left, 0)),
-                "d_v": (self._dot(weighted.T, d_out), (left, 0)),
-                "d_bias": (d_bias and d_bias[0], (top, left)),
+                "d_q": lambda: (self._dot(results[1], k), (top, zero)),
+                "d_k": lambda: (self._dot(results[1].T, q), (left, zero)),
+                "d_v": lambda: (self._dot(results[0].T, d_out), (left, zero)),
+                "d_bias": lambda: (results[2], (top, left)),
             }
-            return {name: _added(x, *parts[name]) for name, x in sums.items()}
+            return {name: _added(x, *parts[name]()) for name, x in sums.items()}
 
         shapes = {f"d_{name}": self.arrays[name].shape for name in "qkv"}
         shapes["d_bias"] = len(self.arrays["q"]), len(self.arrays["k"])
         zeros = {name: jnp.zeros(shapes[name], "float32") for name in self.problem.wanted}
-        return lax.scan(lambda sums, row: (self._visit_all(row, visit, sums), None), zeros, table)[0]
-
-    def _visit_all(self, row: jax.Array, visit: Any, state: Any) -> Any:
-        if len(row) == 4:
-            return visit(False, row[0], row[3], state)
-        for is_clear, bounds in (False, (jnp.int32(0), row[1])), (True, (row[1], row[2])):
-            state = lax.fori_loop(
-                *bounds, functools.partial(lambda c, n, x: visit(c, row[0], row[3 + n], x), is_clear), state
-            )
-        return state
+        return lax.scan(lambda sums, row: (_visit_all(row, visit, sums), None), zeros, table)[0]
 
     def _lines(self, name: Any, side: int, number: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(self.arrays[name], number * self.tile[side], self.tile[side])
@@ -163,7 +137,7 @@ class _Head:
         found = {
             name: lax.dynamic_slice(x, corner, self.tile)
             for name, x in self.arrays.items()
-            if isinstance(name, int)
+            if type(name) is int
         }
         return found | {
             x: corner[x] + lax.broadcasted_iota("int32", self.tile, x) for x in (QUERY_INDEX, KEY_INDEX)
@@ -175,6 +149,17 @@ class _Head:
         return jnp.dot(a, b, precision=self.problem.precision)
 
 
-def _added(total: jax.Array, part: jax.Array, corner: Any) -> jax.Array:
-    corner = [*map(jnp.int32, corner)]
+def _visit_all(row: jax.Array, visit: Callable[..., Any], state: Any) -> Any:
+    """For a row of `masks.Visits`."""
+    if len(row) == 4:
+        return visit(False, row[0], row[3], state)
+
+    def step(is_clear: bool, number: jax.Array, state: Any) -> Any:
+        return visit(is_clear, row[0], row[3 + number], state)
+
+    state = lax.fori_loop(jnp.int32(0), row[1], functools.partial(step, False), state)
+    return lax.fori_loop(row[1], row[2], functools.partial(step, True), state)
+
+
+def _added(total: jax.Array, part: jax.Array, corner: Sequence[jax.Array]) -> jax.Array:
     return lax.dynamic_update_slice(total, lax.dynamic_slice(total, corner, part.shape) + part, corner)

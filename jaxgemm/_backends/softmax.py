@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -52,11 +52,8 @@ def is_one(program: Program) -> bool:
 def gradient_program(problem: Attention, is_clear: bool, bounded: int | None) -> Program:
     """The weighted probabilities, the products' cotangents, and any terms of `d_bias`."""
     builder, program = Builder(), _program(problem, is_clear)
-    apply, read, inside = (
-        builder.apply,
-        builder.input,
-        _bounds(builder, problem, None if is_clear else bounded),
-    )
+    apply, read = builder.apply, builder.input
+    inside = _bounds(builder, problem, None if is_clear else bounded)
     results = builder.copy(program)
     score, d_probability, log2_e = results[SCORE], read(D_PROBABILITY), builder.constant(LOG2_E)
     if is_clear:
@@ -92,15 +89,15 @@ def start(sink: jax.Array) -> tuple[jax.Array, jax.Array]:
 def step(
     scores: jax.Array,
     scale: float | None,
-    top: jax.Array,
-    total: jax.Array,
+    statistics: Sequence[jax.Array],
     spread: Callable[[Any], jax.Array],
-) -> tuple[jax.Array, ...]:
+) -> tuple[jax.Array, jax.Array, Sequence[jax.Array]]:
     """The online softmax: a tile's exponentials, the factor for earlier sums, and the new top and total."""
+    top, total = statistics
     new = jnp.maximum(top, scores.max(1) * scale if scale else scores.max(1))
     power = scores * (scale * LOG2_E) - spread(new * LOG2_E) if scale else (scores - spread(new)) * LOG2_E
     exponentials, decay = jnp.exp2(power), jnp.exp2((top - new) * LOG2_E)
-    return exponentials, decay, new, total * decay + exponentials.sum(1)
+    return exponentials, decay, (new, total * decay + exponentials.sum(1))
 
 
 def normalizer(problem: Attention, total: jax.Array) -> jax.Array:

@@ -84,8 +84,8 @@ class Backend(ABC):
         elif isinstance(problem, Product) and problem.grouped and not self.takes_groups:
             raise UnsupportedError(f"There are no grouped kernels for {self.device}. Use backend='xla'.")
         elif not any(kernel.takes(problem) for kernel in self.kernels):
-            kind = "kernels for attention on" if isinstance(problem, Attention) else "quantized kernels for"
-            raise UnsupportedError(f"There are no {kind} {self.device}. Use backend='xla'.")
+            what = "attention" if isinstance(problem, Attention) else "quantized"
+            raise UnsupportedError(f"There are no {what} kernels for {self.device}. Use backend='xla'.")
         else:
             used = [x.dtype for x in (*problem.arguments[:2], *problem.results) if x.dtype in FLOAT_TYPES]
         if lacking := [dtype for dtype in used if dtype not in self.dtypes]:

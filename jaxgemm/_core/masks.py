@@ -23,6 +23,7 @@ from jaxgemm._core.program import ACCUMULATOR, COMPARISONS, Builder, Program, St
 # The flags of a score: it is not hidden; a mask or a bias touches it; it is far from hidden.
 VISIBLE, ALTERED, ALIVE = 1, 2, 4
 _MOST_AT_ONCE = 1 << 28  # flags
+_LARGEST_CONSTANT = 1 << 16  # entries of a table that is worked out while compiling
 _LEAST_SHARING = 8  # of a bias among heads, for reading it once more to be worth the tiles that it may hide
 
 
@@ -77,7 +78,7 @@ class _Levels(Builder):
             or self.steps[others[0]].op != "constant"
             or self.steps[others[0]].value <= 0
         ):
-            # Any other step may pass on a mask's value. NaN is neither hidden nor alive, so no tile is skipped.
+            # Any other step may pass a mask's value on. NaN is neither hidden nor alive: nothing is skipped.
             return self.constant(math.nan) if op != "tanh" and self._is_masked(position) else zero
         return self.apply(op, *map(self.of, args))
 
@@ -150,8 +151,12 @@ def visits(
     own = [problem.given[i].labels for i in mask.flags.inputs if i in problem.given]
     spanned = tuple(label for label in problem.batch if any(label in x for x in own))
     is_bias = not mask.selects and _LEAST_SHARING * max(map(problem.size, own), default=0) > problem.scores
+    flags: Any
+    labels: Labels
     if (by_offset := diagonals(problem)) is not None:
-        flags, labels = _flags_by_offset(by_offset, problem.sizes, tile), ()
+        is_large = math.prod(counts) > _LARGEST_CONSTANT
+        flags = lax.optimization_barrier(jnp.asarray(by_offset)) if is_large else by_offset
+        flags, labels = _flags_by_offset(flags, problem.sizes, tile), ()
     elif is_bias and any({QUERIES, KEYS} <= {*x} for x in own):
         flags, labels = np.full(counts, VISIBLE | ALTERED, np.uint8), ()
     else:
@@ -173,21 +178,20 @@ def visits(
     return Visits(table, labels, counts[other], True)
 
 
-def has_hidden_rows(flags: np.ndarray, keys: int) -> np.ndarray:
-    """For each query, given `diagonals`."""
-    alive = np.cumsum([0, *(flags & ALIVE > 0)])
-    return alive[keys:] == alive[:-keys]
+def _flags_by_offset(flags: Any, sizes: Sequence[int], tile: tuple[int, int]) -> Any:
+    """From those that `diagonals` gives, as an array of NumPy's or of JAX's."""
+    xp, (queries, keys) = flags.__array_namespace__(), sizes[:2]
 
+    def holds(marks: Any, first: Any, end: Any) -> Any:
+        before = xp.pad(marks.cumsum(dtype="int32"), (1, 0))
+        return before[end] > before[first]
 
-def _flags_by_offset(flags: np.ndarray, sizes: Sequence[int], tile: tuple[int, int]) -> np.ndarray:
-    (top, left), (queries, keys) = np.ix_(*map(np.arange, (0, 0), sizes, tile)), sizes[:2]
-    first = top - np.minimum(left + tile[KEYS], keys) + keys
-    last = np.minimum(top + tile[QUERIES], queries) - left + keys - 1
-    found = np.logical_or.reduceat(has_hidden_rows(flags, keys), top[:, 0])[:, None] * VISIBLE
-    for flag in VISIBLE, ALTERED:
-        before = np.cumsum([0, *(flags & flag > 0)])
-        found = found | (before[last] > before[first]) * flag
-    return found.astype(np.uint8)
+    top, left = xp.arange(0, queries, tile[QUERIES])[:, None], xp.arange(0, keys, tile[KEYS])
+    bottom, rows = xp.minimum(top + tile[QUERIES], queries), xp.arange(queries)
+    offsets = top - xp.minimum(left + tile[KEYS], keys) + keys, bottom - left + keys - 1
+    has_hidden_row = holds(~holds(flags & ALIVE > 0, rows, rows + keys), top, bottom)
+    is_visible, is_altered = (holds(flags & flag > 0, *offsets) for flag in (VISIBLE, ALTERED))
+    return (is_visible | has_hidden_row) * VISIBLE | is_altered * ALTERED
 
 
 def _flags_of_arrays(
@@ -231,3 +235,10 @@ def aligned(x: Any, labels: Labels, target: Labels) -> Any:
     return x.transpose(order).reshape(
         [x.shape[labels.index(label)] if label in labels else 1 for label in target]
     )
+
+
+def summed(x: jax.Array, labels: Labels, target: Labels) -> jax.Array:
+    """Along the labels that `target` lacks, and then in its order."""
+    axes = [axis for axis, label in enumerate(labels) if label not in target]
+    total = x.sum(axes, "float32").astype(x.dtype) if axes else x
+    return aligned(total, tuple(label for label in labels if label in target), target)

@@ -1,5 +1,6 @@
 """A program's steps in NumPy, for what is worked out while compiling."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ def _special(name: str) -> Callable[..., Any]:
     return function
 
 
+def _rounded(dtype: str, x: np.ndarray) -> np.ndarray:
+    return x.astype(dtype).astype(np.float64)
+
+
 _NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "select": "where"}
 _NAMES |= {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
 _NAMES |= {"ge": "greater_equal", "max": "maximum", "min": "minimum", "pow": "power", "remainder": "fmod"}
@@ -25,10 +30,7 @@ _OPERATIONS: Mapping[str, Any] = {
     **{name: getattr(np, _NAMES.get(name, name), None) for name in (*OPERATIONS, *_NAMES)},
     **{"logistic": _special("expit"), "erf": _special("erf"), "erfc": _special("erfc")},
     **{"rsqrt": lambda x: 1 / np.sqrt(x), "quotient": lambda x, y: (x - np.fmod(x, y)) // y},
-    **{
-        name: lambda x, dtype=name.removeprefix("round_to_"): np.float64(x.astype(dtype))
-        for name in ROUNDINGS
-    },
+    **{name: functools.partial(_rounded, name.removeprefix("round_to_")) for name in ROUNDINGS},
 }
 
 

@@ -108,7 +108,7 @@ class Graph:
         return importer.read(substitute.jaxpr, substitute.inputs, place.scope, place.source, "")
 
     def redirect(self, new: Mapping[Value, Value], dropped: Collection[Node] = ()) -> "Graph":
-        """Lets all steps read the new values in the place of the old. Nodes with effects must be `dropped`."""
+        """Lets all steps read the new values for the old. Nodes with effects must be `dropped`."""
 
         def final(x: Value) -> Value:
             return final(new[x]) if x in new else x
@@ -221,6 +221,19 @@ def run(
         for spent in (x for x in node.inputs if not uses[x]):
             values.pop(spent, None)  # outside `jit`, this frees the array
     return [*map(read, results)]
+
+
+def steps_before(ends: Iterable[Value], is_passed: Callable[[Value], bool]) -> tuple[list[Node], list[Value]]:
+    """The steps that lead to these values, in program order, and what they start from apart from literals."""
+    steps, sources, values = set[Node](), dict[Value, None](), [*ends]
+    while values:
+        node = (x := values.pop()).producer
+        if node and is_passed(x):
+            values += [] if node in steps else node.inputs
+            steps.add(node)
+        elif node or x.scalar is None:
+            sources[x] = None
+    return sorted(steps, key=lambda node: node.position), [*sources]
 
 
 def depends_on(values: Iterable[Value], others: Collection[Value]) -> bool:

@@ -256,7 +256,7 @@ def cudnn_attention(
 ) -> Sequence[jax.Array]:
     """The result, and each row's log-sum-exp. Given that, the result and its cotangent: the three gradients.
 
-    JAX's public function has no backward pass apart from a forward one, and rounds the log-sum-exp to 16 bits.
+    JAX's public function has no backward pass by itself, and rounds the log-sum-exp to 16 bits.
     """
     params: dict[str, Any] = {
         "scale": scale,

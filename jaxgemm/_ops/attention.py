@@ -158,18 +158,14 @@ def _keeping_transpose(cotangent: Any, _: Any, *others: Any) -> list[Any]:
 
 
 def _keeping_batch(operands: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int | None]:
+    """If only some of the others are mapped, it is dropped, and XLA runs the steps."""
     (x, *others), mapped = operands, [axis for axis in axes[1:] if axis is not None]
-    if len(mapped) not in (0, len(others)):
+    if not mapped:
+        return keeping_p.bind(*operands), axes[0]
+    if len(mapped) < len(others):
         return x, axes[0]
-    is_same, others = (
-        x is others[0],
-        [jnp.moveaxis(y, axis, 0) for y, axis in zip(others, mapped, strict=False)] or others,
-    )
-    return (
-        (keeping_p.bind(others[0], *others), 0)
-        if is_same and mapped
-        else (keeping_p.bind(x, *others), axes[0])
-    )
+    moved = [jnp.moveaxis(y, axis, 0) for y, axis in zip(others, mapped, strict=True)]
+    return (keeping_p.bind(moved[0], *moved), 0) if x is others[0] else (keeping_p.bind(x, *moved), axes[0])
 
 
 ad.primitive_jvps[keeping_p] = _keeping_jvp

@@ -1,14 +1,17 @@
 """Binds a loop, a branch, a checkpoint or a `shard_map` anew, with a group of arrays for each operand."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax import lax
 
+from jaxgemm._core.target import LoweringContext
+from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Node
 from jaxgemm._jax import internals
-from jaxgemm._passes import nested
+from jaxgemm._passes import canonicalize, nested
 
 # Runs a body, given the groups of its arguments and the number of the first among the step's operands.
 Call = Callable[..., Sequence[Any]]
@@ -17,9 +20,15 @@ FIXED, CARRIED = "fixed", "carried"  # with the number of rows, these stand for 
 
 def can_rebind(node: Node) -> bool:
     is_batched = node.name == "while" and node.params["cond_jaxpr"].out_avals[0].ndim > 0
-    return node.name in (*_REBINDERS, "shard_map") and not (
-        is_batched or node.params.get("branches_platforms")
-    )
+    is_special = is_batched or node.params.get("branches_platforms")
+    return node.name in (*_REBINDERS, "shard_map") and nested.is_entered(node) and not is_special
+
+
+def bodies(node: Node, context: LoweringContext) -> Iterator[Graph]:
+    """To look at, ahead of their own lowering."""
+    inside = replace(context, devices=1) if node.name == "shard_map" else context
+    for jaxpr in nested.jaxprs_of(node):
+        yield canonicalize.remove_duplicates(Graph(jaxpr, replace(node.scope, marks_results=False), inside))
 
 
 def rebind(

@@ -9,43 +9,16 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jaxgemm._core.target import LoweringContext, find_target
-from jaxgemm._dispatch import planner, registry
-from jaxgemm._dispatch.plans import Request
-from jaxgemm._ir.importer import holds_products
-from jaxgemm._ir.lifting import is_arange
-from jaxgemm._ir.names import POWERS
+from jaxgemm._core.target import LoweringContext
+from jaxgemm._dispatch import registry
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._ir.scope import scope_p
 from jaxgemm._jax import internals
 from jaxgemm._ops import fallback, operation
-from jaxgemm._passes.attention import residuals
 from jaxgemm._passes.pipeline import compile_graph
 
 # Outside `jit`, and for several platforms at once, every product is fused and planned where it lands.
 _DEFERRED = LoweringContext(purpose="defer")
-
-
-def prepared(scope: Scope, traced: Any) -> Any:
-    """An accelerated function's jaxpr, as JAX's transformations should get it."""
-    if (
-        internals.is_eager()
-        or internals.BLIND_TO
-        or not planner.has_attention(scope.request or Request(), find_target())
-    ):
-        return traced
-    if not any(holds_products(x, POWERS) for x in traced.eqns):
-        return traced
-    if any(is_arange(x) for x in traced.consts):  # as operands, nothing would show that they count positions
-        consts = [
-            functools.partial(jax.lax.iota, x.dtype, x.size) if is_arange(x) else lambda x=x: x
-            for x in traced.consts
-        ]
-        traced = jax.make_jaxpr(
-            lambda jaxpr=traced.jaxpr: jax.core.eval_jaxpr(jaxpr, [make() for make in consts])
-        )()
-    with operation.usual_promotion():
-        return residuals.prepare_for_derivatives(traced, scope)
 
 
 def _run(jaxpr: Any, *args: Any, scope: Scope, context: LoweringContext = _DEFERRED) -> Sequence[Any]:

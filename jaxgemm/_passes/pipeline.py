@@ -14,7 +14,7 @@ from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._jax import internals
 from jaxgemm._passes import canonicalize, nested, products, sinking
-from jaxgemm._passes.attention import fusing, residuals
+from jaxgemm._passes.attention import bodies, derivatives, fusing
 
 Pass = Callable[[Graph], Graph]
 log = logging.getLogger("jaxgemm.passes")
@@ -31,9 +31,9 @@ def passes(graph: Graph) -> list[Pass]:
         is_planned_here and request is not None and planner.has_attention(request, graph.context.target())
     )
     return [
-        *[fusing.take_saved_results] * is_planned_here,
+        *[derivatives.take_saved_results] * is_planned_here,
         canonicalize.remove_duplicates,
-        *[residuals.reach_into_bodies, fusing.fuse_attention] * attends,
+        *[bodies.reach_into_bodies, fusing.fuse_attention] * attends,
         *(x for backend in own for x in backend.after_import),
         sinking.unstack_expanded_residuals,
         sinking.sink_dequantizations,

@@ -35,7 +35,7 @@ def sink_dequantizations(graph: Graph) -> Graph:
             )
         if node.name in ("split", "unstack") and dequantization.find(node.inputs[0]):
             return Substitute.tracing(lambda x: _as_slices(node, x), node.inputs)
-        if not (nested.is_entered(node) and loops.can_rebind(node) and any(found := _movable(node))):
+        if not (loops.can_rebind(node) and any(found := _movable(node))):
             return None
         inputs = list(dict.fromkeys(x for index, own in enumerate(found) for x in _read(node, index, own)))
         moved = Substitute.tracing(

@@ -25,7 +25,9 @@ from jaxgemm._dispatch.plans import Request
 from jaxgemm._ir import printing
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
+from jaxgemm._ops.attention import keeping_p
 from jaxgemm._passes import canonicalize, nested, pipeline, sinking
+from jaxgemm._passes.attention import bodies, derivatives, fusing
 from jaxgemm._passes.calls import calls_of
 from jaxgemm._passes.products import select_kernels
 
@@ -63,9 +65,26 @@ def stacked_and_used(x, w):
     return lax.dynamic_update_slice(jnp.zeros((2, 64, 8)), y[None], (0, 0, 0)), y
 
 
+def attention(x):
+    return jax.nn.softmax(x @ x.T) @ jnp.sin(x)
+
+
+def marked(x):
+    return keeping_p.bind(x, x, x + 0, x[:, :1], x[:, :1])
+
+
 # For each pass: a function, its arguments, what to measure, and that before and after.
 CASES = {
     canonicalize.remove_duplicates: (lambda x: jnp.abs(x) + jnp.abs(x), [X], count("abs"), 2, 1),
+    derivatives.take_saved_results: (marked, [X], count("jaxgemm_keeping"), 1, 0),
+    bodies.reach_into_bodies: (
+        jax.grad(lambda x: jax.checkpoint(attention)(x).sum()),
+        [X],
+        count("remat2"),
+        1,
+        0,
+    ),
+    fusing.fuse_attention: (attention, [X], count("dot_general"), 2, 0),
     views.find_slices: (lambda w: w[1], [STACK], lambda graph: bool(graph.results[0].slice_of), False, True),
     sinking.unstack_expanded_residuals: (expanding_layers, [X, CODES], count("div"), 0, 1),
     sinking.sink_dequantizations: (

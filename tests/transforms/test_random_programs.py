@@ -47,6 +47,14 @@ PRODUCTS = [
     odd_tangent,
     lambda x, y: jnp.tanh(x @ y / 2) * (x @ jnp.sin(y) / 2),
     lambda x, y: jnp.sin(x @ y / 2) @ jnp.abs(y) / 4,
+    # Attention, and near misses.
+    lambda x, y: jax.nn.softmax(jnp.where(jnp.tri(len(x), dtype=bool), x @ y.T / 2, -1e9)) @ y,
+    lambda x, y: (jax.nn.softmax(jnp.tanh(halves(x) @ halves(y).mT) + y[0, ::2]) @ halves(x)).reshape(
+        x.shape
+    ),
+    lambda x, y: jax.nn.softmax(x @ y, where=y > -0.2) @ jnp.sin(x),
+    lambda x, y: jax.nn.softmax(x @ y, 0) @ y,
+    lambda x, y: ((p := jax.nn.softmax(x @ y)) + lax.stop_gradient(p)) @ x / 2,
 ]
 STEPS = [
     jnp.add,

@@ -1,4 +1,4 @@
-"""cuDNN's attention, as a kernel of XLA's backend. It has a scale, and causal masks with or without a window."""
+"""cuDNN's attention, as a kernel of XLA's backend. It has a scale, causal masks and windows."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from jaxgemm._backends.hopper.chip import find_chip
 from jaxgemm._core import masks
 from jaxgemm._core.attention import D_PRODUCT, KEYS, QUERIES, VALUE_WIDTH, WIDTH, Attention, Labels
 from jaxgemm._core.backend import Kernel, UnsupportedError
-from jaxgemm._core.problem import F32, HALF_TYPES
+from jaxgemm._core.problem import HALF_TYPES
 from jaxgemm._core.target import Target
 from jaxgemm._jax import internals
 
@@ -35,37 +35,30 @@ def is_present(target: Target) -> bool:
 
 def computes(problem: Attention, target: Target) -> bool:
     """Whether its results have the meaning and the accuracy that the problem asks for."""
-    (queries, keys, width, value_width, *_), clear = (
-        problem.sizes,
-        masks.mask_of(problem.program, problem.dtype).clear,
-    )
+    (queries, keys, width, value_width, *_), wanted = problem.sizes, problem.wanted
     is_trained = bool(problem.statistics or problem.d_out)
     return (
         is_present(target)
         and problem.dtype in HALF_TYPES
-        and problem.out.dtype == problem.dtype
-        and all(x.dtype == problem.dtype for _, x in problem.gradients)
+        and all(x.dtype == problem.dtype for x in (problem.out, *dict(problem.gradients).values()))
         and width == value_width <= (256 if find_chip(target.kind or "") else 128)
         and width % 8 == 0
         and not (is_trained and (queries % 2 or keys % 2))
-        and not (
-            problem.inputs or problem.sink or problem.statistics == "exact" or "d_bias" in problem.wanted
-        )
+        and not (problem.inputs or problem.sink or problem.statistics == "exact" or "d_bias" in wanted)
         and {*problem.k.labels} - {WIDTH} == {*problem.v.labels} - {VALUE_WIDTH}
         and max(map(problem.size, _heads(problem))) <= _MOST_HEADS
         and softmax.is_one(problem.program)
-        and masks.plain_scale(clear) is not None
-        and (not problem.d_out or _has_usual_slope(problem))
+        and _scale(problem) is not None
         and _window(problem) is not None
     )
 
 
-def _has_usual_slope(problem: Attention) -> bool:
+def _scale(problem: Attention) -> float | None:
     """A model may scale the cotangent of its products in another way than the products themselves."""
     clear = masks.mask_of(problem.program, problem.dtype).clear
-    if len(clear.results) <= D_PRODUCT:
-        return True
-    return math.isclose(masks.plain_scale(clear, D_PRODUCT) or 0, masks.plain_scale(clear) or 0, rel_tol=1e-6)
+    scale = masks.plain_scale(clear)
+    slope = masks.plain_scale(clear, D_PRODUCT) if len(clear.results) > D_PRODUCT else scale
+    return scale if scale and slope and math.isclose(scale, slope, rel_tol=1e-6) else None
 
 
 def _window(problem: Attention) -> int | None:
@@ -90,11 +83,8 @@ def _heads(problem: Attention) -> tuple[Labels, Labels]:
 
 
 def _launch(_: Any, problem: Attention, __: CudnnConfig, *arguments: jax.Array) -> Sequence[jax.Array]:
-    arrays, (batch, heads), heads_first = (
-        problem.named(arguments),
-        _heads(problem),
-        problem.q.labels[-2] == QUERIES,
-    )
+    arrays, (batch, heads), window = problem.named(arguments), _heads(problem), _window(problem)
+    heads_first = problem.q.labels[-2] == QUERIES
 
     def groups(labels: Labels) -> list[Labels]:
         """The labels in each of cuDNN's axes."""
@@ -105,31 +95,26 @@ def _launch(_: Any, problem: Attention, __: CudnnConfig, *arguments: jax.Array) 
     def given(x: jax.Array, labels: Labels) -> jax.Array:
         return masks.aligned(x, labels, sum(groups(labels), ())).reshape([*map(problem.size, groups(labels))])
 
-    def wanted(x: jax.Array, labels: Labels, like: Labels) -> jax.Array:
-        order = sum(groups(like), ())
-        x = x.reshape(problem.shape(order)).sum(
-            [i for i, label in enumerate(order) if label not in labels], x.dtype
-        )
-        return masks.aligned(x, tuple(label for label in order if label in labels), labels)
-
     operands = [given(arrays[x], problem.given[x].labels) for x in "qkv"]
     if problem.d_out:
         operands.append(given(arrays["top"] + jnp.log(arrays["total"]), problem.rows.labels))
         operands += (given(arrays[x], problem.given[x].labels) for x in ("out", "d_out"))
-    window, scale = _window(problem), masks.plain_scale(masks.mask_of(problem.program, problem.dtype).clear)
     results = internals.cudnn_attention(
         *operands,
-        scale=scale,
+        scale=_scale(problem),
         is_causal=bool(window),
         window=window if window and window < problem.sizes[QUERIES] else None,
         heads_first=heads_first,
         with_statistics=bool(problem.statistics),
     )
-    sources = {"d_q": problem.q, "d_k": problem.k, "d_v": problem.v} if problem.d_out else problem.wanted
-    found = dict(zip(sources, results, strict=False))
-    if "top" in found:
-        found["total"] = jnp.ones_like(found["top"], F32)
-    return [wanted(found[name], x.labels, sources[name].labels) for name, x in problem.wanted.items()]
+    like = {"d_q": problem.q, "d_k": problem.k, "d_v": problem.v} if problem.d_out else problem.wanted
+    found = dict(zip(like, results, strict=False))
+    found |= {"total": jnp.ones_like(found["top"])} if "top" in found else {}
+    orders = {name: sum(groups(x.labels), ()) for name, x in like.items()}
+    return [
+        masks.summed(found[name].reshape(problem.shape(orders[name])), orders[name], x.labels)
+        for name, x in problem.wanted.items()
+    ]
 
 
 def _check(xla: Any, problem: Attention, _: CudnnConfig) -> None:

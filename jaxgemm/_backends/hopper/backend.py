@@ -93,7 +93,7 @@ def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kerne
         return getattr(importlib.import_module(f"{__package__}.kernels.{module}"), module)(*arguments)
 
     if problem_type is not Product:
-        return Kernel(name, problem_type, launch, **{"check": _check_indices} | options)
+        return Kernel(name, problem_type, launch, check=options.pop("check", _check_indices), **options)
     check = _check_quantized if "formats" in options else _check_product
     return Kernel(
         name, Product, launch, check=check, variant=lambda c: "_split_k" * (c.splits > 1), **options

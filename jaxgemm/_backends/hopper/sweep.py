@@ -1,8 +1,8 @@
-"""What a config implies for one launch of the attention kernel: its tiles, its registers and its shared memory.
+"""What a config implies for one launch of the attention kernel: tiles, registers and shared memory.
 
-A block *owns* a tile of queries or of keys, and *streams* the tiles of the other side past it. The forward pass
-and `d_q` own queries. `d_k` and `d_v` own keys, so that no two blocks add to one result, and every run gives the
-same bits.
+A block *owns* a tile of queries or of keys, and *streams* the tiles of the other side past it. The forward
+pass and `d_q` own queries. `d_k` and `d_v` own keys, so that no two blocks add to one result, and every run
+gives the same bits.
 """
 
 import math

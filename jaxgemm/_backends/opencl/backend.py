@@ -41,7 +41,7 @@ def open_backend(platform: str) -> "OpenCLBackend":
     return OpenCLBackend(open_runtime(), platform)
 
 
-def schedule(problem: Problem, config: Config, device: Description) -> Job:
+def schedule(problem: Any, config: Config, device: Description) -> Job:
     if isinstance(problem, Product):
         return (schedule_quantized if problem.is_quantized else schedule_product)(problem, config, device)
     if isinstance(problem, Addition):

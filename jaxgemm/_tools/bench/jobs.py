@@ -1,4 +1,4 @@
-"""Whole jobs on the transformers, by the wall clock, beside plain JAX and the same model with cuDNN's attention."""
+"""Whole jobs by the wall clock, beside plain JAX and the same model with cuDNN's attention."""
 
 import dataclasses
 import functools
@@ -76,7 +76,7 @@ def generation(
 
     def job(style: Style, weights: Any, cache: Any, ids: jax.Array, tokens: int = _TOKENS) -> Any:
         def step(state: Any, position: jax.Array) -> Any:
-            logits, cache = llama.step(style, weights, *state, position)
+            logits, cache = llama.step(style, weights, state[0], state[1], position)
             return (cache, logits.argmax(-1).astype(ids.dtype)), logits[:, :256]
 
         (_, ids), logits = lax.scan(step, (cache, ids), used + jnp.arange(tokens, dtype="int32"))
@@ -167,6 +167,7 @@ def _case(
     exact: Job | None = None,
     has_cudnn: bool = True,
 ) -> Case:
+    structure: Any
     leaves, structure = jax.tree.flatten(operands, _is_array)
     expected: list[np.ndarray] = []
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attention_problems import attention
 from oracle import assert_right, random_arguments
 from problems import (
     check,
@@ -35,6 +36,7 @@ from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.formats import AFFINE
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import BOOL, F16, Addition, Input, Rearrangement
+from jaxgemm._core.program import Program, Step
 from jaxgemm._core.stacks import SliceView
 
 pytestmark = needs_kernels
@@ -423,6 +425,12 @@ def with_groups(name):
     return GROUPED[name], hopper().choose(GROUPED[name]).config
 
 
+def weighted_by_products(dtype):
+    """Attention with equal scores, so that no exponential is rounded."""
+    program = Program((Step("accumulator"), Step("constant", literal="0x0p0")), (1, 0))
+    return replace(attention(70, 64, 40, dtype=dtype), program=program, statistics=""), None
+
+
 # For each piece of inline code, a kernel that uses it.
 PIECES = {
     "store_chunk": lambda: case("odd sizes, both transposed, whole c"),
@@ -444,6 +452,8 @@ PIECES = {
     "await_copies": lambda: with_stage("odd rows, two warpgroups"),
     "hidden_zero": lambda: (with_default((INT8, 1, 128), (INT8, 1, 128))[0], config(256, 32)),
     "meet": lambda: with_stage("odd rows, two warpgroups"),
+    "start_product": lambda: weighted_by_products("bfloat16"),
+    "start_sum": lambda: weighted_by_products("float32"),
     "start_afresh": lambda: with_default((INT8, 1, 128), (INT8, 1, 128)),
 }
 

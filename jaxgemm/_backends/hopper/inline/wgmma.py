@@ -255,7 +255,7 @@ def start_product(a_smem: Ref, b_smem: Ref, k: int, *, interpret: bool) -> jax.A
 
     @plgpu.inline_mgpu(
         arg_types=(swizzled, swizzled),
-        return_type=plgpu.ShapeDtypeStruct((WGMMA_ROWS, cols), jnp.float32, ACC_LAYOUT),
+        return_type=plgpu.ShapeDtypeStruct((WGMMA_ROWS, cols), np.dtype(np.float32), ACC_LAYOUT),
     )
     def start(_: Any, a: Any, b: Any) -> Any:
         count = ceil_div(k * a_smem.dtype.itemsize, _STEP_BYTES)

@@ -1,7 +1,7 @@
 """Attention and its gradients: a persistent kernel of one producer warpgroup and up to three consumers.
 
-For each tile that a block owns, the producer streams the tiles of the other side that the mask leaves. A consumer
-multiplies its 64 lines by each, runs the program on the products, and adds what comes of them to its sums.
+For each tile that a block owns, the producer streams those tiles of the other side that the mask leaves. A
+consumer multiplies its 64 lines by each, runs the program on the products, and adds the outcome to its sums.
 """
 
 import functools
@@ -177,13 +177,14 @@ def _load(sweep: Sweep, rings: _Rings, gmem: Mapping[Any, Ref], item: Item, firs
     head, top = item.head, item.tile * sweep.lines
 
     def source(start: jax.Array, key: Any, column: int, shape: Sequence[int]) -> Ref:
+        corner: Sequence[Any]
         if isinstance(key, Strips):
             labels = heads.factor_labels(sweep.problem, key)
             corner = (0, start + column) if key.is_transposed else (start, column)
         else:
             labels, corner = sweep.arrays[key].labels, (top, start) if sweep.side == QUERIES else (start, top)
         if len(shape) == 1:
-            return gmem[key].at[head.index(labels), pl.ds(start, *shape)]
+            return gmem[key].at[head.flat(labels), pl.ds(start, *shape)]
         return head.matrix(gmem[key], labels, corner, shape)
 
     def visit(number: jax.Array, stage: jax.Array) -> jax.Array:
@@ -194,7 +195,7 @@ def _load(sweep: Sweep, rings: _Rings, gmem: Mapping[Any, Ref], item: Item, firs
 
     for consumer in range(sweep.consumers):
         rings.owned.fill(consumer, functools.partial(source, top + consumer * WGMMA_ROWS))
-    return lax.fori_loop(0, item.count, visit, first)
+    return lax.fori_loop(0, item.visits, visit, first)
 
 
 class _State(NamedTuple):
@@ -238,7 +239,7 @@ class _Consumer:
         sweep, problem, visits = self.sweep, self.sweep.problem, self.visits
         lines = pl.ds(item.tile * sweep.lines + self.number * WGMMA_ROWS, WGMMA_ROWS)
         vectors = {
-            name: _vector(self.gmem[name].at[item.head.index(x.labels), lines], 0)
+            name: _vector(self.gmem[name].at[item.head.flat(x.labels), lines], 0)
             for name, x in sweep.arrays.items()
             if name not in sweep.windows
         }
@@ -257,13 +258,13 @@ class _Consumer:
             first_clear = jnp.maximum(item.altered, 1)
             state = lax.fori_loop(1, item.altered, functools.partial(visit, False), state)
         if visits.any_clear and visits.table.shape[-1] > 4:
-            state = lax.fori_loop(first_clear, item.count, functools.partial(visit, True), state)
+            state = lax.fori_loop(first_clear, item.visits, functools.partial(visit, True), state)
         sums = [plgpu.layout_cast(x, _WGMMA) for x in self._finish_sums(self._start_sums(state), state.last)]
         if state.statistics:
             sums[0] *= _spread(softmax.normalizer(problem, state.statistics[1]), sums[0].shape, 0)
         for name, x in zip(("top", "total"), state.statistics, strict=False):
             if name in problem.wanted:
-                self.gmem[name][item.head.index(problem.batch), lines] = x
+                self.gmem[name][item.head.flat(problem.batch), lines] = x
         for name, x in zip(sweep.summed, sums, strict=True):
             self._store(name, x, item, lines, 0)
         return state.stage
@@ -304,7 +305,7 @@ class _Consumer:
             self._pass_turn()
         plgpu.wgmma_wait(len(sums) * overlaps)
         products = [plgpu.layout_cast(lax.optimization_barrier(x), _WGMMA) for x in products]
-        owned.release(self.number, item.count == (1 if number is None else number + 1))
+        owned.release(self.number, item.visits == (1 if number is None else number + 1))
 
         program, scale = sweep.program(is_clear)
         inputs = {
@@ -320,7 +321,7 @@ class _Consumer:
         statistics = state.statistics
         if statistics:
             spread = functools.partial(_spread, shape=products[0].shape, axis=0)
-            powers, decay, *statistics = softmax.step(values[0], scale, *statistics, spread)
+            powers, decay, statistics = softmax.step(values[0], scale, statistics, spread)
             values = [powers if softmax.is_one(program) else powers * values[1]]
         if "d_bias" in sweep.results:
             self._store("d_bias", values.pop(), item, lines, start)
@@ -331,7 +332,7 @@ class _Consumer:
             scaled = plgpu.layout_cast(sums[0], _WGMMA) * _spread(decay, sums[0].shape, 0)
             sums = [plgpu.layout_cast(scaled, wgmma.ACC_LAYOUT)]
         pending = [x.astype(sweep.problem.dtype) for x in values]
-        return _State(sums, pending, [*statistics], stage, self.rings.next(stage))
+        return _State(sums, pending, statistics, stage, self.rings.next(stage))
 
     def _input(
         self, name: Any, lines: Any, start: jax.Array, vectors: Mapping[Any, jax.Array], stage: jax.Array

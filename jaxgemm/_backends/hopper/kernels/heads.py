@@ -1,6 +1,5 @@
-"""Where each head's parts of attention's arrays lie, and the order in which the blocks take the heads' tiles."""
+"""Where each head's parts of attention's arrays lie, and the order in which blocks take their tiles."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +14,9 @@ from jaxgemm._backends.hopper.inline.mosaic import Ref
 from jaxgemm._backends.hopper.kernels.epilogue import pad_last
 from jaxgemm._backends.hopper.kernels.launch import GRID_AXIS, divide
 from jaxgemm._backends.hopper.sweep import Strips, Sweep
-from jaxgemm._core.attention import KEYS, QUERIES, Attention, Labels
+from jaxgemm._core.attention import KEYS, QUERIES, VALUE_WIDTH, Attention, Labels
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.masks import aligned
+from jaxgemm._core.masks import aligned, summed
 from jaxgemm._core.problem import F32
 
 _SHARE_OF_L2 = 0.4  # for the streamed arrays of the heads that are in work together
@@ -27,7 +26,7 @@ class Head(NamedTuple):
     problem: Attention
     place: Mapping[int, jax.Array]  # its index along each label
 
-    def index(self, labels: Labels) -> jax.Array:
+    def flat(self, labels: Labels) -> jax.Array:
         """Along those that belong to the batch, as one axis."""
         flat = jnp.int32(0)
         for label in (x for x in labels if x in self.place):
@@ -38,11 +37,11 @@ class Head(NamedTuple):
         """In an array of `_shape`. Pallas lets a window overhang only if its corner is dynamic."""
         before, after = _around_rows(labels)
         rows, cols = (pl.ds(lax.add(jnp.int32(0), x), size) for x, size in zip(corner, shape, strict=True))
-        return gmem.at[self.index(before), rows, self.index(after), cols]
+        return gmem.at[self.flat(before), rows, self.flat(after), cols]
 
 
 def _around_rows(labels: Labels) -> tuple[Labels, Labels]:
-    rows = next(i for i, x in enumerate(labels) if x <= 3)
+    rows = next(i for i, x in enumerate(labels) if x <= VALUE_WIDTH)
     return labels[:rows], labels[rows + 1 : -1]
 
 
@@ -97,10 +96,7 @@ def result(sweep: Sweep, name: str, x: jax.Array) -> jax.Array:
     """As the problem wants it. Heads that share an array have each stored their part of its gradient."""
     problem, wanted = sweep.problem, sweep.problem.wanted[name].labels
     labels = sweep.stored(name).labels if name in sweep.results else wanted
-    x = x[..., : problem.sizes[labels[-1]]].reshape(problem.shape(labels))
-    if summed := [i for i, label in enumerate(labels) if label not in wanted]:
-        x = x.sum(summed, F32).astype(x.dtype)
-    return aligned(x, tuple(label for label in labels if label in wanted), wanted)
+    return summed(x[..., : problem.sizes[labels[-1]]].reshape(problem.shape(labels)), labels, wanted)
 
 
 class Item(NamedTuple):
@@ -111,7 +107,7 @@ class Item(NamedTuple):
     row: jax.Array
     tile: jax.Array
     altered: jax.Array
-    count: jax.Array
+    visits: jax.Array
 
     def visited(self, number: Any) -> jax.Array:
         return self.table[self.row, 3 + number]
@@ -120,12 +116,12 @@ class Item(NamedTuple):
 class Schedule:
     """The heads go in sections that fit in L2, and a section's tiles by the length of their rows.
 
-    Every other section, and every other wave of blocks, runs backwards. So all blocks get about the same work,
-    and the shortest rows come last.
+    Every other section, and every other wave of blocks, runs backwards. So all blocks get about the same
+    work, and the shortest rows come last.
     """
 
     def __init__(self, sweep: Sweep, table_labels: Labels, chip: Chip) -> None:
-        self.problem, self.table_labels = problem, _ = sweep.problem, table_labels
+        self.problem, self.table_labels = (problem := sweep.problem), table_labels
         # Heads that share a matrix are neighbours.
         matrices = [x.labels for x in sweep.arrays.values() if x.labels[-2:] == (QUERIES, KEYS)]
         self.order = sorted(problem.batch, key=lambda label: not any(label in x for x in matrices))
@@ -133,7 +129,7 @@ class Schedule:
         width = sum(x.width for x in sweep.streamed) * problem.dtype.itemsize
         most = max(1, int(_SHARE_OF_L2 * chip.l2_bytes / (width * problem.sizes[sweep.other])))
         self.section = max(x for x in range(1, min(most, heads) + 1) if heads % x == 0)
-        self.items = math.prod((heads, self.tiles))
+        self.items = heads * self.tiles
         self.blocks = min(self.items, chip.cores)
 
     def for_each(self, table: Ref, work: Callable[[Item, jax.Array], jax.Array]) -> jax.Array:
@@ -148,7 +144,7 @@ class Schedule:
             rank, number = divide(within, self.section)
             is_backwards = (self.items // self.tiles // self.section - section) & 1 == 0
             head = self._head(section * self.section + number)
-            row = head.index(self.table_labels) * self.tiles + jnp.where(
+            row = head.flat(self.table_labels) * self.tiles + jnp.where(
                 is_backwards, self.tiles - 1 - rank, rank
             )
             return work(Item(head, table, row, *(table[row, i] for i in range(3))), stage)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 import numpy as np
 
@@ -167,7 +168,7 @@ def _check_allocation(name: str, size: int, device: Description) -> None:
         )
 
 
-def _arrays(problem: Problem) -> dict[str, tuple[Shape, np.dtype]]:
+def _arrays(problem: Any) -> dict[str, tuple[Shape, np.dtype]]:
     if isinstance(problem, Product):
         inputs = {f"input {i} of the epilogue": (x.shape, x.dtype) for i, x in enumerate(problem.inputs)}
         widest = max(problem.result_dtypes, key=lambda dtype: dtype.itemsize)
