@@ -1,14 +1,14 @@
-"""Continues a text with a Llama-family model from a GGUF file, such as SmolLM2's in Q4_0, in plain JAX.
+"""Answers a prompt with a Llama-family model from a GGUF file, such as SmolLM2's in Q4_0, in plain JAX.
 
 pip install ".[pocl,examples]"
-python examples/generate_text.py SmolLM2-135M-Instruct-Q4_0.gguf "The capital of France is"
+python examples/generate_text.py SmolLM2-135M-Instruct-Q4_0.gguf "What is the capital of France?"
 """
 
 import argparse
 import functools
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gguf
@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 import jaxgemm
@@ -58,12 +59,13 @@ def unsupported(settings: Mapping[str, Any], tensors: Iterable[str]) -> list[str
 
 
 def step(
-    settings: Mapping[str, Any], w: Mapping[str, Any], token: jax.Array, position: jax.Array, cache: Cache
+    settings: Mapping[str, Any], w: Mapping[str, Any], tokens: jax.Array, position: jax.Array, cache: Cache
 ) -> tuple[jax.Array, Cache]:
-    """The logits after one more token."""
+    """The logits after these tokens, of which the first is at `position`."""
     context, key_heads, size = cache[0][0].shape
+    places = position + jnp.arange(rows := tokens.size)
     frequencies = settings.get("llama.rope.freq_base", 10000.0) ** (-jnp.arange(0, size, 2) / size)
-    angles = position / position_scale(settings) * frequencies / w.get("rope_freqs.weight", 1)
+    angles = places[:, None, None] / position_scale(settings) * frequencies / w.get("rope_freqs.weight", 1)
 
     def norm(x: jax.Array, name: str) -> jax.Array:
         mean_square = (x * x).mean(-1, keepdims=True) + settings["llama.attention.layer_norm_rms_epsilon"]
@@ -74,22 +76,31 @@ def step(
         return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
     def rotated(x: jax.Array) -> jax.Array:  # GGUF keeps the two halves of each pair side by side
-        (a, b), cos, sin = jnp.unstack(x.reshape(-1, size // 2, 2), axis=-1), jnp.cos(angles), jnp.sin(angles)
-        return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(-1, size)
+        (a, b), cos, sin = (
+            jnp.unstack(x.reshape(rows, -1, size // 2, 2), axis=-1),
+            jnp.cos(angles),
+            jnp.sin(angles),
+        )
+        return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(rows, key_heads, -1)
 
-    x, written = jnp.take(w["token_embd.weight"], token[None], 0), []
+    x, written = jnp.take(w["token_embd.weight"], tokens.reshape(-1), 0), []
     for layer, (keys, values) in enumerate(cache):
         y = norm(x, f"blk.{layer}.attn_norm")
         q, k, v = (dense(y, f"blk.{layer}.attn_{name}") for name in "qkv")
-        keys, values = keys.at[position].set(rotated(k)), values.at[position].set(v.reshape(-1, size))
-        scores = jnp.einsum("hgd,thd->hgt", rotated(q).reshape(key_heads, -1, size), keys) * size**-0.5
-        attention = jax.nn.softmax(jnp.where(jnp.arange(context) <= position, scores, -jnp.inf))
-        x += dense(jnp.einsum("hgt,thd->hgd", attention, values).reshape(1, -1), f"blk.{layer}.attn_output")
+        keys = jax.lax.dynamic_update_slice_in_dim(keys, rotated(k), position, 0)
+        values = jax.lax.dynamic_update_slice_in_dim(values, v.reshape(rows, -1, size), position, 0)
+        scores = (
+            jnp.einsum("thgd,shd->hgts", rotated(q).reshape(rows, key_heads, -1, size), keys) * size**-0.5
+        )
+        attention = jax.nn.softmax(jnp.where(jnp.arange(context) <= places[:, None], scores, -jnp.inf))
+        x += dense(
+            jnp.einsum("hgts,shd->thgd", attention, values).reshape(rows, -1), f"blk.{layer}.attn_output"
+        )
         y = norm(x, f"blk.{layer}.ffn_norm")
         gated = jax.nn.silu(dense(y, f"blk.{layer}.ffn_gate")) * dense(y, f"blk.{layer}.ffn_up")
         x += dense(gated, f"blk.{layer}.ffn_down")
         written.append((keys, values))
-    return dense(norm(x, "output_norm"), "output" if "output.weight" in w else "token_embd")[0], written
+    return dense(norm(x[-1:], "output_norm"), "output" if "output.weight" in w else "token_embd")[0], written
 
 
 def read(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -105,36 +116,77 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return settings, weights
 
 
+def as_chat(settings: Mapping[str, Any], tokenizer: Tokenizer, text: str) -> str:
+    """The template comes with the file, so it runs in Jinja's sandbox."""
+    names = {x: settings.get(f"tokenizer.ggml.{x}_id") for x in ("bos_token", "eos_token")}
+    special = {
+        name: tokenizer.decode([x], skip_special_tokens=False) for name, x in names.items() if x is not None
+    }
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    return jinja.from_string(settings["tokenizer.chat_template"]).render(
+        messages=[{"role": "user", "content": text}], add_generation_prompt=True, **special
+    )
+
+
+def generate(
+    settings: Mapping[str, Any], model: Callable[..., Any], weights: Any, prompt: Sequence[int], most: int
+) -> Iterator[int]:
+    """The likeliest tokens, up to the end of the answer. `model` is `step` with its settings."""
+
+    def choose(weights: Any, tokens: jax.Array, position: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        logits, cache = model(weights, tokens, position, cache)
+        return logits.argmax(keepdims=True), cache
+
+    first_step = next_step = functools.partial(jax.jit(choose, donate_argnums=3), weights)
+    if jax.default_backend() == "cpu":  # closed-over weights are uploaded to an OpenCL device only once
+        next_step = jax.jit(functools.partial(choose, weights), donate_argnums=2)
+    key_heads = settings.get("llama.attention.head_count_kv", settings["llama.attention.head_count"])
+    shape = len(prompt) + most, key_heads, head_size(settings)
+    cache = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(settings["llama.block_count"])]
+    ends = {settings.get(f"tokenizer.ggml.{x}_token_id") for x in ("eos", "eot")}
+    tokens, position = jnp.asarray(prompt), 0
+    for _ in range(most):
+        best, cache = (next_step if position else first_step)(tokens, np.int32(position), cache)
+        if best.item() in ends:
+            return
+        yield best.item()
+        tokens, position = best, position + len(tokens)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("text")
-    parser.add_argument("--tokens", type=int, default=64, help="how many to add (default: 64)")
+    parser.add_argument("--tokens", type=int, default=256, help="the most to add (default: 256)")
+    parser.add_argument(
+        "--raw", action="store_true", help="continue the text, without the file's chat template"
+    )
     parser.add_argument(
         "--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model's repository"
     )
-    parser.add_argument("--backend", choices=("opencl", "xla"), help="default: the fastest known")
+    parser.add_argument("--backend", choices=("pallas", "opencl", "xla"), help="default: the fastest known")
     args = parser.parse_args()
+    if not args.text or args.tokens < 1:
+        parser.error("give some text, and at least one token to add")
     settings, weights = read(args.model)
     tokenizer = Tokenizer.from_file(hf_hub_download(args.tokenizer, "tokenizer.json")).compile()
-    if not (tokens := tokenizer.encode(args.text).ids) or args.tokens < 1:
-        parser.error("give some text, and at least one token to add")
+    is_chat = "tokenizer.chat_template" in settings and not args.raw
+    text = as_chat(settings, tokenizer, args.text) if is_chat else args.text
+    prompt = tokenizer.encode(text, add_special_tokens=not is_chat).ids
 
-    fast = jaxgemm.accelerate(functools.partial(step, settings), backend=args.backend)
-    # The jitted function closes over the weights, so they are uploaded only once.
-    fast_step = jax.jit(functools.partial(fast, weights), donate_argnums=2)
-    key_heads = settings.get("llama.attention.head_count_kv", settings["llama.attention.head_count"])
-    shape = (context := len(tokens) + args.tokens), key_heads, head_size(settings)
-    cache = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(settings["llama.block_count"])]
-    seconds = []
-    for position in range(context - 1):
-        start = time.perf_counter()
-        logits, cache = fast_step(np.int32(tokens[position]), np.int32(position), cache)
-        best = int(np.argmax(np.asarray(logits)))
-        seconds.append(time.perf_counter() - start)
-        tokens += [best] * (position + 1 == len(tokens))
-    print(tokenizer.decode(tokens))
-    print(f"\n{1 / np.median(seconds):.1f} tokens a second, after {seconds[0]:.1f} s for the first")
+    model = jaxgemm.accelerate(functools.partial(step, settings), backend=args.backend)
+    tokens, shown, times = [] if is_chat else [*prompt], "", [time.perf_counter()]
+    for token in generate(settings, model, weights, prompt, args.tokens):
+        times.append(time.perf_counter())
+        tokens.append(token)
+        whole = tokenizer.decode(tokens).rstrip(
+            "\N{REPLACEMENT CHARACTER}"
+        )  # a token may end within a letter
+        print(whole[len(shown) :], end="", flush=True)
+        shown = whole
+    first, *others = [*np.diff(times), 0.0]
+    rate = f", and then {1 / np.median(others[1:-1]):.1f} tokens a second" if len(others) > 2 else ""
+    print(f"\n\n{first:.1f} s for compiling and the prompt{rate}")
 
 
 if __name__ == "__main__":

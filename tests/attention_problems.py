@@ -19,6 +19,7 @@ from jaxgemm._core.attention import (
     Attention,
     Tensor,
 )
+from jaxgemm._core.blocks import E4M3, INT8
 from jaxgemm._core.masks import aligned, summed
 from jaxgemm._core.problem import BOOL, F32, INT32
 from jaxgemm._core.program import ACCUMULATOR, Builder
@@ -43,6 +44,7 @@ def attention(
     cap=False,
     sink=False,
     dropout=False,
+    codes=None,
     gradients="",
 ):
     """`heads` is the batch, the heads of k and v, and their groups. `gradients` has some of "qkvb"."""
@@ -86,8 +88,8 @@ def attention(
     return Attention(
         sizes=(queries, keys, width, value_width or width, *heads),
         q=q,
-        k=k,
-        v=v,
+        k=k._replace(dtype=codes or dtype),
+        v=v._replace(dtype=codes or dtype),
         out=tensor(QUERIES, VALUE_WIDTH),
         program=builder.finish(score, weight, *slopes),
         inputs=tuple(inputs),
@@ -111,7 +113,7 @@ def draw_attention(draw, largest):
 
     queries, bias, widths = length(), draw.random() < 0.2, (8, 20, 32, 40, 64, 64, 72, 96, 128, 128, 192, 256)
     return attention(
-        draw.choice([queries, queries, queries, draw.randint(1, 16)]),
+        draw.choice([queries, queries, draw.randint(1, 24)]),
         draw.choice([queries, length()]),
         draw.choice(widths),
         value_width=draw.choice(widths) if draw.random() < 0.2 else None,
@@ -121,6 +123,7 @@ def draw_attention(draw, largest):
         mask=draw.choice(MASKS),
         fill=draw.choice([-1e30, -np.inf]),
         bias=bias,
+        codes=draw.choice([INT8, E4M3]) if draw.random() < 0.1 else None,
         **{name: draw.random() < 0.15 for name in ("cap", "sink", "dropout")},
         gradients=draw.choice(["", "", "", "qkv", "qkv", "q", "v", "qkvb" if bias else "kv"]),
     )
@@ -137,6 +140,8 @@ def random_arguments(problem, seed=0, values="random"):
                 if is_length
                 else np.sort(rng.integers(0, 4, x.shape))
             )
+        elif x.dtype == INT8:
+            array = rng.integers(-3, 4, x.shape)
         elif x.dtype == BOOL:
             array = (rng.random(x.shape) < 0.8) & (np.arange(x.shape[-1]) // 200 % 3 != 1)
         else:

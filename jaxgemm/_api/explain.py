@@ -86,7 +86,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
     context = _context_for(jaxpr, [*arrays, *consts])
     is_jitted = [eqn.primitive.name for eqn in jaxpr.eqns] == ["jit"]  # then that is the program
     for eqn in (jaxpr.eqns[0].params["jaxpr"] if is_jitted else jaxpr).eqns:
-        survey.equation(eqn, context, 1, is_outermost=True)
+        survey.equation(eqn, context, 1)
     plans = Plans(survey.plans)
     plans.totals, plans.regions, plans._moves = survey.totals, tuple(survey.regions), tuple(survey.moves)
     return plans
@@ -126,13 +126,10 @@ class _Survey:
     totals: Totals = field(default_factory=Totals)
     notes: list[Reason] = field(default_factory=list)  # about a whole function, for its first product to tell
 
-    def equation(
-        self, eqn: JaxprEqn, context: LoweringContext, times: int, *, is_outermost: bool = False
-    ) -> None:
+    def equation(self, eqn: JaxprEqn, context: LoweringContext, times: int) -> None:
         if eqn.primitive is scope_p:
-            scope = replace(eqn.params["scope"], is_outermost=is_outermost)
             with eqn.ctx.manager:
-                self._scope(nested.Body(eqn.params["call_jaxpr"], scope), context, times)
+                self._scope(nested.Body(eqn.params["call_jaxpr"], eqn.params["scope"]), context, times)
         elif isinstance(op := eqn.params.get("op"), Operation):
             context = replace(context, is_offloaded=internals.is_offloaded(eqn.ctx))
             with eqn.ctx.manager:

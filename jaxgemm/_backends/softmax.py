@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxgemm._core.attention import (
     SCORE,
     WEIGHT,
     Attention,
+    Tensor,
 )
 from jaxgemm._core.masks import aligned, mask_of, plain_scale
 from jaxgemm._core.program import ACCUMULATOR, Builder, Program
@@ -112,3 +114,36 @@ def row_terms(problem: Attention, arrays: Mapping[Any, jax.Array]) -> dict[int, 
     )
     top, log_total = arrays["top"], jnp.where(arrays["total"] == 0, jnp.inf, jnp.log2(arrays["total"]))
     return {TOP: top, LOG_TOTAL: log_total, LOG_SUM: top * LOG2_E + log_total, DELTA: (out * d_out).sum(-1)}
+
+
+def split(problem: Attention, splits: int) -> Attention:
+    """With one more label, along which each part of the keys gives results of its own."""
+    out = Tensor((len(problem.sizes), *problem.out.labels), np.dtype(np.float32))
+    return replace(
+        problem, sizes=(*problem.sizes, splits), out=out, sink=None, zero_if_masked=True, statistics="any"
+    )
+
+
+def merged(
+    problem: Attention, arrays: Mapping[Any, jax.Array], parts: Mapping[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """From the results of `split`."""
+    rows, axes = problem.rows.labels, problem.out.labels
+    outs, sinks = (
+        jnp.unstack(parts["out"]),
+        [aligned(arrays["sink"], x.labels, axes) for x in [problem.sink] if x],
+    )
+    tops, totals = (
+        [aligned(x, rows, axes) for x in jnp.unstack(parts[name], axis=-2)] for name in ("top", "total")
+    )
+
+    def combined(tops: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        top = functools.reduce(jnp.maximum, [*tops, *sinks])
+        shares = [total * jnp.exp(own - top) for own, total in zip(tops, totals, strict=True)]
+        return top, functools.reduce(jnp.add, [*shares, *(jnp.exp(x - top) for x in sinks)]), shares
+
+    # With the results' shape, the tops get no kernel of their own. A NaN would reach the result anyway.
+    _, total, shares = combined([jnp.where(jnp.isnan(x), x, top) for x, top in zip(outs, tops, strict=True)])
+    out = functools.reduce(jnp.add, map(jnp.multiply, shares, outs)) * normalizer(problem, total)
+    statistics = (aligned(x[..., 0], axes[:-1], rows) for x in combined(tops)[:2])
+    return {"out": out.astype(problem.out.dtype), **dict(zip(("top", "total"), statistics, strict=True))}

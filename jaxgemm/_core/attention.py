@@ -19,6 +19,7 @@ Labels = tuple[int, ...]
 QUERIES, KEYS, WIDTH, VALUE_WIDTH = range(4)  # labels. All further ones are the batch's
 QUERY_INDEX, KEY_INDEX, D_SCORE, FIRST_ARRAY = range(4)  # inputs of the program
 SCORE, WEIGHT, D_PRODUCT, D_BIAS = range(4)  # and its results
+FEW_QUERIES = 128  # with all heads that share their keys. These take the time in which k and v are read
 _F32 = np.dtype(np.float32)
 
 
@@ -40,7 +41,7 @@ class Attention:
     """
 
     sizes: Shape  # of each label
-    q: Tensor  # q, k, v and d_out have one type, and their widths last
+    q: Tensor  # q, k, v and d_out have their widths last, and one type unless k or v holds 8-bit codes
     k: Tensor
     v: Tensor
     out: Tensor

@@ -46,7 +46,7 @@ class Kernel:
     candidates: Callable[[Any, Any], Iterable[Config]] = lambda backend, problem: ()
     variant: Callable[[Config], str] = lambda config: ""  # added to the name
     formats: Sequence[Format | None] = (None,)  # of b. None stands for floats
-    reads_stacks: bool = False  # its arguments may be `SliceView`
+    reads_stacks: bool = False  # its arguments may be views
 
     def takes(self, problem: Problem) -> bool:
         form = problem.b.format if isinstance(problem, Product) else None

@@ -7,6 +7,7 @@ row's tiles is skipped.
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from jaxgemm._core.program import ACCUMULATOR, COMPARISONS, Builder, Program, St
 VISIBLE, ALTERED, ALIVE = 1, 2, 4
 _MOST_AT_ONCE = 1 << 28  # flags
 _LARGEST_CONSTANT = 1 << 16  # entries of a table that is worked out while compiling
+MOST_SPLIT_TILES = 32  # the bits of a word
 _LEAST_SHARING = 8  # of a bias among heads, for reading it once more to be worth the tiles that it may hide
 
 
@@ -178,6 +180,55 @@ def visits(
     return Visits(table, labels, counts[other], True)
 
 
+def split_visits(problem: Attention, arrays: Mapping[Any, Any], width: int, splits: int) -> Visits:
+    """For one tile of queries whose keys are shared out: split s has tiles s, s + splits, and so on.
+
+    The splits are the table's last label. Each has words with a bit for each of its tiles. So the table
+    takes XLA three small kernels, and a long cache no more than a short one.
+    """
+    program, keys = mask_of(problem.program, problem.dtype).flags, problem.sizes[KEYS]
+    own = {i: problem.given[i].labels for i in program.inputs if i in problem.given}
+    labels = tuple(x for x in problem.batch if any(x in y for y in own.values()))
+    has_rows = QUERY_INDEX in program.inputs or any(QUERIES in x for x in own.values())
+    rows, most = problem.sizes[QUERIES] if has_rows else 1, ceil_div(ceil_div(keys, width), splits)
+    j = lax.iota("int32", most * splits * width)
+    inputs = {i: aligned(arrays[i], x, (*labels, QUERIES, KEYS)) for i, x in own.items()}
+    inputs = {i: _taken(x, j, -1) for i, x in inputs.items()}
+    inputs |= {QUERY_INDEX: lax.iota("int32", rows)[:, None], KEY_INDEX: j}
+    (flags,) = program.evaluate(jnp.zeros((*problem.shape(labels), rows, len(j)), "float32"), inputs)
+    flags = jnp.where(j < keys, flags, ALTERED).astype("uint32")
+    by_tile = jnp.unstack(_any(flags.reshape(*flags.shape[:-1], most, splits, width), -1), axis=-2)
+    visible, altered, alive = (
+        functools.reduce(operator.or_, ((x >> flag & 1) << bit for bit, x in enumerate(by_tile)))
+        for flag in range(3)
+    )
+    is_hidden = functools.reduce(operator.or_, jnp.unstack(alive, axis=-1))[..., None] == 0
+    counts = np.bincount(np.arange(ceil_div(keys, width)) % splits)
+    visited = _any(jnp.where(is_hidden, np.uint32(2**counts - 1), visible), -2)[..., None]
+    visited = jnp.where(visited == 0, 1, visited)
+    altered, number = visited & _any(altered, -2)[..., None], lax.iota("int32", 3 + most) - 3
+    first_clear = _count(altered)
+    is_clear = number >= first_clear
+    place = _nth_bit(jnp.where(is_clear, visited ^ altered, altered), number - first_clear * is_clear)
+    tiles = place * splits + lax.iota("int32", splits)[:, None]
+    table = jnp.where(
+        number >= 0, tiles, jnp.where(number == -1, _count(visited), first_clear * (number == -2))
+    )
+    return Visits(table[..., None, :], (*labels, len(problem.sizes)), most, True)
+
+
+def _count(words: jax.Array) -> jax.Array:
+    return lax.population_count(words).astype("int32")
+
+
+def _nth_bit(words: jax.Array, n: jax.Array) -> jax.Array:
+    """Its place, counting the bits that are set."""
+    place = jnp.zeros_like(words)
+    for step in 16, 8, 4, 2, 1:
+        place += jnp.uint32(step) * (_count(words & (1 << place + step) - 1) <= n)
+    return place.astype("int32")
+
+
 def _flags_by_offset(flags: Any, sizes: Sequence[int], tile: tuple[int, int]) -> Any:
     """From those that `diagonals` gives, as an array of NumPy's or of JAX's."""
     xp, (queries, keys) = flags.__array_namespace__(), sizes[:2]
@@ -226,7 +277,7 @@ def _taken(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
 
 
 def _any(flags: jax.Array, axis: int) -> jax.Array:
-    return lax.reduce(flags, np.uint8(0), lax.bitwise_or, [axis % flags.ndim])
+    return lax.reduce(flags, flags.dtype.type(0), lax.bitwise_or, [axis % flags.ndim])
 
 
 def aligned(x: Any, labels: Labels, target: Labels) -> Any:

@@ -31,6 +31,7 @@ FLOAT_TYPES = F32, F16, BF16, F64 = tuple(
 HALF_TYPES = F16, BF16
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
 LONGEST_INTEGER_SUM = 2**17 - 1  # products of int8 values that cannot overflow an int32
+FEW_ROWS = 64  # as generation has. Such a product takes the time in which its weights are read
 # What every kernel's epilogue can hold. Hopper sets these: it stages each matrix in shared memory.
 MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS = 12, 3, 3
 

@@ -1,10 +1,12 @@
-"""One layer's array in a stack of all layers'. XLA would copy it out; a kernel can read it in place."""
+"""Views: arrays that XLA would have to make first, and that a kernel can read or work out where they lie."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import layout
@@ -18,48 +20,79 @@ from jaxgemm._jax.internals import open_jaxpr
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SliceView:
-    """`stack[index]`, not taken yet. The index is an int32, and is clamped as `lax.dynamic_slice` does it."""
+    """`stack[index]`, as one layer or the experts that a router chose. The int32 index is clamped."""
 
     stack: jax.Array
     index: jax.Array
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stack.shape[1:]
+        return *self.index.shape, *self.stack.shape[1:]
 
     @property
     def dtype(self) -> np.dtype:
         return self.stack.dtype
 
+    def take(self) -> jax.Array:
+        if self.index.ndim:
+            return jnp.take(self.stack, self.index, 0, mode="clip")
+        return lax.dynamic_index_in_dim(self.stack, self.index, keepdims=False, allow_negative_indices=False)
+
+    def reshape(self, shape: tuple[int, ...]) -> "SliceView | None":
+        """Unless that would merge the index's axes with the others."""
+        rank = next((i for i in range(len(shape) + 1) if math.prod(shape[:i]) == self.index.size), None)
+        if rank is None:
+            return None
+        return SliceView(self.stack.reshape(len(self.stack), *shape[rank:]), self.index.reshape(shape[:rank]))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SquareSums:
+    """Of each row of a matrix, in f32, as a norm takes them."""
+
+    rows: jax.Array
+    shape: tuple[int, ...] = field(metadata={"static": True})
+
+    dtype = np.dtype(np.float32)
+
+    def take(self) -> jax.Array:
+        return jnp.square(self.rows.astype(self.dtype)).sum(-1).reshape(self.shape)
+
+    def reshape(self, shape: tuple[int, ...]) -> "SquareSums":
+        return SquareSums(self.rows, shape)
+
 
 def is_view(x: Any) -> bool:
-    return isinstance(x, SliceView)
+    return isinstance(x, SliceView | SquareSums)
+
+
+def is_layer(x: Any) -> bool:
+    return isinstance(x, SliceView) and not x.index.ndim
 
 
 def take(x: Any) -> Any:
-    if not is_view(x):
-        return x
-    return lax.dynamic_index_in_dim(x.stack, x.index, keepdims=False, allow_negative_indices=False)
+    return x.take() if is_view(x) else x
 
 
 def take_slice(x: Any, start: jax.Array, size: int, axis: int) -> jax.Array:
     """Along one axis of `take(x)`, without the rest of the layer."""
-    if is_view(x):
+    if is_layer(x):
         starts, shape = [lax.full_like(start, 0)] * len(x.shape), list(x.shape)
         starts[axis], shape[axis] = start, size
         return lax.dynamic_slice(x.stack, [x.index, *starts], [1, *shape], allow_negative_indices=False)[0]
-    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(take(x), start, size, axis, allow_negative_indices=False)
 
 
 def through(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
-    """`function(*arrays)`. A result that is only a reshape of a `SliceView` is one too."""
+    """`function(*arrays)`. A result that is only a reshape of a view is one too."""
     if not any(map(is_view, arrays)):
         return function(*arrays)
     taken = [row_major(take(x)) if is_view(x) else x for x in arrays]  # XLA drops those that nothing reads
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*taken)
-    sources = (None if i is None else arrays[i] for i in reshaped_inputs(traced))
+    sources: Any = (None if i is None else arrays[i] for i in reshaped_inputs(traced))
     results = [
-        SliceView(x.stack.reshape(len(x.stack), *y.shape), x.index) if isinstance(x, SliceView) else y
+        (x.reshape(y.shape) or y) if is_view(x) else y
         for x, y in zip(sources, jax.core.eval_jaxpr(*open_jaxpr(traced), *taken), strict=True)
     ]
     return jax.tree.unflatten(jax.tree.structure(shapes), results)

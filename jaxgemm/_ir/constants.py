@@ -60,7 +60,7 @@ def _detached(x: Value, copies: dict[Value, Value]) -> Value:
     """With the steps that compute it and no others. Its users lead to the body, which would never die."""
     if x not in copies and x.producer:
         node = replace(x.producer, inputs=[_detached(y, copies) for y in x.producer.inputs], within=())
-        node.outputs = [replace(y, producer=node, users=[], slice_of=None) for y in node.outputs]
+        node.outputs = [replace(y, producer=node, users=[], view_of=None) for y in node.outputs]
         copies.update(zip(x.producer.outputs, node.outputs, strict=True))
         for y in node.inputs:
             y.users.append(node)

@@ -7,11 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgemm._core.blocks import VALUE_TYPES
+from jaxgemm._core.problem import F32, FEW_ROWS, HALF_TYPES
 from jaxgemm._core.weights import Origin, is_tracked
-from jaxgemm._ir.names import BITCASTS, CAST, ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS, RESHAPES
-from jaxgemm._ir.nodes import Node, Slice, Unpacking, Value
+from jaxgemm._ir import patterns
+from jaxgemm._ir.names import BITCASTS, CAST, ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS, RESHAPES, UPDATES
+from jaxgemm._ir.nodes import Node, Slice, Squares, Unpacking, Value
 from jaxgemm._jax.internals import open_jaxpr
 from jaxgemm._ops.rearrange import rearrange_p
 
@@ -27,6 +30,9 @@ _FOLDED: dict[str, np.ufunc] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
     **{"neg": np.negative, "exp": np.exp, "log": np.log, "sqrt": np.sqrt},
 }
+_SQUARE = patterns.either(
+    patterns.step("square", "x"), patterns.step("mul", "x", "x"), patterns.step("integer_pow", "x", y=2)
+)
 
 
 class Tracked(enum.Flag):
@@ -58,17 +64,17 @@ def infer(node: Node, tracked: Tracked) -> None:
     inherited = max(x.quantized_size for x in node.inputs) if node.name in _KEEP_QUANTIZED else 0
     for x in node.outputs:
         x.folded_steps = steps if is_folded and steps <= _LONGEST_FOLDED_CHAIN else None
-        x.quantized_size, x.slice_of = _own_quantized_size(x.aval) or inherited, None
+        x.quantized_size, x.view_of = _own_quantized_size(x.aval) or inherited, None
     if node.composite:
         return
     if origin := embedded_array(node.eqn):
         node.outputs[0].origin = origin
     elif len(node.outputs) == 1 and node.inputs:
         node.outputs[0].scalar, node.outputs[0].unpacking = _scalar(node), _unpacking(node)
-        node.outputs[0].slice_of = _slice(node) if Tracked.SLICES in tracked else None
+        node.outputs[0].view_of = _view(node) if Tracked.SLICES in tracked else None
     elif Tracked.SLICES in tracked and node.name == "unstack" and node.params["axis"] == 0:
         for index, x in enumerate(node.outputs):
-            x.slice_of = _fixed_slice(node.inputs[0], index) if _is_stack(node.inputs[0]) else None
+            x.view_of = _fixed_slice(node.inputs[0], index) if _is_stack(node.inputs[0]) else None
 
 
 def embedded_array(eqn: Any) -> Origin | None:
@@ -111,7 +117,7 @@ def _scalar(node: Node) -> Any:
 def _is_stack(x: Value) -> bool:
     """Not one that XLA would have to compute in full for the sake of one slice."""
     x = x.before_reshapes
-    is_stored = x.producer is None or x.producer.reads_memory
+    is_stored = x.producer is None or x.producer.reads_memory or x.producer.name in UPDATES
     return (
         is_stored and not x.aval.sharding.mesh.explicit_axes and not jax.export.is_symbolic_dim(x.aval.size)
     )
@@ -122,10 +128,42 @@ def _fixed_slice(stack: Value, index: int) -> Slice:
     return Slice(stack, Value(jax.typeof(position), constant=position, scalar=position))
 
 
+def _view(node: Node) -> Slice | Squares | None:
+    if node.only_reshapes:
+        return node.inputs[0].view_of
+    return {"gather": _chosen, "reduce_sum": _squares}.get(node.name, _slice)(node)
+
+
+def _squares(node: Node) -> Squares | None:
+    """Only of a few rows, as one block can read them."""
+    (x,), out = node.inputs, node.outputs[0].aval
+    is_few = x.is_plain and out.dtype == F32 and out.size <= FEW_ROWS
+    found = (
+        is_few and tuple(node.params["axes"]) == (x.aval.ndim - 1,) and patterns.match(_SQUARE, _narrow(x))
+    )
+    return Squares(_narrow(found["x"])) if found else None
+
+
+def _narrow(x: Value) -> Value:
+    cast = x.comes_from(CAST)
+    return cast.inputs[0] if cast and cast.inputs[0].aval.dtype in HALF_TYPES and x.aval.dtype == F32 else x
+
+
+def _chosen(node: Node) -> Slice | None:
+    """As in `experts[ids]`."""
+    (stack, ids), params, rank = node.inputs, node.params, node.outputs[0].aval.ndim
+    numbers = lax.GatherDimensionNumbers(tuple(range(ids.aval.ndim - 1, rank)), (0,), (0,))
+    is_whole = params["dimension_numbers"] == numbers and tuple(params["slice_sizes"]) == (
+        1,
+        *stack.aval.shape[1:],
+    )
+    is_clamped = params["mode"] in (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+    has_matrices = stack.aval.ndim > 2 and stack.is_plain and ids.is_plain and _is_stack(stack)
+    return Slice(stack, ids) if is_whole and is_clamped and has_matrices else None
+
+
 def _slice(node: Node) -> Slice | None:
     x = node.inputs[0]
-    if node.only_reshapes:
-        return x.slice_of
     if node.name not in ("slice", "dynamic_slice") or node.outputs[0].aval.shape != (1, *x.aval.shape[1:]):
         return None
     if not x.aval.size or not _is_stack(x):

@@ -86,6 +86,8 @@ class Formulas(Translator):
             return self.apply("mul", args[0], self.constant(1 / numbers[1]))
         if op in ("add", "sub") and numbers[1] == 0:
             return args[0]
+        if op == "mul" and 1 in numbers:
+            return args[1 - numbers.index(1)]
         if op == "exp" and steps[0].op == "sub" and (quotient := self._over_total(*steps[0].args)):
             return quotient
         if op not in PREDICATES and None not in numbers:

@@ -1,6 +1,7 @@
 """Follows the result of a product through the steps after it, and gives each value its formula."""
 
 import contextlib
+import functools
 import heapq
 import math
 from collections.abc import Sequence
@@ -29,8 +30,8 @@ class Lifter:
     def __init__(self, product: Node) -> None:
         (self.start,), self.product, self.reader = product.outputs, product, Reader(product)
         self.formulas, self.lifted = self.reader.formulas, self.reader.lifted
-        self.lifted[self.start] = Lifted(self.formulas.start, ACCUMULATOR)
-        self.factors = [*map(self.reader.read, product.inputs, self.reader.sides)]
+        self.factors, scales = self._factors(product, self.reader.sides)
+        self.lifted[self.start] = Lifted(self.formulas.start, self._scaled(ACCUMULATOR, scales))
         self.nodes: list[Node] = []  # all that were looked at, in program order
         self.saved: Sequence[int] = ()  # attention's result and statistics, if a marker has them
         queue, seen = sorted({(x.position, x) for x in self.start.users}), {*self.start.users}
@@ -158,8 +159,18 @@ class Lifter:
             for pair in zip(x.axes, own, strict=True) if x else ():
                 common(pair)
         self.reader.takes_products = False
-        position = self.formulas.reduction("sum", [*map(self.reader.read, node.inputs, sides)], over)
+        factors, scales = self._factors(node, sides)
+        factors = [self._scaled(x, scales) if self.formulas.reads_products(x) else x for x in factors]
+        position = self.formulas.reduction("sum", factors, over)
         return Lifted(axes, position, is_final=self._ends(position))
+
+    def _factors(self, product: Node, sides: Sequence[Sequence[Axis]]) -> tuple[list[int], list[int]]:
+        """Without the scales of any codes, which follow."""
+        parts = [self.reader.parted(x) for x in map(self.reader.read, product.inputs, sides)]
+        return [x for x, _ in parts], [x for _, scales in parts for x in scales]
+
+    def _scaled(self, position: int, scales: Sequence[int]) -> int:
+        return functools.reduce(functools.partial(self.formulas.apply, "mul"), scales, position)
 
     def _ends(self, position: int) -> bool:
         """Whether it is a product of the exponentials, and has been divided by their sum."""

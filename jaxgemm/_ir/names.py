@@ -15,6 +15,7 @@ IDENTITIES = frozenset({"copy", "stop_gradient", "name", "pvary"})
 PLACEMENTS = frozenset({"reshard", "sharding_constraint"})
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})  # left only while JAX may still differentiate
 POWERS = frozenset({"exp", "exp2"})
+UPDATES = frozenset({"dynamic_update_slice", "scatter"})  # which XLA makes in place
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 MOVES = RESHAPES | {"transpose", "slice", "rev", "pad", "concatenate", "split", "stack", "unstack", "tile"}
 BITCASTS = frozenset({"bitcast_convert_type", nibbles_p.name})

@@ -1,15 +1,18 @@
 """The parts of a graph: values that know their producers and users, and nodes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxgemm._core import stacks
+from jaxgemm._core.groups import as_int32
 from jaxgemm._core.reasons import Reason
 from jaxgemm._core.weights import Origin
 from jaxgemm._dispatch.plans import Plan, Request
@@ -27,7 +30,6 @@ class Scope:
     x64: bool = field(default_factory=lambda: jax.enable_x64.value)
     marks_results: bool = True  # so any others are what differentiation has added for the backward pass
     takes_quantized: bool = False  # among its arguments, so the weights may not fit in memory as floats
-    is_outermost: bool = False  # it is in no loop, branch or call of the program
     # For each result, as far as is known: the carried or donated argument whose memory it takes, or None.
     replaced: tuple[int | None, ...] = ()
 
@@ -40,14 +42,27 @@ class Unpacking(NamedTuple):
 
 
 class Slice(NamedTuple):
-    """A value has the elements of `stack[position]`, in their order."""
+    """A value has the elements of `stack[position]`, in their order. There may be several positions."""
 
     stack: "Value"
     position: "Value"
 
     @property
     def is_constant(self) -> bool:
-        return self.position.scalar is not None
+        return self.position.scalar is not None and self.position.aval.size == 1
+
+    def view(self, shape: tuple[int, ...], stack: jax.Array, position: jax.Array) -> Any:
+        whole = stacks.SliceView(jnp.asarray(stack), as_int32(position))
+        return whole.reshape(shape) or whole.take().reshape(shape)
+
+
+class Squares(NamedTuple):
+    """A value has the sums of the squares along the last axis of `rows`."""
+
+    rows: "Value"
+
+    def view(self, shape: tuple[int, ...], rows: jax.Array) -> stacks.SquareSums:
+        return stacks.SquareSums(jnp.reshape(rows, (math.prod(shape), -1)), shape)
 
 
 @dataclass(eq=False, repr=False)  # which would print every path through the graph
@@ -61,7 +76,7 @@ class Value:
     # These are inferred by facts.py.
     scalar: Any = None  # what every element is known to be
     unpacking: Unpacking | None = None
-    slice_of: Slice | None = None
+    view_of: Slice | Squares | None = None
     origin: Origin | None = None
     quantized_size: int = 0  # of the quantized array that it may be an expansion of
     folded_steps: int | None = None  # between it and the arrays that are known while tracing
@@ -72,6 +87,11 @@ class Value:
         while x.producer and x.producer.only_reshapes:
             x = x.producer.inputs[0]
         return x
+
+    @property
+    def slice_of(self) -> Slice | None:
+        """If it is one layer of a stack."""
+        return own if isinstance(own := self.view_of, Slice) and not own.position.aval.ndim else None
 
     @property
     def is_known(self) -> bool:

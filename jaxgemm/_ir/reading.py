@@ -1,6 +1,7 @@
 """Gives a value its formula by going back through its steps, as far as that spares a large array."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgemm._core.attention import FEW_QUERIES
+from jaxgemm._core.blocks import E4M3, E5M2, INT8
 from jaxgemm._core.problem import BOOL, F32, HALF_TYPES, INT32
 from jaxgemm._ir.axes import ONE, Axis, Misfit, atoms, common, of_factors, sources_of_axes, unify
 from jaxgemm._ir.formulas import Formulas, Index, Leaf
@@ -16,7 +19,8 @@ from jaxgemm._ir.nodes import Node, Value
 from jaxgemm._ir.translate import Term
 
 SAME = IDENTITIES | PLACEMENTS | {BARRIER, KEEPING}  # each of their outputs is the input in its place
-_READABLE = F32, *HALF_TYPES, BOOL, np.int8, np.uint8, np.int16, np.uint16, INT32
+CODES = INT8, E4M3, E5M2
+_READABLE = F32, *HALF_TYPES, BOOL, *CODES, np.uint8, np.int16, np.uint16, INT32
 _DEEPEST = 48
 
 
@@ -56,6 +60,9 @@ class Reader:
         self.lifted: dict[Value, Lifted] = {}
         self.waiting: set[Value] = set()  # they depend on the product, but their axes are not known yet
         self.takes_products = False  # that have the first one's axes, as the cotangent of its softmax does
+        # With more, steps on the keys alone cost less in a pass of their own than for each tile.
+        free = ([x.size for x in own if x not in other] for own, other in (self.sides, self.sides[::-1]))
+        self.has_few_queries = min(map(math.prod, free)) <= FEW_QUERIES
         self._zero, self._known = self.formulas.integer(0), dict[Any, Term]()
 
     def whole(self, axes: Sequence[Axis], depth: int = 0) -> Window:
@@ -141,6 +148,8 @@ class Reader:
             unify(window.axes, before := [*map(Axis, node.inputs[0].aval.shape)])
             return self.term(node.inputs[0], window._replace(axes=before, starts=[self._zero] * len(before)))
         if self.is_wide(window.axes) and not is_waiting:
+            if self.has_few_queries and x.quantized_size:
+                return self._dequantized(node, window)
             raise Misfit
         if name == "iota" and x.aval.dtype in (F32, INT32, np.int64):
             index = self._index(window, node.params["dimension"])
@@ -154,6 +163,35 @@ class Reader:
         if window.covers(x) and (name == "dot_general" or (name == "reduce_sum" and is_waiting)):
             return self._summed(node, window)
         raise Misfit
+
+    def _dequantized(self, node: Node, window: Window) -> Term:
+        """8-bit codes, times any scale that is the same along their width."""
+        codes, *scales = sorted(node.inputs, key=lambda x: -x.quantized_size)
+        is_scaled = node.name == "mul" or (node.name == "div" and codes is node.inputs[0])
+        if codes.aval.shape != node.outputs[0].aval.shape or not (is_scaled or node.name == CAST):
+            raise Misfit
+        if node.outputs[0].aval.dtype not in (F32, *HALF_TYPES):
+            raise Misfit
+        formulas, found = self.formulas, self.term(codes, window).position
+        factors = [self.term(x, self.operand(x, window)).position for x in scales]
+        leaf, *_ = self.parted(found)
+        if getattr(formulas.source_at(leaf), "dtype", None) not in CODES or any(
+            self.is_wide(formulas.atoms(x)) for x in factors
+        ):
+            raise Misfit
+        return Term(formulas.apply(node.name, found, *factors) if factors else found)
+
+    def parted(self, factor: int) -> tuple[int, Sequence[int]]:
+        """If that formula is scaled codes: those, and their scale. Otherwise itself."""
+        formulas = self.formulas
+        codes = [
+            i
+            for i, x in formulas.of_kind(Leaf, formulas.inputs_of(factor))
+            if x.dtype in CODES and self.is_wide(x.axes)
+        ]
+        if not codes or codes == [factor] or formulas.reads_products(factor):
+            return factor, []
+        return codes[0], [formulas.substituted(factor, {codes[0]: formulas.constant(1)})]
 
     def _sliced(self, node: Node, window: Window) -> Term:
         apply, integer, (whole, *indices) = self.formulas.apply, self.formulas.integer, node.inputs
@@ -198,7 +236,7 @@ class Reader:
 
     def _elementwise(self, node: Node, window: Window) -> Term:
         formulas, (x,) = self.formulas, node.outputs
-        is_vector = any({*atoms(window.axes)} <= {*atoms(side)} for side in self.sides)
+        is_vector = not self.has_few_queries and any({*atoms(window.axes)} <= {*atoms(x)} for x in self.sides)
         window = window._replace(only_indices=window.only_indices or (is_vector and x not in self.waiting))
         may_be_final = (
             node.name == "mul" and x in self.waiting

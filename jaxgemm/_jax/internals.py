@@ -159,12 +159,6 @@ def call_with_aliases(kernel: Callable[..., Any], operands: Any, aliases: Mappin
     return evaluate(marked(traced), *leaves)
 
 
-def is_lowering_main() -> bool:
-    """Whether the step being lowered lies directly in the program's function."""
-    owner: Any = ir.InsertionPoint.current.block.owner
-    return owner.operation.name == "func.func" and owner.name.value == "main"
-
-
 def donations(
     operands: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]
 ) -> tuple[int | None, ...]:
@@ -173,9 +167,9 @@ def donations(
     JAX pairs donated arguments with the program's results of their type, in order. Only the attributes of the
     program's function show which are donated, and only on one device.
     """
-    if not is_lowering_main() or len(operands) != len(avals):
-        return ()
     function: Any = ir.InsertionPoint.current.block.owner
+    if function.operation.name != "func.func" or function.name.value != "main" or len(operands) != len(avals):
+        return ()
     positions, donors = {x: index for index, x in enumerate(operands)}, defaultdict(list)
     pairs = zip(function.arguments, dict(function.attributes).get("arg_attrs", ()), strict=False)
     donated = [(own[_ALIASED].value, positions[x]) for x, own in pairs if _ALIASED in own and x in positions]

@@ -1,4 +1,4 @@
-"""Planned products in one launch. Their operands may be layers of stacks, and a result may come in parts."""
+"""Planned operations in one launch. Their operands may be views, and a product's result may come in parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,11 @@ from jax import lax
 
 from jaxgemm._core.backend import launch_horizontal_once
 from jaxgemm._core.blocks import Shape
-from jaxgemm._core.stacks import SliceView, is_view
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import registry
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ops import operation
-from jaxgemm._ops.labels import Labels, new_label
+from jaxgemm._ops.labels import Labels
 from jaxgemm._ops.matmul import Gemm
 from jaxgemm._ops.operation import Operation
 
@@ -23,56 +22,53 @@ launch_p = operation.define("view_product")  # it appears only while lowering, s
 
 
 @dataclass(frozen=True)
-class ViewProduct(Operation):
-    """The operands at `positions` are stacks, and their indices come last. Nothing is split over devices."""
+class OnViews(Operation):
+    """Its operands are the leaves of the operation's own. Nothing is split over devices."""
 
-    product: Gemm
-    positions: tuple[int, ...]
+    op: Any
+    structure: Any
+    ranks: tuple[int, ...]
 
     @property
     def planned(self) -> Plan | None:  # type: ignore[override]
-        return self.product.planned
+        return self.op.planned
 
     @property
     def operand_labels(self) -> Sequence[Labels]:
-        labels = list(self.product.operand_labels)
-        for position in self.positions:
-            labels[position] = (new_label(*labels, self.product.out), *labels[position])
-        return [*labels, *(() for _ in self.positions)]
+        return [tuple(range(rank)) for rank in self.ranks]
 
     @property
     def result_labels(self) -> Labels:
-        return self.product.out
+        return ()
 
     @property
     def weak_result(self) -> bool:
-        return self.product.weak_result
+        return self.op.weak_result
 
-    def paired(self, operands: Sequence[Any]) -> list[Any]:
-        count = len(operands) - len(self.positions)
-        indices = dict(zip(self.positions, operands[count:], strict=True))
-        return [SliceView(x, indices[i]) if i in indices else x for i, x in enumerate(operands[:count])]
+    @property
+    def parts(self) -> tuple[int, ...]:
+        return self.op.epilogue.parts if isinstance(self.op, Gemm) else ()
 
     def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
-        (shape, dtype), *_ = whole = self.product.result_types(self.paired(avals))
-        return [((*shape[:-1], size), dtype) for size in self.product.epilogue.parts] or whole
+        (shape, dtype), *_ = whole = self.op.result_types(self.structure.unflatten(avals))
+        return [((*shape[:-1], size), dtype) for size in self.parts] or whole
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
-        return self.product.plan(self.paired(avals), target, **conditions)
+        return self.op.plan(self.structure.unflatten(avals), target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
-        return self.in_parts(self.product.run(plan, target, *self.paired(operands)))
+        return self.in_parts(self.op.run(plan, target, *self.structure.unflatten(operands)))
 
     def in_parts(self, results: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        parts = self.product.epilogue.parts
-        return lax.split(results[0], parts, results[0].ndim - 1) if len(results) < len(parts) else results
+        is_whole = len(results) < len(self.parts)
+        return lax.split(results[0], self.parts, results[0].ndim - 1) if is_whole else results
 
 
 @dataclass(frozen=True)
 class HorizontalFusion(Operation):
     """Products whose plans have a `shared_config`. Operands and results come product by product."""
 
-    members: tuple[ViewProduct, ...]
+    members: tuple[OnViews, ...]
 
     @property
     def planned(self) -> Plan | None:  # type: ignore[override]
@@ -86,7 +82,7 @@ class HorizontalFusion(Operation):
     def result_labels(self) -> Labels:
         return ()
 
-    def _shared_out(self, operands: Sequence[Any]) -> list[tuple[ViewProduct, list[Any]]]:
+    def _shared_out(self, operands: Sequence[Any]) -> list[tuple[OnViews, list[Any]]]:
         given = iter(operands)
         return [(x, [next(given) for _ in x.operand_labels]) for x in self.members]
 
@@ -99,20 +95,22 @@ class HorizontalFusion(Operation):
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         backend = registry.open_backend(plan.backend, target)
-        calls = [x.product.for_kernel(backend, x.paired(own)) for x, own in self._shared_out(operands)]
+        calls = [
+            x.op.for_kernel(backend, x.structure.unflatten(own)) for x, own in self._shared_out(operands)
+        ]
         problems, arguments, _ = zip(*calls, strict=True)
         results = launch_horizontal_once(backend, problems, plan.config, arguments)
         triples = zip(self.members, calls, results, strict=True)
         return [y for x, call, own in triples for y in x.in_parts(call.finish(own))]
 
 
-def bind(products: Sequence[Gemm], operands: Sequence[Sequence[Any]]) -> list[Sequence[jax.Array]]:
-    """In one launch. Returns each product's results."""
-    members, arrays = [], list[Any]()
-    for product, own in zip(products, operands, strict=True):
-        views = {position: x for position, x in enumerate(own) if is_view(x)}
-        members.append(ViewProduct(product, tuple(views)))
-        arrays += [*(x.stack if is_view(x) else x for x in own), *(x.index for x in views.values())]
-    op = HorizontalFusion(tuple(members)) if len(members) > 1 else members[0]
-    results = iter(operation.bind(launch_p, op, *arrays))
-    return [[next(results) for _ in x.epilogue.parts or x.epilogue.result_dtypes] for x in products]
+def bind(ops: Sequence[Operation], operands: Sequence[Sequence[Any]]) -> list[Sequence[jax.Array]]:
+    """In one launch. Returns each operation's results."""
+    leaves = [jax.tree.leaves(own) for own in operands]
+    members = [
+        OnViews(op, jax.tree.structure([*own]), tuple(map(np.ndim, arrays)))
+        for op, own, arrays in zip(ops, operands, leaves, strict=True)
+    ]
+    whole = HorizontalFusion(tuple(members)) if len(members) > 1 else members[0]
+    results = iter(operation.bind(launch_p, whole, *(x for own in leaves for x in own)))
+    return [[next(results) for _ in x.result_types(own)] for x, own in zip(members, leaves, strict=True)]

@@ -169,10 +169,6 @@ class Gemm(Operation):
         after = Affine(alpha=self.affine.alpha if keep_alpha else None)
         return replace(self, after=after, out_dtype=out_dtype, weak_type=False, activation="")
 
-    def fewest_lines(self, sizes: Sizes) -> int:
-        """The rows of a or the columns of b, batches included."""
-        return min(math.prod(shape_of(among(x.labels, self.out), sizes)) for x in self.factors)
-
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         """The epilogue's inputs may be left out."""
         pairs = zip(self.operand_labels, avals, strict=False)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._core import stacks
-from jaxgemm._core.groups import as_int32
 from jaxgemm._core.target import LoweringContext
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ir.graph import Graph
@@ -68,8 +67,8 @@ class Call:
 
     @property
     def inputs(self) -> list[Value]:
-        """With a stack and an index in the place of each slice."""
-        return [y for x in self.read for y in x.slice_of or [x]]
+        """With what each view is made of in its place."""
+        return [y for x in self.read for y in x.view_of or [x]]
 
     @property
     def sizes(self) -> Sizes:
@@ -126,16 +125,15 @@ class Launch:
         self.calls = calls
         self.barrier_before = self.barrier_after = False
         # Noted now, since later passes may infer other facts.
-        self._views = {x for call in calls for x in call.read if x.slice_of}
+        self._views = {x: x.view_of for call in calls for x in call.read if x.view_of}
         self._from_slices = {x for call in calls for x in call.read if _comes_from_a_slice(x)}
 
     def run(self, node: Node, arrays: Sequence[Any]) -> list[jax.Array]:
         given = iter(lax.optimization_barrier(arrays) if self.barrier_before else arrays)
 
         def argument(x: Value) -> Any:
-            if x in self._views:
-                stack, index = next(given), next(given)
-                return stacks.SliceView(jnp.reshape(stack, (len(stack), *x.aval.shape)), as_int32(index))
+            if own := self._views.get(x):
+                return own.view(x.aval.shape, *(next(given) for _ in own))
             return stacks.row_major(next(given)) if x in self._from_slices else next(given)
 
         ops, operands = (

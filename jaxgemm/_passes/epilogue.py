@@ -26,7 +26,7 @@ from jaxgemm._core.problem import (
 )
 from jaxgemm._core.program import ACCUMULATOR
 from jaxgemm._ir.names import CAST, ELEMENTWISE, IDENTITIES, RESHAPES
-from jaxgemm._ir.nodes import Node, Value
+from jaxgemm._ir.nodes import Node, Squares, Value
 from jaxgemm._ir.translate import Term, Translator, refusal
 from jaxgemm._ops.labels import Sizes, shape_of
 from jaxgemm._ops.matmul import Epilogue, Gemm, addend_name
@@ -148,7 +148,9 @@ class Finder:
         """What must reach memory, and one more value from which XLA can compute all else that is used."""
         used = [x for x in self.frames if x.is_result or not all(user in self.steps for user in x.users)]
         floats = [x for x in self.frames if x.aval.dtype != BOOL]
-        wanted = list(dict.fromkeys(self._unshaped(x) for x in floats if x.must_be_stored))
+        views = (y.view_of for x in used for user in x.users for y in user.outputs)
+        squared = {x.rows for x in views if isinstance(x, Squares)}  # by a later kernel
+        wanted = list(dict.fromkeys(self._unshaped(x) for x in floats if x.must_be_stored or x in squared))
         cheapest = sorted(floats, key=lambda x: (x.aval.dtype.itemsize, -floats.index(x)))  # then the latest
         extras = [[], *([x] for x in cheapest)]  # the product itself is among them, and always suffices
         options = (wanted[dropped:] + extra for dropped in range(len(wanted) + 1) for extra in extras)

@@ -29,10 +29,7 @@ def _run(jaxpr: Any, *args: Any, scope: Scope, context: LoweringContext = _DEFER
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Any, scope: Scope, **_: Any) -> Any:
     replaced = scope.replaced or internals.donations(args, ctx.avals_in, ctx.avals_out)
-    scope, context = (
-        replace(scope, is_outermost=internals.is_lowering_main(), replaced=replaced),
-        operation.context_of(ctx),
-    )
+    scope, context = replace(scope, replaced=replaced), operation.context_of(ctx)
 
     def lower(context: LoweringContext) -> Any:
         with jax.enable_x64(scope.x64):

@@ -83,7 +83,7 @@ def _scoped_bodies(node: Node) -> Iterator[Body]:
     carried, sliced = roles(node)
     first = node.params.get("cond_nconsts", 0)  # of the operands that the body gets
     replaced = tuple(operand - first for operand in carried if node.name in ("scan", "while"))
-    scope = replace(node.scope, activation="", marks_results=False, is_outermost=False, replaced=replaced)
+    scope = replace(node.scope, activation="", marks_results=False, replaced=replaced)
     is_fixed = [
         i not in carried and i not in sliced and node.name != "shard_map" for i in range(len(node.inputs))
     ]

@@ -117,7 +117,7 @@ def place(x: Value, placement: Iterable[int | None]) -> Placement:
 
 
 def _is_in_memory(value: Value) -> bool:
-    if value.is_known or value.slice_of:
+    if value.is_known or value.view_of:
         return True
     if (node := value.producer) is None:
         return not value.is_residual

@@ -19,7 +19,7 @@ from jaxgemm._dispatch.registry import XLA
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.names import CONVOLUTION, OWN_PRODUCTS, PRODUCTS, RAGGED_DOT
-from jaxgemm._ir.nodes import Node, Scope, Value
+from jaxgemm._ir.nodes import Node, Scope, Slice, Value
 from jaxgemm._ir.scope import enter
 from jaxgemm._ops import grouped, matmul
 from jaxgemm._ops.convolution import Convolution
@@ -27,8 +27,6 @@ from jaxgemm._ops.matmul import Gemm
 from jaxgemm._passes import dequantization
 from jaxgemm._passes.calls import Call, Source, in_operand_order, launch
 from jaxgemm._passes.epilogue import Finder, Fusion
-
-_FEW_ROWS = 64  # by 256, XLA may choose a library's product, which takes in no slice
 
 
 def select_kernels(graph: Graph) -> Graph:
@@ -91,8 +89,7 @@ def _fused(graph: Graph, node: Node, op: Gemm) -> Call | None:
     avals = in_operand_order([x.avals(dtype) for x in sources])
     if any(jax.export.is_symbolic_dim(size) or size == 0 for size in op.sizes(avals).values()):
         return None
-    is_few = op.fewest_lines(op.sizes(avals)) <= _FEW_ROWS
-    slices = (_would_be_copied(x.read[0], is_few, graph.scope) for x in sources)
+    slices = (isinstance(x.read[0].view_of, Slice) for x in sources)
     op = op.with_factors(own._replace(is_slice=x) for own, x in zip(op.factors, slices, strict=True))
     fusion = Finder(node, op, op.sizes(avals), op.acc_dtype(avals[0])).find()
     if node.is_convolving:  # channels stay last in memory, whatever order the function has them in
@@ -157,16 +154,6 @@ def _read_quantized(op: Gemm, values: Sequence[Value], dtype: Any) -> tuple[Gemm
         sources.append(Source(x, own))
     is_expandable = dtype not in VALUE_TYPES and any(x.quantized for x in sources)
     return replace(op.with_factors(factors), expanded_dtype=dtype if is_expandable else None), sources
-
-
-def _would_be_copied(factor: Value, has_few_rows: bool, scope: Scope) -> bool:
-    """Out of its stack, for XLA's product.
-
-    For a few rows XLA generates that product, and takes in a constant slice of the program's own argument.
-    """
-    if (own := factor.slice_of) is None:
-        return False
-    return not (has_few_rows and own.is_constant and scope.is_outermost and not own.stack.producer)
 
 
 # Convolutions reach kernels only through a backend's own pass.

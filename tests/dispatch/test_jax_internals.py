@@ -21,11 +21,11 @@ def test_this_jax_has_every_private_name():
 
 def test_lowering_says_where_a_step_lies_and_what_is_donated(monkeypatch):
     seen = []
-    for name in "is_lowering_main", "donations", "devices_of":
+    for name in "donations", "devices_of":
         real = getattr(internals, name)
         monkeypatch.setattr(internals, name, lambda *x, real=real: seen.append(real(*x)) or seen[-1])
     jax.jit(jaxgemm.accelerate(lambda x, y: x + y), donate_argnums=1).lower(np.ones(3), np.ones(3))
-    assert seen == [True, (1,), True, (1, ())]
+    assert seen == [(1,), (1, ())]
 
 
 @pytest.mark.slow

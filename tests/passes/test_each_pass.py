@@ -10,8 +10,10 @@ from oracle import normal
 import jaxgemm
 from jaxgemm._backends.cuda import (
     barriers,
+    caches,
     gates,
     int4,
+    norms,
     one_hot,
     overwriting,
     padding,
@@ -73,6 +75,16 @@ def marked(x):
     return keeping_p.bind(x, x, x + 0, x[:, :1], x[:, :1])
 
 
+def cached(stack, w):
+    stack = jnp.asarray(stack)
+    layer = stack[1].at[2].set(w[0])
+    return stack.at[1].set(layer), layer.sum()
+
+
+def normed(x, w):
+    return (x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True)) * w[0]) @ w
+
+
 # For each pass: a function, its arguments, what to measure, and that before and after.
 CASES = {
     canonicalize.remove_duplicates: (lambda x: jnp.abs(x) + jnp.abs(x), [X], count("abs"), 2, 1),
@@ -121,6 +133,17 @@ CASES = {
         1,
     ),
 }
+AFTER_SLICES = {
+    caches.update_stacks_in_place: (cached, [STACK, W], count("scatter"), 2, 1),
+    caches.attend_in_place: (
+        lambda x, kv: jax.nn.softmax(x @ kv[0].T) @ kv[1],
+        [X, STACK],
+        lambda graph: sum(bool(x.composite) for x in graph.nodes),
+        0,
+        1,
+    ),
+    norms.move_norm_scales: (normed, [X, W], lambda graph: graph.nodes[-1].name, "dot_general", "mul"),
+}
 AFTER_PRODUCTS = {
     views.store_parts: (lambda x, w: jnp.split(x @ w, 2, -1), [X, W], count("split"), 1, 0),
     siblings.share_launches: (
@@ -160,11 +183,12 @@ def check(step, graph, function, args, measure, before, after):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("step", CASES | AFTER_PRODUCTS, ids=lambda step: step.__name__)
+@pytest.mark.parametrize("step", CASES | AFTER_SLICES | AFTER_PRODUCTS, ids=lambda step: step.__name__)
 def test_a_pass_alone(step):
-    case = (CASES | AFTER_PRODUCTS)[step]
+    case = (CASES | AFTER_SLICES | AFTER_PRODUCTS)[step]
     with jax.default_device(jax.devices("cpu")[0]):
         graph = graph_of(*case[:2])
+        graph = views.find_slices(fusing.fuse_attention(graph)) if step in AFTER_SLICES else graph
         check(step, select_kernels(graph) if step in AFTER_PRODUCTS else graph, *case)
 
 
@@ -175,7 +199,12 @@ def test_regions_alone(opencl):
 
 
 def test_no_pass_lacks_a_case():
-    assert set(pipeline.passes(graph_of(jnp.sin, [X]))) <= {*CASES, *AFTER_PRODUCTS, form_regions}
+    assert set(pipeline.passes(graph_of(jnp.sin, [X]))) <= {
+        *CASES,
+        *AFTER_SLICES,
+        *AFTER_PRODUCTS,
+        form_regions,
+    }
 
 
 def test_equal_rows_of_explain_are_counted_and_expanded_weights_named():

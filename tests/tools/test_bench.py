@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import pytest
 
 from jaxgemm._tools import accuracy, timing
-from jaxgemm._tools.bench import cases, libraries, quantized, report, runner, suites
+from jaxgemm._tools.bench import (
+    attention,
+    cases,
+    jobs,
+    libraries,
+    quantized,
+    report,
+    runner,
+    suites,
+    transformers,
+)
 from jaxgemm._tools.bench.shapes import SHAPE_SETS, Shape
 
 SMALL = Shape(150, 33, 21)
@@ -38,6 +48,24 @@ def test_every_kind_of_case_agrees_with_float64():
     )
     assert failures(results) == {}
     assert all(result.ours.error < 0.01 for result in results)
+
+
+TINY = transformers.Llama("", 1, 128, 128, 16, 300)
+WHOLE_JOBS = {
+    "training": lambda: jobs.training(transformers.gpt2(1, 64, 99, (2, 8)), "xla", is_inside=True),
+    "images": lambda: jobs.forward(transformers.vit(1, 64, 2, 2), "xla"),
+    "a loop": lambda: jobs.generation(TINY._replace(is_stacked=True), 2, 5, 16, "xla", tokens=3),
+    "a step": lambda: jobs.generation(TINY, 2, 5, 16, "xla", tokens=1, in_int4=True),
+    "attention": lambda: attention.case(attention.Layer(1, 9, 2, 1, 8, True), "xla", with_gradients=True),
+    "a cache": lambda: attention.over_a_cache(2, 3, 5, 16, "xla"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WHOLE_JOBS)
+@pytest.mark.sampled(2)
+def test_the_transformers_cases_agree_with_float64(name):
+    assert failures(run(WHOLE_JOBS[name](), rounds=1)) == {}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The examples run as their docstrings say, and agree with plain JAX. They download about 50 MB."""
 
+import functools
 import runpy
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 import gguf
 import pytest
 from oracle import normal
+
+import jaxgemm
 
 pytestmark = pytest.mark.slow
 NEEDS = "needs the `examples` and `notebooks` extras"
@@ -35,6 +38,7 @@ def test_generate_text(opencl, tmp_path):
     writer.add_head_count_kv(2)
     writer.add_rope_freq_base(1e4)
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_chat_template("{{ messages[0].content }} a time")
     matrices = [
         f"blk.0.{x}" for x in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     ]
@@ -52,7 +56,16 @@ def test_generate_text(opencl, tmp_path):
         for name in ("xla", "opencl")
     )
     assert ours == plain
-    assert len(ours) > len("Once upon") + 5
+    assert len(ours) > 5
+
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate_text.py"))
+    settings, weights = example["read"](path)
+    assert example["as_chat"](settings, None, "{{ 1 }}") == "{{ 1 }} a time"
+    model = jaxgemm.accelerate(functools.partial(example["step"], settings), backend="xla")
+    tokens = [*example["generate"](settings, model, weights, [7, 8], 4)]
+    # A token in the prompt has the effect that it has in the cache, and the end token stops the answer.
+    settings["tokenizer.ggml.eos_token_id"] = tokens[3]
+    assert [*example["generate"](settings, model, weights, [7, 8, tokens[0]], 3)] == tokens[1:3]
 
 
 def test_generate_text_honours_or_refuses_each_setting():

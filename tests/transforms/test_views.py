@@ -166,24 +166,19 @@ def in_a_loop(function):
 
 @needs_kernels
 @pytest.mark.parametrize(
-    ("rows", "wrap", "takes_a_kernel"),
+    ("rows", "wrap"),
     [
-        (8, accelerate, False),
-        (2048, accelerate, True),
-        (8, lambda f: accelerate(in_a_loop(f)), True),
-        (8, lambda f: in_a_loop(accelerate(f)), True),
-        (8, lambda f: accelerate(lambda x, w: f(x, lax.optimization_barrier(w))), True),
+        (8, accelerate),
+        (2048, accelerate),
+        (8, lambda f: accelerate(in_a_loop(f))),
+        (8, lambda f: in_a_loop(accelerate(f))),
     ],
-    ids=["few rows", "many rows", "a loop inside", "a loop outside", "no argument"],
+    ids=["few rows", "many rows", "a loop inside", "a loop outside"],
 )
-def test_a_layer_at_a_constant_index_takes_a_kernel_only_if_xla_would_copy_it(rows, wrap, takes_a_kernel):
-    function = wrap(lambda x, w: x @ w[3])
+def test_a_layer_at_a_constant_index_is_read_in_place(rows, wrap):
     args = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(rows, 2048), (16, 2048, 2048)]]
-    calls = re.findall(r"custom_call @mosaic_gpu.*", lowered_for(H100, function, *args))
-    assert ["tensor<16x1x2048x2048xbf16>" in call for call in calls] == [True] * takes_a_kernel
-    with on_abstract(H100):
-        for explained in function, jax.jit(function):
-            assert [plan.backend != "xla" for plan in jaxgemm.explain(explained, *args)] == [takes_a_kernel]
+    (call,) = re.findall(r"custom_call @mosaic_gpu.*", lowered_for(H100, wrap(lambda x, w: x @ w[3]), *args))
+    assert "tensor<16x1x2048x2048xbf16>" in call
 
 
 @needs_kernels
@@ -271,14 +266,6 @@ def test_a_barrier_keeps_xla_from_joining_the_parts_gradients_once_for_each_prod
     shapes = (4096, 512), (512, 1536)
     assert re.search(joined, on_h100(jax.grad(parts, (0, 1)), *shapes))
     assert not re.search(joined, on_h100(jax.grad(parts, 1), *shapes))
-
-
-@needs_kernels
-def test_few_rows_stay_on_xla_outside_a_loop_where_each_of_our_calls_costs_the_host_more():
-    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 4096), (4096, 4096)))
-    with on_abstract(H100):
-        (plan,) = jaxgemm.explain(accelerate(lambda x, w: x + x @ w), x, w)
-    assert plan.reason.startswith("pallas is not known to be faster on NVIDIA")
 
 
 @needs_kernels

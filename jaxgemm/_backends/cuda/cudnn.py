@@ -40,7 +40,10 @@ def computes(problem: Attention, target: Target) -> bool:
     return (
         is_present(target)
         and problem.dtype in HALF_TYPES
-        and all(x.dtype == problem.dtype for x in (problem.out, *dict(problem.gradients).values()))
+        and all(
+            x.dtype == problem.dtype
+            for x in (problem.k, problem.v, problem.out, *dict(problem.gradients).values())
+        )
         and width == value_width <= (256 if find_chip(target.kind or "") else 128)
         and width % 8 == 0
         and not (is_trained and (queries % 2 or keys % 2))

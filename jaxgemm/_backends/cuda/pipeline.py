@@ -4,7 +4,9 @@ import jax
 
 from jaxgemm._backends.cuda import (
     barriers,
+    caches,
     gates,
+    norms,
     one_hot,
     overwriting,
     padding,
@@ -23,6 +25,9 @@ def passes(graph: Graph) -> Passes:
         return Passes()
     before = (
         views.index_scans,
+        caches.update_stacks_in_place,
+        caches.attend_in_place,
+        norms.move_norm_scales,
         one_hot.select_one_hot_rows,
         residuals.keep_one_residual,
         padding.pad_odd_widths,

@@ -9,7 +9,13 @@ from jaxgemm._backends.cuda import cudnn, pipeline, precompile
 from jaxgemm._backends.cuda.int4 import cast_int4_by_shifts
 from jaxgemm._backends.hopper.backend import open_backend
 from jaxgemm._backends.hopper.choice import attention
-from jaxgemm._backends.hopper.config import AttentionConfig, GemmConfig, GemvConfig, WeightOnlyConfig
+from jaxgemm._backends.hopper.config import (
+    AttentionConfig,
+    FewRowsConfig,
+    GemmConfig,
+    GemvConfig,
+    WeightOnlyConfig,
+)
 from jaxgemm._core import stacks
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config
@@ -32,7 +38,9 @@ class CudaProvider(Provider):
         return open_backend(target.kind or "NVIDIA H100", target.cores)
 
     def takes(self, config: Config) -> bool:
-        return isinstance(config, AttentionConfig | GemmConfig | GemvConfig | WeightOnlyConfig)
+        return isinstance(
+            config, AttentionConfig | FewRowsConfig | GemmConfig | GemvConfig | WeightOnlyConfig
+        )
 
     def declines(self, problem: Problem) -> Reason | None:
         return Cause.NATIVE_FP8() if isinstance(problem, Product) and _xla_has_fp8(problem) else None

@@ -2,19 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgemm._backends.cuda.caches import updated_input
+from jaxgemm._core.problem import Product
 from jaxgemm._core.stacks import SliceView, take
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph
+from jaxgemm._ir.importer import holds_products
+from jaxgemm._ir.names import UPDATES
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._jax import internals
-from jaxgemm._passes import nested
+from jaxgemm._passes import loops, nested
 from jaxgemm._passes.calls import Call, calls_of, launch
 from jaxgemm._passes.epilogue import Fusion
 
@@ -28,13 +32,30 @@ def index_scans(graph: Graph) -> Graph:
     """Where a kernel would then read a layer in place."""
 
     def if_it_pays(node: Node) -> Substitute | None:
-        found = _indexed(node)
-        pays = found and graph.would_reach_kernels(
-            found.jaxpr, node.scope, lambda x: x.a.is_slice or x.b.is_slice
-        )
+        found = _indexed(node, caches := _caches(node, graph))
+        pays = found and (caches or graph.would_reach_kernels(found.jaxpr, node.scope, _reads_a_slice))
         return found if pays else None
 
     return graph.rewrite({x: if_it_pays for x in graph.nodes if x.name == "scan" and nested.is_entered(x)})
+
+
+def _reads_a_slice(problem: Product) -> bool:
+    return problem.a.is_slice or problem.b.is_slice
+
+
+def _caches(scan: Node, graph: Graph) -> dict[int, int]:
+    """The stacked results that only update a stacked operand, each with that operand."""
+    (carried, sliced), jaxpr = nested.roles(scan), scan.params["jaxpr"]
+    if not holds_products(scan.eqn, UPDATES) or len(jaxpr.out_avals) == len(carried):
+        return {}
+    (body,) = loops.bodies(scan, graph.context)
+    operands = {body.inputs[i]: i for i in sliced if scan.inputs[i].is_plain}
+    found = {i: updated_input(x) for i, x in enumerate(body.results) if i >= len(carried)}
+    return {
+        i: operands.pop(x)
+        for i, x in found.items()
+        if x in operands and x.aval.shape == body.results[i].aval.shape
+    }
 
 
 def store_parts(graph: Graph) -> Graph:
@@ -95,8 +116,11 @@ def cut_axis(node: Node) -> int | None:
     return axes[0] if len(axes) == 1 and set(node.params["strides"] or [1]) == {1} else None
 
 
-def _indexed(node: Node) -> Substitute | None:
-    """A `scan` that counts its iterations and indexes its stacks, so that its body can see them whole."""
+def _indexed(node: Node, caches: Mapping[int, int]) -> Substitute | None:
+    """A `scan` that counts its iterations and indexes its stacks, so that its body can see them whole.
+
+    It carries its `caches`, and writes each layer back.
+    """
     (carried, sliced), params = nested.roles(node), node.params
     stacks = [i for i in sliced if node.inputs[i].is_plain]
     if not stacks:
@@ -104,18 +128,26 @@ def _indexed(node: Node) -> Substitute | None:
 
     def loop(*args: Any) -> list[Any]:
         def step(state: Any, slices: dict[int, Any]) -> Any:
-            index, carry = state
-            slices = slices | {i: take(SliceView(args[i], index)) for i in stacks}
+            index, carry, cached = state
+            slices = slices | {i: take(SliceView(cached.get(i, args[i]), index)) for i in stacks}
             operands = *args[: carried.start], *carry, *(slices[i] for i in sliced)
-            results = internals.evaluate(params["jaxpr"], *operands)
-            following = index - 1 if params["reverse"] else index + 1
-            return (following, list(results[: len(carried)])), list(results[len(carried) :])
+            results = dict(enumerate(internals.evaluate(params["jaxpr"], *operands)))
+            carry = [results.pop(i) for i in range(len(carried))]
+            cached = {
+                i: lax.dynamic_update_index_in_dim(
+                    cached[i], results.pop(result), index, 0, allow_negative_indices=False
+                )
+                for result, i in caches.items()
+            }
+            return (index - 1 if params["reverse"] else index + 1, carry, cached), results
 
-        first = jnp.int32(params["length"] - 1 if params["reverse"] else 0), [args[i] for i in carried]
+        index = jnp.int32(params["length"] - 1 if params["reverse"] else 0)
+        first = index, [args[i] for i in carried], {i: args[i] for i in caches.values()}
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        (_, carry), stacked = lax.scan(
+        (_, carry, cached), stacked = lax.scan(
             step, first, {i: args[i] for i in sliced if i not in stacks}, **options
         )
-        return [*carry, *stacked]
+        stacked |= {result: cached[i] for result, i in caches.items()}
+        return [*carry, *(stacked[i] for i in sorted(stacked))]
 
     return Substitute.tracing(loop, node.inputs)

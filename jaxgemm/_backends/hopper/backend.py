@@ -10,8 +10,14 @@ from typing import Any
 import jax
 
 from jaxgemm._backends.hopper.chip import Chip, find_chip
-from jaxgemm._backends.hopper.choice import attention, grouped, heuristics, quantized
-from jaxgemm._backends.hopper.config import AttentionConfig, GemmConfig, GemvConfig, WeightOnlyConfig
+from jaxgemm._backends.hopper.choice import attention, few_rows, grouped, heuristics, quantized
+from jaxgemm._backends.hopper.config import (
+    AttentionConfig,
+    FewRowsConfig,
+    GemmConfig,
+    GemvConfig,
+    WeightOnlyConfig,
+)
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once, why_not_lowered
@@ -55,10 +61,13 @@ def _check_indices(_: Backend, problem: Problem, __: Config) -> None:
         )
 
 
-def _check_product(hopper: "HopperBackend", problem: Product, config: GemmConfig | GemvConfig) -> None:
+def _check_product(hopper: "HopperBackend", problem: Product, config: Config) -> None:
     _check_indices(hopper, problem, config)
-    is_gemv = isinstance(config, GemvConfig)
-    if misfit := gemv_misfit(problem) if is_gemv else Geometry(problem, config, hopper.chip).misfit():  # type: ignore[arg-type]
+    if isinstance(config, GemmConfig):
+        misfit = Geometry(problem, config, hopper.chip).misfit()
+    else:
+        misfit = gemv_misfit(problem) if isinstance(config, GemvConfig) else few_rows.misfit(problem, config)
+    if misfit:
         raise ValueError(f"{config} does not fit this product: {misfit}")
 
 
@@ -86,21 +95,35 @@ def _quantized_candidates(hopper: "HopperBackend", problem: Product) -> Iterable
     return offer(quantized.as_read(problem), hopper.chip)
 
 
+def _function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"{__package__}.kernels.{module}"), name)
+
+
 def _kernel(name: str, problem_type: type, module: str, **options: Any) -> Kernel:
     """The function of that name in `kernels/<module>.py`."""
 
     def launch(*arguments: Any) -> Sequence[jax.Array]:
-        return getattr(importlib.import_module(f"{__package__}.kernels.{module}"), module)(*arguments)
+        return _function(module, module)(*arguments)
 
     if problem_type is not Product:
         return Kernel(name, problem_type, launch, check=options.pop("check", _check_indices), **options)
     check = _check_quantized if "formats" in options else _check_product
     return Kernel(
-        name, Product, launch, check=check, variant=lambda c: "_split_k" * (c.splits > 1), **options
+        name,
+        Product,
+        launch,
+        check=check,
+        variant=lambda c: "_split_k" * (getattr(c, "splits", 1) > 1),
+        **options,
     )
 
 
 _QUANTIZED: dict[str, Any] = {"formats": FORMATS, "reads_stacks": True, "candidates": _quantized_candidates}
+_FEW_ROWS = {
+    "config_type": FewRowsConfig,
+    "reads_stacks": True,
+    "candidates": lambda hopper, p: few_rows.candidates(p, hopper.chip) if few_rows.is_default(p) else (),
+}
 _GEMV = {
     "config_type": GemvConfig,
     "candidates": lambda hopper, p: heuristics.gemv_candidates(p, hopper.chip),
@@ -122,6 +145,7 @@ class HopperBackend(Backend):
     dtypes = F32, F16, BF16
     takes_groups = True
     kernels = (
+        _kernel("hopper_few_rows", Product, "few_rows", **_FEW_ROWS),
         _kernel("hopper_row", Product, "gemv", **_GEMV),
         _kernel("hopper_gemm", Product, "gemm", selects=lambda p, _: p.dtype in HALF_TYPES, **_GEMM),
         _kernel("hopper_bf16x6", Product, "gemm", selects=lambda p, _: is_exact_f32(p), **_GEMM),
@@ -148,7 +172,8 @@ class HopperBackend(Backend):
             "attention",
             config_type=AttentionConfig,
             check=_check_attention,
-            candidates=lambda _, problem: attention.candidates(problem),
+            reads_stacks=True,
+            candidates=lambda hopper, problem: attention.candidates(problem, hopper.chip),
         ),
         _kernel("hopper_add", Addition, "add"),
         _kernel("hopper_pack", Rearrangement, "pack", selects=lambda p, _: bool(p.layout)),
@@ -162,20 +187,24 @@ class HopperBackend(Backend):
     def beats_xla(self, problem: Problem) -> bool:
         self.choose(problem)  # which refuses the types that the model does not know
         if isinstance(problem, Attention):
-            return attention.beats_xla(problem, self.chip)
+            return attention.beats_xla(problem)
         if isinstance(problem, Product) and problem.is_quantized:
             return quantized.beats_xla(problem)
         if isinstance(problem, Product) and problem.grouped:
             return problem.groups > 1  # XLA multiplies every row by every group's matrix
-        return heuristics.beats_xla(problem, self.chip)
+        return (isinstance(problem, Product) and few_rows.is_default(problem)) or heuristics.beats_xla(
+            problem, self.chip
+        )
 
     def gates(self, problem: Product) -> bool:
         if not problem.is_quantized:
-            return heuristics.gates(problem, self.chip)
+            return few_rows.is_default(problem) or heuristics.gates(problem, self.chip)
         return not quantized.refusal(problem) and self.shared_config([problem]) is not None
 
     def shared_config(self, problems: Sequence[Product]) -> Config | None:
-        """Only `weight_only` has such a launch. With a split k, XLA would follow it with more."""
+        """The kernels for a few rows have such a launch. With a split k, XLA would follow it with more."""
+        if all(few_rows.is_default(x) and x.gated == problems[0].gated for x in problems):
+            return next(few_rows.candidates(problems[0], self.chip, sum(x.n for x in problems)))
         if any(x.grouped or x.a.is_quantized or not x.is_quantized for x in problems):
             return None
         joined = quantized.as_read(quantized.joined_product(problems))
@@ -185,9 +214,8 @@ class HopperBackend(Backend):
     def launch_horizontal(
         self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
     ) -> Sequence[Sequence[jax.Array]]:
-        from jaxgemm._backends.hopper.kernels.weight_only import weight_only_horizontal
-
-        return weight_only_horizontal(self, problems, config, arguments)
+        module = "few_rows" if isinstance(config, FewRowsConfig) else "weight_only"
+        return _function(module, f"{module}_horizontal")(self, problems, config, arguments)
 
     def copies_b(self, problem: Product, config: Config | None) -> bool:
         if problem.is_quantized and not problem.b.k_major:

@@ -3,6 +3,7 @@
 Tuning records store these fields, so a new one needs a default. `stored_as` is a field's name there.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from jaxgemm._core.layout import ceil_div
@@ -22,8 +23,10 @@ _ALLOWED = {
     "tiles_per_block": range(1025),
     "rows": (8, 16, 32),
     "cols": (16, 32, 64),
+    "cluster": (1, 2, 4, 8),
     "warpgroups": (1, 2, 4),
     "consumers": (1, 2, 3),
+    "key_splits": range(MAX_SPLITS + 1),
     "keys": range(16, 257, 16),
     "queries": range(16, 257, 16),
 }
@@ -34,12 +37,11 @@ def nonempty_splits(steps: int, splits: int) -> int:
     return ceil_div(steps, ceil_div(steps, splits))
 
 
-def _check_fields(config: object) -> None:
+def _check_fields(config: object, **own: Container[int]) -> None:
     for name, value in vars(config).items():
-        if not isinstance(value, int) or value not in _ALLOWED.get(name, (False, True)):
-            raise ValueError(
-                f"a Hopper config needs {name} in {_ALLOWED.get(name, (False, True))}, got {value!r}"
-            )
+        allowed = own.get(name) or _ALLOWED.get(name, (False, True))
+        if not isinstance(value, int) or value not in allowed:
+            raise ValueError(f"a Hopper config needs {name} in {allowed}, got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +99,19 @@ class AttentionConfig:
     consumers: int  # warpgroups in a block. Each owns 64 queries or keys
     keys: int  # the most that are streamed in one step
     queries: int  # the same, for `d_k` and `d_v`
+    key_splits: int = 0  # only for few queries: the blocks that share out a head's keys
 
     def __post_init__(self) -> None:
         _check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewRowsConfig:
+    """Of the kernel for a few rows by 16-bit weights."""
+
+    cols: int  # of a block's tile, in each accumulator
+    cluster: int  # blocks that share out a tile's k
+    stages: int
+
+    def __post_init__(self) -> None:
+        _check_fields(self, cols=(64, 128), stages=range(1, 17))

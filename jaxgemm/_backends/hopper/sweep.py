@@ -17,6 +17,7 @@ from jaxgemm._backends.hopper.config import AttentionConfig
 from jaxgemm._backends.hopper.geometry import SWIZZLE, TMA_ALIGNMENT, WGMMA_ROWS
 from jaxgemm._core.attention import KEYS, QUERIES, Attention, Tensor
 from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.masks import MOST_SPLIT_TILES
 from jaxgemm._core.problem import BF16, BOOL, F32
 from jaxgemm._core.program import Program
 
@@ -75,7 +76,7 @@ class Sweep:
         """The streamed lines in a tile: as few as need no more tiles."""
         length = self.problem.sizes[self.other]
         tiles = ceil_div(length, self.config.keys if self.other == KEYS else self.config.queries)
-        return round_up(ceil_div(length, tiles), 16)
+        return round_up(ceil_div(length, tiles), WGMMA_ROWS if self.codes else 16)
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -94,6 +95,13 @@ class Sweep:
         return softmax.gradient_program(self.problem, is_clear, self.bounded).only(*wanted), None
 
     # Operands.
+
+    @cached_property
+    def codes(self) -> list[str]:
+        """The arrays that consumers expand from 8 bits, tile by tile. XLA expands any others."""
+        problem = self.problem
+        is_read = self.config.key_splits and problem.dtype != F32
+        return [x for x in "kv" if is_read and problem.given[x].dtype != problem.dtype]
 
     def _strips(self, name: str, lines: int, is_transposed: bool = False) -> Strips:
         return Strips(name, lines, self.problem.sizes[self.problem.given[name].labels[-1]], is_transposed)
@@ -128,27 +136,51 @@ class Sweep:
 
     @cached_property
     def arrays(self) -> dict[Any, Tensor]:
-        """That the programs read: a head's part has queries, keys or both, in that order."""
+        """That the programs read: a head's part has any queries before any keys."""
         problem, found = self.problem, {}
         given = dict.fromkeys(softmax.ROW_TERMS, problem.rows) | {**problem.given}
         read = {i for is_clear in (False, True) for i in self.program(is_clear)[0].inputs if i in given}
         for name in [*sorted(read), *["sink"] * bool(problem.sink and not problem.d_out)]:
             labels, dtype = given[name]
-            sides = [x for x in (QUERIES, KEYS) if x in labels] or [self.side]
+            sides = [x for x in (QUERIES, KEYS) if x in labels]
             dtype = dtype if dtype != BOOL else np.dtype(np.int8) if len(sides) == 2 else BF16
             found[name] = Tensor((*(x for x in labels if x in problem.batch), *sides), dtype)
         return found
+
+    @property
+    def scalars(self) -> list[Any]:
+        """The arrays that have one number for a head."""
+        return [name for name, x in self.arrays.items() if not {QUERIES, KEYS} & {*x.labels}]
 
     @cached_property
     def windows(self) -> dict[Any, tuple[int, ...]]:
         """Of the arrays that are streamed. A matrix gets longer rows, so that they start in other banks."""
         found: dict[Any, tuple[int, ...]] = {}
+        for x in (x for x in self.streamed if x.name in self.codes):
+            found[x.name] = self.step, min(round_up(x.width, WGMMA_ROWS) + TMA_ALIGNMENT, 256)
         for name, (labels, dtype) in self.arrays.items():
             if labels[-2:] == (QUERIES, KEYS):
                 found[name] = self.tile[0], self.tile[1] + max(8, TMA_ALIGNMENT // dtype.itemsize)
-            elif labels[-1] == self.other:
+            elif self.other in labels:
                 found[name] = (round_up(self.step, SWIZZLE // dtype.itemsize),)
         return found
+
+    @property
+    def expanded(self) -> list[Strips]:
+        return [x for x in self.streamed if x.name in self.codes]
+
+    @cached_property
+    def rings(self) -> tuple[list[Any], list[Any]]:
+        """What is spent once the program has run, and the factors of the sums: strips, or windows' names."""
+        keys = {x: x.name if x.name in self.codes else x for x in self.streamed}
+        late = [keys[x] for x in self.summed.values()]
+        return [x for x in dict.fromkeys([*keys.values(), *self.windows]) if x not in late], late
+
+    def buffer(self, key: Any) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and type of one of those in shared memory. The first axis counts TMA's copies."""
+        if isinstance(key, Strips):
+            return key.shape(self.problem.dtype), self.problem.dtype
+        return (1, *self.windows[key]), (self.arrays.get(key) or self.problem.given[key]).dtype
 
     def stored(self, name: str) -> Tensor:
         """A result as the kernel stores it: for every head, and with every term of `d_bias`."""
@@ -197,18 +229,15 @@ class Sweep:
         return self._chunks(self._staging)
 
     def _stages(self, staging: int) -> int:
-        dtype = self.problem.dtype
-        owned, streamed = (
-            sum(math.prod(x.shape(dtype)) * dtype.itemsize for x in group)
-            for group in (self.owned, self.streamed)
-        )
-        windows = [math.prod(x) * self.arrays[name].dtype.itemsize for name, x in self.windows.items()]
+        def size(key: Any) -> int:
+            shape, dtype = self.buffer(key)
+            return math.prod(shape) * dtype.itemsize
+
+        private = self.consumers * sum(map(size, self.owned + self.expanded))
         staged = sum(count * cols * x.itemsize for (x, cols), count in self._chunks(staging).items())
-        free = _SHARED_BYTES - self.consumers * owned - self.lines * staged
-        needed = (
-            sum(round_up(n * x, 1024) for x in (streamed, *windows)) for n in range(1, _MOST_STAGES + 1)
-        )
-        return sum(x <= free for x in needed)
+        sizes = [size(key) for ring in self.rings for key in ring]
+        needed = (sum(round_up(n * x, 1024) for x in sizes) for n in range(1, _MOST_STAGES + 1))
+        return sum(x <= _SHARED_BYTES - private - self.lines * staged for x in needed)
 
     @cached_property
     def _staging(self) -> int:
@@ -222,6 +251,12 @@ class Sweep:
     def misfit(self) -> str | None:
         if (needed := self._registers(False)) > self.registers[1]:
             return f"it needs {needed} registers a thread, and at most {self.registers[1]} fit"
+        if splits := self.config.key_splits:
+            tiles = ceil_div(self.problem.sizes[KEYS], self.step)
+            if self.problem.d_out or self.problem.sizes[QUERIES] > self.lines:
+                return "keys are split only in a forward pass, for one tile of queries"
+            if not splits <= tiles <= splits * MOST_SPLIT_TILES:
+                return f"each split needs from 1 to {MOST_SPLIT_TILES} tiles of keys"
         if any(size > 256 for window in self.windows.values() for size in window):
             return "TMA copies at most 256 elements of a row"
         return "its tiles do not fit in shared memory" if self.stages < 1 else None
@@ -229,6 +264,7 @@ class Sweep:
 
 def sweeps(problem: Attention, config: AttentionConfig) -> list[Sweep]:
     """Wide heads leave registers for only one sum at a time."""
+    problem = softmax.split(problem, config.key_splits) if config.key_splits > 1 else problem
     of_queries, of_keys = (
         tuple(x for x in names if x in problem.wanted) for names in (("out", "d_q", "d_bias"), ("d_k", "d_v"))
     )

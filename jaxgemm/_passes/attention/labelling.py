@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._core.attention import KEY_INDEX, KEYS, QUERIES, QUERY_INDEX, VALUE_WIDTH, Labels, Tensor
+from jaxgemm._core.attention import (
+    FEW_QUERIES,
+    KEY_INDEX,
+    KEYS,
+    QUERIES,
+    QUERY_INDEX,
+    VALUE_WIDTH,
+    Labels,
+    Tensor,
+)
 from jaxgemm._core.problem import F32, INT32
 from jaxgemm._core.program import Builder
 from jaxgemm._ir.axes import Axis, atoms
@@ -19,6 +28,7 @@ from jaxgemm._ops import sharding
 from jaxgemm._passes.attention.exits import NotFused
 from jaxgemm._passes.attention.matching import Match
 
+_LEAST_KEYS = 4  # for each of a few queries
 Arrays = Mapping[Value, jax.Array]
 
 
@@ -50,13 +60,21 @@ class Labelling:
         return found
 
     def _longest_run(self, orders: Sequence[Sequence[Axis]]) -> list[Axis]:
-        """Of atoms that only q has, and that lie together in all these arrays, of which q is the first."""
+        """Of atoms that only q has, and that lie together in all these arrays, of which q is the first.
+
+        If they are few, all: heads then share each tile of keys, which is worth a copy of q.
+        """
         match, runs = self.match, list[list[Axis]]()
-        for x in orders[0]:
-            if x not in match.atoms - {*self.atoms(match.k), *self.atoms(match.v)}:
-                continue
+        own = [x for x in orders[0] if x in match.atoms - {*self.atoms(match.k), *self.atoms(match.v)}]
+        if (
+            _size(own) <= FEW_QUERIES
+            and _size(match.keys) >= _LEAST_KEYS * _size(own)
+            and not self._mesh_axes
+        ):
+            return own
+        for x in own:
             pair = (runs[-1][-1], x) if runs and not self._mesh_axes else None
-            if pair and all(pair in itertools.pairwise(own) for own in orders if {*pair} & {*own}):
+            if pair and all(pair in itertools.pairwise(y) for y in orders if {*pair} & {*y}):
                 runs[-1].append(x)
             else:
                 runs.append([x])

@@ -11,13 +11,14 @@ from jax import lax
 
 from jaxgemm._core.attention import D_SCORE, FIRST_ARRAY, KEYS, VALUE_WIDTH, WIDTH, Attention, Tensor
 from jaxgemm._core.masks import aligned
-from jaxgemm._core.problem import BOOL, F32, INT32
+from jaxgemm._core.problem import BOOL, F32, FLOAT_TYPES, INT32
 from jaxgemm._core.program import ACCUMULATOR, Builder, Program
 from jaxgemm._core.reasons import Cause
 from jaxgemm._ir.axes import ONE, atoms
 from jaxgemm._ir.formulas import Leaf
 from jaxgemm._ir.graph import Graph, depends_on, steps_before
 from jaxgemm._ir.nodes import Node, Substitute, Value
+from jaxgemm._ir.reading import CODES
 from jaxgemm._ops import operation, sharding
 from jaxgemm._ops.attention import Attend, attend
 from jaxgemm._passes.attention.exits import Exit, NotFused, find_exits
@@ -90,10 +91,16 @@ class Rewrite:
         like = self._given.get("out") or (None if "out" in self.needed else match.d_out)
         out = self._tensor(like, *rows, VALUE_WIDTH) if like else self._wanted("out", *rows, VALUE_WIDTH)
         is_wide = out.dtype == F32 and any({y.aval.dtype for y in x.inputs} == {F32} for x in products[1:])
-        dtype = F32 if is_wide else jnp.result_type(*(self._tensor(self._given[x]).dtype for x in "qkv"))
+        like_qkv = [self._tensor(self._given[x], WIDTH).dtype for x in "qkv"]
+        floats = [x for x in like_qkv if x not in CODES] or [out.dtype]
+        dtype = F32 if is_wide else np.dtype(jnp.result_type(*floats))
         is_exact = dtype == F32 and any(_is_exact(x.params["precision"]) for x in products)
         labels = {"d_q": (*rows, WIDTH), "d_k": (KEYS, WIDTH), "d_v": (KEYS, VALUE_WIDTH), "d_bias": ()}
-        q, k, v = (self._tensor(self._given[x], *labels[f"d_{x}"])._replace(dtype=dtype) for x in "qkv")
+        q, k, v = (self._tensor(self._given[x], *labels[f"d_{x}"]) for x in "qkv")
+        q, k, v = (
+            q._replace(dtype=dtype),
+            *(x if x.dtype in CODES else x._replace(dtype=dtype) for x in (k, v)),
+        )
         d_out = self._given.get("d_out")
         return Attention(
             sizes=self.labelling.sizes,
@@ -112,9 +119,10 @@ class Rewrite:
 
     def _tensor(self, position: int, *needed: int) -> Tensor:
         dtype = getattr(self.formulas.source_at(position), "dtype", INT32)
-        is_kept = dtype == BOOL or jnp.issubdtype(dtype, jnp.floating)
+        is_kept = dtype in (BOOL, *FLOAT_TYPES) or (dtype in CODES and bool({WIDTH, VALUE_WIDTH} & {*needed}))
         return Tensor(
-            self.labelling.labels(self.labelling.atoms(position), needed), dtype if is_kept else INT32
+            self.labelling.labels(self.labelling.atoms(position), needed),
+            dtype if is_kept else F32 if jnp.issubdtype(dtype, jnp.floating) else INT32,
         )
 
     def _wanted(self, result: str, *needed: int) -> Tensor:

@@ -68,10 +68,48 @@ LAYERS = (
     Layer(4, 4096, 16, 16, 128, extra="a bias"),
     Layer(4, 4096, 16, 16, 128, True, extra="a soft cap"),
 )
+# Sequences, query tokens, positions in use, and all positions.
+CACHES = (1, 1, 20000, 32768), (48, 1, 1200, 4096), (8, 6, 9000, 16384), (4, 16, 3000, 4096)
 
 
 def cases(backend: str | None) -> Iterator[Case]:
-    return (case(layer, backend, with_gradients=x) for x in (False, True) for layer in LAYERS)
+    yield from (case(layer, backend, with_gradients=x) for x in (False, True) for layer in LAYERS)
+    yield from (over_a_cache(*x, backend) for x in CACHES)
+
+
+def over_a_cache(sequences: int, queries: int, used: int, length: int, backend: str | None) -> Case:
+    q, cache = (RandomArray((sequences, *x, 128), "bfloat16") for x in ((queries, 32), (length, 8)))
+
+    def work(implementation: Any, lengths: jax.Array, *qkv: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            *qkv, key_value_seq_lengths=lengths, implementation=implementation
+        )
+
+    def prepare(*qkv: jax.Array) -> Sequence[jax.Array]:
+        return jnp.full(sequences, used, "int32"), *qkv
+
+    def check(inputs: Sequence[np.ndarray], result: np.ndarray) -> Error:
+        q, k, v = (x[-1, :used].astype(np.float64) for x in inputs)
+        weights = np.exp(
+            np.einsum("thgd,shd->thgs", q.reshape(queries, 8, 4, 128), k, optimize=True) / 128**0.5
+        )
+        expected = np.einsum("thgs,shd->thgd", weights / weights.sum(-1, keepdims=True), v, optimize=True)
+        return compare(result[-1], expected.reshape(q.shape))
+
+    return Case(
+        group="attention over a cache",
+        name=f"{sequences} x {queries} x 32 (8) x 128 bfloat16, {used} of {length} positions",
+        operands=(q, cache, cache),
+        output=q,
+        ours=jaxgemm.accelerate(functools.partial(work, None), backend=backend),
+        xla=functools.partial(work, None),
+        peers={"cuDNN": functools.partial(work, "cudnn")} if on_cuda() else {},
+        prepare=prepare,
+        prepare_peers=prepare,
+        check=check,
+        tolerance=tolerance("bfloat16", used),
+        traffic=2 * cache.nbytes * used // length,
+    )
 
 
 def case(layer: Layer, backend: str | None, *, with_gradients: bool) -> Case:

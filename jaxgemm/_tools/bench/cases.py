@@ -31,9 +31,14 @@ class Bound(NamedTuple):
 Library = Callable[..., Bound]  # a contender outside JAX: takes the operands
 
 
-def bind_jax(function: Callable[..., Any], inputs: Sequence[Any]) -> Bound:
+def bind_jax(function: Callable[..., Any], inputs: Sequence[Any], donated: Sequence[int] = ()) -> Bound:
+    """The last results take the places of the `donated` arguments in the next call."""
+    own = [jax.tree.map(jnp.copy, x) if i in donated else x for i, x in enumerate(inputs)]
+
     def call() -> Any:
-        output = function(*inputs)
+        output = function(*own)
+        for back, i in enumerate(reversed(donated), 1):
+            own[i] = output[-back]
         first = output
         while isinstance(first, tuple):
             first = first[0]
@@ -61,9 +66,8 @@ class Case:
     prepare: Callable[..., Sequence[Any]] = lambda *operands: operands  # untimed, for `ours` alone
     prepare_peers: Callable[..., Sequence[Any]] = lambda *operands: operands  # for `xla` and `peers`
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # other ways to write it in JAX
-    is_whole_job: bool = (
-        False  # its arrays are gigabytes: they stay on the device, and scratch memory is shown
-    )
+    is_whole_job: bool = False  # its gigabytes stay on the device, and scratch memory is shown
+    donated: tuple[int, ...] = ()  # arguments, which its last results replace
     traffic: int = 0  # the bytes that it must read, if those and not its flops are the measure of its work
     copies: int = 1  # of the operands after the first, which calls take in turn so that no cache holds them
 

@@ -42,6 +42,7 @@ def generation_cases(backend: str | None) -> Iterator[Case]:
     yield generation(small, 32, 1500, 4096, backend)
     yield generation(small._replace(name=f"{small.name} under scan", is_stacked=True), 1, 2000, 8192, backend)
     yield generation(large, 1, 2000, 8192, backend, in_int4=True)
+    yield generation(small, 1, 2000, 8192, backend, tokens=1)
 
 
 def forward(model: Model, backend: str | None) -> Case:
@@ -70,27 +71,40 @@ def training(model: Model, backend: str | None, *, is_inside: bool = False, has_
 
 
 def generation(
-    llama: Llama, sequences: int, used: int, length: int, backend: str | None, *, in_int4: bool = False
+    llama: Llama,
+    sequences: int,
+    used: int,
+    length: int,
+    backend: str | None,
+    *,
+    in_int4: bool = False,
+    tokens: int = _TOKENS,
 ) -> Case:
-    """A greedy loop. Rounding may change a choice, so only the first token's logits are checked."""
+    """A greedy loop, or for one token the step of a loop in Python. Either donates its cache.
 
-    def job(style: Style, weights: Any, cache: Any, ids: jax.Array, tokens: int = _TOKENS) -> Any:
+    Rounding may change a choice, so only the first token's logits are checked.
+    """
+
+    def job(style: Style, weights: Any, cache: Any, ids: jax.Array, tokens: int = tokens) -> Any:
         def step(state: Any, position: jax.Array) -> Any:
             logits, cache = llama.step(style, weights, state[0], state[1], position)
             return (cache, logits.argmax(-1).astype(ids.dtype)), logits[:, :256]
 
-        (_, ids), logits = lax.scan(step, (cache, ids), used + jnp.arange(tokens, dtype="int32"))
-        return logits[0], ids
+        first = used + ids[0] % 2  # which the compiler must not know
+        if tokens == 1:
+            (cache, ids), logits = step((cache, ids), first)
+            return logits, ids, cache
+        (cache, ids), logits = lax.scan(step, (cache, ids), first + jnp.arange(tokens, dtype="int32"))
+        return logits[0], ids, cache
 
     weights, cache = llama.weights(), llama.cache(sequences, length)
     weights |= {"layers": jax.tree.map(_as_int4, weights["layers"], is_leaf=_is_array)} if in_int4 else {}
     name = f"{llama.name}{', int4' * in_int4}, {sequences} x {used} of {length} positions"
     operands = weights, cache, RandomArray((sequences,), "int32")
-    case = _case(
-        f"generating {_TOKENS} tokens", name, job, operands, backend, exact=functools.partial(job, tokens=1)
-    )
-    read = _bytes(weights) + _bytes(cache) * (used + _TOKENS // 2) // length
-    return dataclasses.replace(case, traffic=_TOKENS * read)
+    group = f"generating {tokens} tokens" if tokens > 1 else "one step, called from Python"
+    case = _case(group, name, job, operands, backend, exact=functools.partial(job, tokens=1))
+    read = _bytes(weights) + _bytes(cache) * (used + tokens // 2) // length
+    return dataclasses.replace(case, traffic=tokens * read, donated=(1,))
 
 
 @jax.tree_util.register_dataclass

@@ -107,7 +107,9 @@ class _Trial:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.functions = {
-            name: jax.jit(f) for name, f in {OURS: case.ours, "XLA": case.xla, **case.peers}.items() if f
+            name: jax.jit(f, donate_argnums=case.donated)
+            for name, f in {OURS: case.ours, "XLA": case.xla, **case.peers}.items()
+            if f
         }
         contenders = {name: Measurement() for name in (*self.functions, *case.libraries)}
         self.result = Result(case.group, case.name, case.flops, case.nbytes, contenders=contenders)
@@ -198,7 +200,7 @@ class _Trial:
         if library := self.case.libraries.get(name):
             return library(*inputs)
         prepare = self.case.prepare if name == OURS else self.case.prepare_peers
-        return bind_jax(self.functions[name], prepare(*inputs))
+        return bind_jax(self.functions[name], prepare(*inputs), self.case.donated)
 
     @contextlib.contextmanager
     def _attempt(self, name: str, is_first_call: bool = False) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """The attention kernel: its values, on a Hopper card or else under the interpreter, and when it is chosen."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from problems import hopper, needs_kernels, on_hopper
 import jaxgemm
 from jaxgemm._backends.cuda.cudnn import CudnnConfig
 from jaxgemm._backends.hopper.config import AttentionConfig
+from jaxgemm._core.blocks import INT8
 from jaxgemm._dispatch.registry import open_backend
 
 pytestmark = needs_kernels
@@ -32,6 +35,14 @@ CASES = {
     "a learned bias, dropout": (
         attention(70, 70, 16, heads=(2, 1, 1), bias=True, dropout=True, mask="array", gradients="qkvb"),
         SMALL,
+    ),
+    "a cache in splits, a sink": (
+        attention(4, 150, 24, heads=(3, 1, 1), mask="lengths", sink=True),
+        replace(SMALL, key_splits=2),
+    ),
+    "a cache of codes under a mask": (
+        attention(6, 300, 72, heads=(1, 1, 1), mask="array", fill=-np.inf, codes=INT8),
+        AttentionConfig(consumers=1, keys=64, queries=16, key_splits=1),
     ),
     "wide heads, empty rows": (
         attention(40, 70, 256, heads=(3, 1, 1), mask="lengths", fill=-np.inf, gradients="kv"),

@@ -134,9 +134,9 @@ def test_a_few_rows_by_int4_keep_enough_loads_in_flight_while_blocks_are_few():
         (product(1, 40001, 1024), "hopper_row"),
         (product(1, 3001, 4096, "tf32"), "hopper_row_split_k"),
         (product(1, 40000, 1024, "f32"), "hopper_row"),
-        (product(1, 40000, 1024), "hopper_gemm"),
+        (product(1, 40000, 1024), "hopper_few_rows"),
         (product(1, 40001, 1023), "hopper_gemm"),
-        (product(1, 40001, 1024, transposes="nt"), "hopper_gemm"),
+        (product(1, 40001, 1024, transposes="nt"), "hopper_few_rows"),
     ],
 )
 def test_one_row_leaves_the_tensor_cores_where_they_cannot_read_b_in_place(problem, expected):

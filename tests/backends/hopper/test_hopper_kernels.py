@@ -30,14 +30,14 @@ from problems import (
 
 import jaxgemm
 from jaxgemm._backends.hopper.choice.quantized import stages_rows
-from jaxgemm._backends.hopper.config import GemmConfig, GemvConfig, WeightOnlyConfig
+from jaxgemm._backends.hopper.config import FewRowsConfig, GemmConfig, GemvConfig, WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.formats import AFFINE
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import BOOL, F16, Addition, Input, Rearrangement
 from jaxgemm._core.program import Program, Step
-from jaxgemm._core.stacks import SliceView
+from jaxgemm._core.stacks import SliceView, SquareSums
 
 pytestmark = needs_kernels
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
@@ -55,6 +55,14 @@ def config(tile_m, tile_n, **fields):
 
 
 CASES = {
+    "few rows, a cluster along k, the ring wraps": (
+        {"m": 5, "n": 72, "k": 1100 - 4, "activation": "gelu", "c": (5, 72)},
+        FewRowsConfig(cols=64, cluster=2, stages=2),
+    ),
+    "few rows, wide tiles, odd n, a batch": (
+        {"m": 20, "n": 131, "k": 136, "kind": "f16", "transposes": "nt", **SHARED},
+        FewRowsConfig(cols=128, cluster=1, stages=2),
+    ),
     "ping-pong, bias, pre-activation": (
         {"m": 300, "n": 200, "k": 136, "activation": "gelu", "c": (1, 200), "preactivation_dtype": BF16},
         config(128, 128, ping_pong=True, cluster_m=2),
@@ -378,6 +386,35 @@ def test_every_argument_can_be_a_layer_of_a_stack(problem):
     assert_right(problem, layers[1], run(hopper(), problem, None, stacks), sum_error(hopper(), problem))
 
 
+@pytest.mark.parametrize(
+    ("problem", "chosen"),
+    [
+        (product(5, 24, 264, c=(5, 1), c_dtype=F32), FewRowsConfig(cols=64, cluster=2, stages=1)),
+        (
+            quantized(product(5, 24, 264, "bf16", "nt", c=(5, 1), c_dtype=F32), (INT8,)),
+            WeightOnlyConfig(rows=8, cols=16, warpgroups=2),
+        ),
+    ],
+    ids=["floats", "int8"],
+)
+@pytest.mark.sampled(2)
+def test_a_few_rows_sum_the_squares_of_a_norm(problem, chosen):
+    *factors, _ = random_arguments(problem)
+    rows = factors[0] * 2
+    results = run(hopper(), problem, chosen, [*factors, SquareSums(rows, (5, 1))])
+    squares = np.square(np.float64(rows)).sum(1, keepdims=True)
+    assert_right(problem, [*factors, squares], results, sum_error(hopper(), problem))
+
+
+def test_chosen_experts_are_read_in_place():
+    problem = product(1, 24, 40, batch=(3,), a_batch=(1,), b_batch=(3,))
+    (a, experts), ids = random_arguments(problem), np.int32([2, 7, 0])
+    results = run(
+        hopper(), problem, FewRowsConfig(cols=64, cluster=1, stages=1), [a, SliceView(experts, ids)]
+    )
+    assert_right(problem, [a, experts[[2, 2, 0]]], results, sum_error(hopper(), problem))
+
+
 @pytest.mark.parametrize("chosen", [config(64, 128), config(128, 40, swap=True)], ids=["plain", "swapped"])
 @pytest.mark.sampled(2)
 def test_a_result_is_stored_in_parts(chosen):
@@ -454,6 +491,8 @@ PIECES = {
     "meet": lambda: with_stage("odd rows, two warpgroups"),
     "start_product": lambda: weighted_by_products("bfloat16"),
     "start_sum": lambda: weighted_by_products("float32"),
+    "meet_blocks": lambda: case("few rows, a cluster along k, the ring wraps"),
+    "gather_from_blocks": lambda: case("few rows, a cluster along k, the ring wraps"),
     "start_afresh": lambda: with_default((INT8, 1, 128), (INT8, 1, 128)),
 }
 

@@ -2,19 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import jax
 
 from jaxgemm._backends.hopper.chip import Chip
-from jaxgemm._backends.hopper.config import AttentionConfig
+from jaxgemm._backends.hopper.config import MAX_SPLITS, AttentionConfig
+from jaxgemm._backends.hopper.geometry import WGMMA_ROWS
 from jaxgemm._backends.hopper.sweep import sweeps
-from jaxgemm._core.attention import KEYS, QUERIES, VALUE_WIDTH, WIDTH, Attention
+from jaxgemm._core.attention import FEW_QUERIES, KEYS, QUERIES, VALUE_WIDTH, WIDTH, Attention
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._core.layout import round_up
-from jaxgemm._core.masks import plain_scale
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.masks import MOST_SPLIT_TILES, plain_scale
 
 WIDEST = 256
+_MOST_SPLITS, _MERGING = 32, 0.04
+_LEAST_SCORES = 32 * 32
 _STEPS = 128, 96, 64, 48, 32, 16
 
 
@@ -31,7 +36,7 @@ def check(problem: Attention, config: AttentionConfig | None) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def candidates(problem: Attention) -> Sequence[AttentionConfig]:
+def candidates(problem: Attention, chip: Chip) -> Sequence[AttentionConfig]:
     """The default first. Two stages matter most, and then the longest steps."""
     configs = [
         AttentionConfig(consumers=consumers, keys=keys, queries=queries)
@@ -40,7 +45,35 @@ def candidates(problem: Attention) -> Sequence[AttentionConfig]:
     ]
     if not configs:
         check(problem, None)
-    return sorted(configs, key=lambda x: any(y.stages < 2 for y in sweeps(problem, x)))
+    configs.sort(key=lambda x: any(y.stages < 2 for y in sweeps(problem, x)))
+    return [*_with_split_keys(problem, configs, chip), *configs] if has_few_queries(problem) else configs
+
+
+def has_few_queries(problem: Attention) -> bool:
+    """As generation has, over a cache."""
+    queries, keys = problem.sizes[:2]
+    return not problem.d_out and queries <= FEW_QUERIES and keys >= 4 * queries
+
+
+def _with_split_keys(
+    problem: Attention, configs: Sequence[AttentionConfig], chip: Chip
+) -> Iterator[AttentionConfig]:
+    """So that all SMs read, in as few parts as will do. Each part is a result that must be merged."""
+    heads = problem.size(problem.batch)
+
+    def time(splits: int) -> float:
+        return ceil_div(heads * splits, chip.cores) / splits * (1 + _MERGING * math.log2(splits))
+
+    for config in configs[:3]:
+        (sweep,) = sweeps(problem, replace(config, key_splits=1))
+        tiles = ceil_div(problem.sizes[KEYS], sweep.step)
+        fewest = ceil_div(tiles, MOST_SPLIT_TILES)
+        for splits in sorted(range(fewest, min(tiles, max(fewest, _MOST_SPLITS), MAX_SPLITS) + 1), key=time)[
+            :3
+        ]:
+            own = replace(config, key_splits=splits)
+            if not any(x.misfit() or x.stages < 2 for x in sweeps(problem, own)):
+                yield own
 
 
 def _steps(problem: Attention, consumers: int, side: int) -> list[int]:
@@ -61,8 +94,10 @@ def _gains_from_a_third(problem: Attention) -> bool:
     return is_narrow and is_plain and round_up(queries, 192) <= 1.15 * round_up(queries, 128)
 
 
-def beats_xla(problem: Attention, chip: Chip) -> bool:
-    return problem.sizes[QUERIES] > 16
+def beats_xla(problem: Attention) -> bool:
+    """A head takes at least the time of one whole tile, so tiny ones are XLA's."""
+    queries, keys = problem.sizes[:2]
+    return min(queries, WGMMA_ROWS) * keys >= _LEAST_SCORES or keys > _STEPS[0]
 
 
 def beats_cudnn(problem: Attention) -> bool:

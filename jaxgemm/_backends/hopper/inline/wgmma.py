@@ -246,20 +246,28 @@ def _along_rows(strips: Any, step: int) -> Any:
     return _descriptor(strips, strip * strips.type.shape[1] * SWIZZLE + offset)
 
 
-def start_product(a_smem: Ref, b_smem: Ref, k: int, *, interpret: bool) -> jax.Array:
-    """Starts `a[:, :k] @ b[:, :k].T` as one group. Both are in strips, and a has 64 rows."""
+def start_product(
+    a_smem: Ref, b_smem: Ref, k: int, a_transposed: bool = False, *, interpret: bool
+) -> jax.Array:
+    """Starts `a[:, :k] @ b[:, :k].T` as one group. Both are in strips, and a has 64 rows.
+
+    The strips of a 16-bit a may each be transposed.
+    """
     if interpret:
-        return jnp.dot(_joined(a_smem), _joined(b_smem).T)
+        return jnp.dot(_joined(a_smem[...].mT if a_transposed else a_smem), _joined(b_smem).T)
     cols, swizzled = b_smem.shape[1], read_only(Swizzle(SWIZZLE))
-    layouts = "" if a_smem.dtype == jnp.float32 else ", 0, 0"
+    layouts = "" if a_smem.dtype == jnp.float32 else f", {int(a_transposed)}, 0"
 
     @plgpu.inline_mgpu(
         arg_types=(swizzled, swizzled),
         return_type=plgpu.ShapeDtypeStruct((WGMMA_ROWS, cols), np.dtype(np.float32), ACC_LAYOUT),
     )
     def start(_: Any, a: Any, b: Any) -> Any:
-        count = ceil_div(k * a_smem.dtype.itemsize, _STEP_BYTES)
-        steps = ((_along_rows(a, i), _along_rows(b, i), f"{int(i > 0)}, 1, 1{layouts}") for i in range(count))
+        def step(i: int) -> tuple[Any, Any, str]:
+            left = _descriptor(a, i * _HALF_K * SWIZZLE) if a_transposed else _along_rows(a, i)
+            return left, _along_rows(b, i), f"{int(i > 0)}, 1, 1{layouts}"
+
+        steps = map(step, range(ceil_div(k * a_smem.dtype.itemsize, _STEP_BYTES)))
         return _one_group(np.full(cols // 2, None), _KINDS[str(a.type.element_type)], steps)
 
     return start(a_smem, b_smem)

@@ -5,6 +5,7 @@ consumer multiplies its 64 lines by each, runs the program on the products, and 
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,9 @@ from jaxgemm._backends.hopper.kernels.launch import launch, when
 from jaxgemm._backends.hopper.sweep import Strips, Sweep, sweeps
 from jaxgemm._core import masks
 from jaxgemm._core.attention import KEY_INDEX, KEYS, QUERIES, QUERY_INDEX, Attention
-from jaxgemm._core.problem import F32, INT32
+from jaxgemm._core.blocks import INT8
+from jaxgemm._core.problem import BF16, F32, INT32
+from jaxgemm._core.stacks import take, through
 
 _WARPGROUP_AXIS = "warpgroup"
 _WGMMA = plgpu.Layout.WGMMA
@@ -38,28 +41,35 @@ def attention(
     hopper: Any, problem: Attention, config: AttentionConfig, *arguments: jax.Array
 ) -> list[jax.Array]:
     arrays, found = problem.named(arguments), dict[str, jax.Array]()
+    arrays |= {name: take(x) for name, x in arrays.items() if name not in ("k", "v")}
     arrays |= softmax.row_terms(problem, arrays) if problem.d_out else {}
     for sweep in sweeps(problem, config):
-        found |= _run(hopper, sweep, arrays)
+        if config.key_splits:
+            visits = masks.split_visits(problem, arrays, sweep.step, config.key_splits)
+        else:
+            visits = masks.visits(
+                problem, arrays, sweep.side, sweep.tile, skips="d_bias" not in sweep.results
+            )
+        found |= _run(hopper, sweep, visits, arrays)
+    found = softmax.merged(problem, arrays, found) if config.key_splits > 1 else found
     return [found[name] for name in problem.wanted]
 
 
-def _run(hopper: Any, sweep: Sweep, arrays: Mapping[Any, jax.Array]) -> dict[str, jax.Array]:
-    problem, interpret = sweep.problem, hopper.interpret
-    visits = masks.visits(problem, arrays, sweep.side, sweep.tile, skips="d_bias" not in sweep.results)
-    schedule, types = heads.Schedule(sweep, visits.labels, hopper.chip), heads.result_types(sweep)
-    operands: dict[Any, jax.Array] = {
-        x: heads.factor(problem, x, arrays[x.name]) for x in sweep.owned + sweep.streamed
+def _run(
+    hopper: Any, sweep: Sweep, visits: masks.Visits, arrays: Mapping[Any, jax.Array]
+) -> dict[str, jax.Array]:
+    interpret, types = hopper.interpret, heads.result_types(sweep)
+    schedule = heads.Schedule(sweep, visits.labels, hopper.chip)
+    contents = (sweep.owned, sweep.consumers, 1), *((x, sweep.stages, sweep.consumers) for x in sweep.rings)
+    keys = dict.fromkeys([*(key for own, *_ in contents for key in own), *sweep.arrays])
+    operands = {
+        key: through(functools.partial(heads.operand, sweep, key), [arrays[heads.name_of(key)]])
+        for key in keys
     }
-    operands |= {name: heads.array(sweep, name, arrays[name]) for name in sweep.arrays}
-    summed = [*sweep.summed.values()]
-    early = [*(x for x in sweep.streamed if x not in summed), *sweep.windows]
-    contents = (
-        (sweep.owned, sweep.consumers, 1),
-        *((x, sweep.stages, sweep.consumers) for x in (early, summed)),
-    )
 
-    def jaxgemm_attention(table: Ref, *refs: Ref, rings: Sequence[Any], staging: Sequence[Ref]) -> None:
+    def jaxgemm_attention(
+        table: Ref, *refs: Ref, rings: Sequence[Any], staging: Sequence[Ref], expanded: Sequence[Ref]
+    ) -> None:
         warpgroup, gmem = lax.axis_index(_WARPGROUP_AXIS), dict(zip([*operands, *types], refs, strict=True))
         own = _Rings(
             *(_Ring(keys, slots, interpret, *x) for (keys, slots, _), x in zip(contents, rings, strict=True))
@@ -77,7 +87,7 @@ def _run(hopper: Any, sweep: Sweep, arrays: Mapping[Any, jax.Array]) -> dict[str
 
         def consume() -> None:
             share_registers(sweep.registers[1], "increase")
-            buffers = dict(zip(sweep.chunks, staging, strict=True))
+            buffers = dict(zip([*sweep.chunks, *sweep.expanded], [*staging, *expanded], strict=True))
             consumer = _Consumer(sweep, visits, own, gmem, buffers, warpgroup, interpret)
             consumer.start()
             schedule.for_each(table, consumer.compute)
@@ -92,6 +102,7 @@ def _run(hopper: Any, sweep: Sweep, arrays: Mapping[Any, jax.Array]) -> dict[str
         out_type=[*types.values()],
         scratch_types={
             "rings": [_ring_types(sweep, *x) for x in contents],
+            "expanded": [_buffer_type(sweep, x, sweep.consumers) for x in sweep.expanded],
             "staging": [
                 plgpu.SMEM(
                     (sweep.consumers * count, WGMMA_ROWS, cols),
@@ -105,6 +116,7 @@ def _run(hopper: Any, sweep: Sweep, arrays: Mapping[Any, jax.Array]) -> dict[str
         num_threads=sweep.consumers + 1,
         thread_name=_WARPGROUP_AXIS,
         approximate=True,
+        reduction_scratch_bytes=16,  # a row lies within one warp
         interpret=interpret,
     )
     return {name: heads.result(sweep, name, x) for name, x in zip(types, results, strict=True)}
@@ -113,14 +125,15 @@ def _run(hopper: Any, sweep: Sweep, arrays: Mapping[Any, jax.Array]) -> dict[str
 # Rings of shared memory.
 
 
-def _ring_types(sweep: Sweep, keys: Sequence[Any], slots: int, readers: int) -> list[Any]:
-    def buffer(key: Any) -> Any:
-        if not isinstance(key, Strips):
-            return plgpu.SMEM((slots, *sweep.windows[key]), sweep.arrays[key].dtype)
-        count, *strip = key.shape(sweep.problem.dtype)
-        return plgpu.SMEM((slots * count, *strip), sweep.problem.dtype, transforms=(Swizzle(SWIZZLE),))
+def _buffer_type(sweep: Sweep, key: Any, slots: int) -> Any:
+    (count, *shape), dtype = sweep.buffer(key)
+    return plgpu.SMEM(
+        (slots * count, *shape), dtype, transforms=(Swizzle(SWIZZLE),) * isinstance(key, Strips)
+    )
 
-    buffers = [*map(buffer, keys)]
+
+def _ring_types(sweep: Sweep, keys: Sequence[Any], slots: int, readers: int) -> list[Any]:
+    buffers = [_buffer_type(sweep, key, slots) for key in keys]
     copies = sum(x.shape[0] // slots for x in buffers)
     return buffers and [
         *(plgpu.Barrier(num_arrivals=x, num_barriers=slots) for x in (copies, readers)),
@@ -177,12 +190,10 @@ def _load(sweep: Sweep, rings: _Rings, gmem: Mapping[Any, Ref], item: Item, firs
     head, top = item.head, item.tile * sweep.lines
 
     def source(start: jax.Array, key: Any, column: int, shape: Sequence[int]) -> Ref:
-        corner: Sequence[Any]
-        if isinstance(key, Strips):
-            labels = heads.factor_labels(sweep.problem, key)
-            corner = (0, start + column) if key.is_transposed else (start, column)
-        else:
-            labels, corner = sweep.arrays[key].labels, (top, start) if sweep.side == QUERIES else (start, top)
+        labels = heads.labels_of(sweep, key)
+        corner: Sequence[Any] = (top, start) if sweep.side == QUERIES else (start, top)
+        if key not in sweep.arrays:
+            corner = (0, start + column) if isinstance(key, Strips) and key.is_transposed else (start, column)
         if len(shape) == 1:
             return gmem[key].at[head.flat(labels), pl.ds(start, *shape)]
         return head.matrix(gmem[key], labels, corner, shape)
@@ -213,11 +224,11 @@ class _Consumer:
         visits: masks.Visits,
         rings: _Rings,
         gmem: Mapping[Any, Ref],
-        staging: Mapping[Any, Ref],
+        buffers: Mapping[Any, Ref],
         number: jax.Array,
         interpret: bool,
     ) -> None:
-        self.sweep, self.visits, self.rings, self.gmem, self.staging = sweep, visits, rings, gmem, staging
+        self.sweep, self.visits, self.rings, self.gmem, self.buffers = sweep, visits, rings, gmem, buffers
         self.number, self.interpret = number, interpret
         self.takes_turns = sweep.takes_turns and not interpret
 
@@ -241,8 +252,11 @@ class _Consumer:
         vectors = {
             name: _vector(self.gmem[name].at[item.head.flat(x.labels), lines], 0)
             for name, x in sweep.arrays.items()
-            if name not in sweep.windows
+            if name not in sweep.windows and name not in sweep.scalars
         }
+        for name in sweep.scalars:
+            scalar = _widened(self.gmem[name][item.head.flat(sweep.arrays[name].labels)])
+            vectors[name] = plgpu.layout_cast(jnp.full(WGMMA_ROWS, scalar), _WGMMA.reduce(1))
         sink = vectors.pop("sink", None)
         sink = (
             plgpu.layout_cast(jnp.full(WGMMA_ROWS, -jnp.inf, F32), _WGMMA.reduce(1)) if sink is None else sink
@@ -289,17 +303,10 @@ class _Consumer:
         early.wait(stage)
         if sweep.multiplies_summed:
             late.wait(stage)
+        factors = [(owned.part(a, self.number), self._streamed(b, stage), b.width) for a, b in sweep.products]
         if self.takes_turns:
             named_barrier("sync", _FIRST_TURN + self.number)
-        products = [
-            wgmma.start_product(
-                owned.part(a, self.number),
-                (late if b in late.buffers else early).part(b, stage),
-                b.width,
-                interpret=self.interpret,
-            )
-            for a, b in sweep.products
-        ]
+        products = [wgmma.start_product(*x, interpret=self.interpret) for x in factors]
         sums = self._start_sums(state) if overlaps else sums
         if self.takes_turns:
             self._pass_turn()
@@ -356,13 +363,29 @@ class _Consumer:
         )
         return plgpu.layout_cast(loaded, _WGMMA)
 
+    def _streamed(self, strips: Strips, stage: jax.Array) -> Ref:
+        """Codes are expanded here. All warps have left the last tile's: they met to release its stage."""
+        key = strips.name if strips in self.buffers else strips
+        tile = next(ring for ring in self.rings[1:] if key in ring.buffers).part(key, stage)
+        if key is strips:
+            return tile
+        count, lines, cols = strips.shape(self.sweep.problem.dtype)
+        own = self.buffers[strips].at[pl.ds(self.number * count, count)]
+        for strip, top in itertools.product(range(count), range(0, lines, WGMMA_ROWS)):
+            rows = pl.ds(top, WGMMA_ROWS)
+            codes = plgpu.load(tile.at[rows, pl.ds(strip * cols, cols)], layout=_WGMMA, optimized=False)
+            values = codes if codes.dtype == INT8 and own.dtype == BF16 else codes.astype(F32)
+            stage_chunk(own.at[strip, rows], values.astype(own.dtype), False, interpret=self.interpret)
+        plgpu.commit_smem()
+        return own
+
     def _start_sums(self, state: _State) -> list[jax.Array]:
-        late = self.rings.late
         if not self.sweep.multiplies_summed:
-            late.wait(state.last)
+            self.rings.late.wait(state.last)
+        factors = zip(state.sums, state.pending, self.sweep.summed.values(), strict=True)
         return [
-            wgmma.start_sum(x, a, late.part(b, state.last), interpret=self.interpret)
-            for x, a, b in zip(state.sums, state.pending, late.buffers, strict=True)
+            wgmma.start_sum(x, a, self._streamed(b, state.last), interpret=self.interpret)
+            for x, a, b in factors
         ]
 
     def _finish_sums(self, sums: list[jax.Array], stage: jax.Array) -> list[jax.Array]:
@@ -376,7 +399,7 @@ class _Consumer:
         starts = range(0, width, cols)
         for first in range(0, len(starts), slots):
             places = {
-                col: self.staging[key].at[self.number * slots + i]
+                col: self.buffers[key].at[self.number * slots + i]
                 for i, col in enumerate(starts[first : first + slots])
             }
             plgpu.wait_smem_to_gmem(0, wait_read_only=not self.interpret)

@@ -52,37 +52,42 @@ def _shape(problem: Attention, labels: Labels, itemsize: int) -> tuple[int, ...]
     return problem.size(before), rows, problem.size(after), aligned_row(cols, itemsize)
 
 
-def _as_read(problem: Attention, x: jax.Array, labels: Labels) -> jax.Array:
+def name_of(key: Any) -> Any:
+    """Of the array behind a `Strips`, or behind a name."""
+    return key.name if isinstance(key, Strips) else key
+
+
+def labels_of(sweep: Sweep, key: Any) -> Labels:
+    """As the kernel reads it."""
+    labels = (sweep.arrays.get(key) or sweep.problem.given[name_of(key)]).labels
+    if isinstance(key, Strips) and key.is_transposed:
+        return (
+            *(x for x in labels if x in sweep.problem.batch),
+            labels[-1],
+            KEYS if KEYS in labels else QUERIES,
+        )
+    return labels
+
+
+def operand(sweep: Sweep, key: Any, x: jax.Array) -> jax.Array:
+    problem, labels = sweep.problem, labels_of(sweep, key)
+    if isinstance(key, Strips):  # wgmma would truncate f32
+        x = lax.reduce_precision(x.astype(F32), 8, 10) if problem.dtype == F32 else x.astype(problem.dtype)
+    x = x.astype(sweep.arrays[key].dtype) if key in sweep.arrays else x
+    x = jnp.broadcast_to(
+        aligned(x, problem.given.get(name_of(key), problem.rows).labels, labels), problem.shape(labels)
+    )
+    if (
+        isinstance(key, Strips) and key.is_transposed
+    ):  # its registers hold the even places of each eight first
+        x = pad_last(x, round_up(x.shape[-1], 8))
+        return x.reshape(-1, 4, 2).mT.reshape(-1, x.shape[-2], 1, x.shape[-1])
+    if key in sweep.scalars:
+        return x.reshape(-1)
+    if key in sweep.arrays and labels[-2:] != (QUERIES, KEYS):  # a vector, in whole tiles
+        return pad_last(x.reshape(-1, x.shape[-1]), round_up(x.shape[-1], sweep.tile[labels[-1]]))
     *shape, cols = _shape(problem, labels, x.dtype.itemsize)
     return pad_last(x.reshape(*shape, -1), cols)
-
-
-def factor_labels(problem: Attention, strips: Strips) -> Labels:
-    labels = problem.given[strips.name].labels
-    position = KEYS if KEYS in labels else QUERIES
-    return (
-        (*(x for x in labels if x in problem.batch), labels[-1], position) if strips.is_transposed else labels
-    )
-
-
-def factor(problem: Attention, strips: Strips, x: jax.Array) -> jax.Array:
-    """wgmma would truncate f32. Its registers hold the even places of each eight first, and then the odd."""
-    x, labels = lax.reduce_precision(x, 8, 10) if x.dtype == F32 else x, factor_labels(problem, strips)
-    if not strips.is_transposed:
-        return _as_read(problem, x, labels)
-    x = aligned(x, problem.given[strips.name].labels, labels)
-    x = pad_last(x, round_up(x.shape[-1], 8))
-    return x.reshape(-1, 4, 2).mT.reshape(-1, x.shape[-2], 1, x.shape[-1])
-
-
-def array(sweep: Sweep, name: Any, x: jax.Array) -> jax.Array:
-    """One of `sweep.arrays`. A vector is padded to whole tiles."""
-    problem, (labels, dtype) = sweep.problem, sweep.arrays[name]
-    own = problem.given.get(name, problem.rows).labels
-    x = jnp.broadcast_to(aligned(x.astype(dtype), own, labels), problem.shape(labels))
-    if labels[-2:] == (QUERIES, KEYS):
-        return _as_read(problem, x, labels)
-    return pad_last(x.reshape(-1, x.shape[-1]), round_up(x.shape[-1], sweep.tile[labels[-1]]))
 
 
 def result_types(sweep: Sweep) -> dict[str, jax.ShapeDtypeStruct]:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT
 from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core.problem import Product
-from jaxgemm._core.stacks import SliceView, is_view, take
+from jaxgemm._core.stacks import SliceView, is_layer, is_view, take
 from jaxgemm._jax.internals import call_with_aliases
 
 GRID_AXIS = "grid"
@@ -35,6 +35,7 @@ def launch(
     approximate: bool = False,
     product: Product | None = None,
     stored_over: Mapping[int, Any] | None = None,
+    reduction_scratch_bytes: int = plgpu.CompilerParams.reduction_scratch_bytes,
     **options: Any,
 ) -> Any:
     """Runs `body` through `plgpu.kernel`; `interpret` runs it on the CPU, checking for races.
@@ -54,6 +55,7 @@ def launch(
         # The kernels order their own accesses to shared memory, with `commit_smem` and the waits.
         unsafe_no_auto_barriers=True,
         approx_math=approximate,
+        reduction_scratch_bytes=reduction_scratch_bytes,
     )
     if product and "cost_estimate" in inspect.signature(plgpu.kernel).parameters:  # JAX 0.11.2 takes none
         options["cost_estimate"] = cost_estimate(product)
@@ -70,13 +72,17 @@ def launch(
 
 def _as_read(x: Any) -> Any:
     """Every layer must start where TMA and the widest loads can."""
-    if is_view(x) and math.prod(x.shape) * x.dtype.itemsize % TMA_ALIGNMENT == 0:
+    if is_layer(x) and math.prod(x.shape) * x.dtype.itemsize % TMA_ALIGNMENT == 0:
         return SliceView(x.stack, x.index.reshape(1))
     return take(x)
 
 
 def _layer(ref: Any) -> Any:
-    return ref.stack.at[jnp.clip(ref.index[0], 0, ref.stack.shape[0] - 1)] if is_view(ref) else ref
+    return layer_at(ref.stack, ref.index[0]) if is_view(ref) else ref
+
+
+def layer_at(stack: Any, index: jax.Array) -> Any:
+    return stack.at[jnp.clip(index, 0, stack.shape[0] - 1)]
 
 
 def when(condition: Any, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:

@@ -9,7 +9,7 @@ ptxas then waits for the next step's weights too early.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,37 +21,39 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper.choice.quantized import (
     STAGED_BYTES,
     as_read,
-    joined_product,
     lane_words,
     stages_rows,
     step_length,
 )
 from jaxgemm._backends.hopper.config import WeightOnlyConfig
-from jaxgemm._backends.hopper.geometry import input_type, is_exact_f32
+from jaxgemm._backends.hopper.geometry import is_exact_f32
 from jaxgemm._backends.hopper.inline import mma
-from jaxgemm._backends.hopper.inline.memory import fill, gather, meet, scatter, warp_sum
+from jaxgemm._backends.hopper.inline.memory import fill, gather, meet, warp_sum
 from jaxgemm._backends.hopper.inline.mma import PER_THREAD
 from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
-from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.epilogue import pad_last
+from jaxgemm._backends.hopper.kernels.jobs import (
+    PADDING,
+    WARPS,
+    Job,
+    Share,
+    launch_jobs,
+    matrix_at,
+    sum_squares,
+)
 from jaxgemm._backends.hopper.kernels.launch import (
-    GRID_AXIS,
     Tile,
     divide,
-    gather_results,
-    launch,
     matrix_index,
     when,
 )
 from jaxgemm._core.blocks import INT4
 from jaxgemm._core.formats import AFFINE, ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.problem import F32, INT32, Input, Operand, Product
+from jaxgemm._core.problem import F32, INT32, Product
 from jaxgemm._core.stacks import through
 
 _WARPGROUP_AXIS = "warpgroup"
-_WARPS = 4  # in a warpgroup
-_PADDING = 4  # of a row of sums in shared memory, so that a warp's stores fall into different banks
 _CHUNKS = STAGED_BYTES // 16  # of a staged row
 
 
@@ -64,122 +66,91 @@ def weight_only(
 def weight_only_horizontal(
     hopper: Any, given: Sequence[Product], config: WeightOnlyConfig, arguments: Sequence[Sequence[jax.Array]]
 ) -> list[Sequence[jax.Array]]:
-    """Each product has a run of the grid's blocks."""
-    jobs = [Job(x, config, own, hopper.interpret) for x, own in zip(given, arguments, strict=True)]
-
-    def jaxgemm_weight_only(operands: Sequence[Any], *results: Sequence[Ref], **scratch: Any) -> None:
-        def run(number: int, index: jax.Array) -> None:
-            job, is_last = jobs[number], number == len(jobs) - 1
-            when(
-                is_last or index < job.blocks,
-                lambda: job.run(index, operands[number], results[number], **scratch),
-                lambda: run(number + 1, index - job.blocks),
-            )
-
-        run(0, lax.axis_index(GRID_AXIS))
-
-    stage = plgpu.SMEM((config.warpgroups, _WARPS * config.rows * STAGED_BYTES // 4), INT32)
-    results = launch(
-        jaxgemm_weight_only,
-        [through(job.prepare, job.arguments) for job in jobs],
-        product=given[0] if len(given) == 1 else joined_product(given),
-        out_type=[job.out_type for job in jobs],
+    jobs = [_Job(x, config, own, hopper.interpret) for x, own in zip(given, arguments, strict=True)]
+    stage = plgpu.SMEM((config.warpgroups, WARPS * config.rows * STAGED_BYTES // 4), INT32)
+    return launch_jobs(
+        "weight_only",
+        jobs,
         scratch_types={
-            "smem": plgpu.SMEM((config.warpgroups, _WARPS * config.rows * (config.cols + _PADDING)), F32),
+            "smem": plgpu.SMEM((config.warpgroups, WARPS * config.rows * (config.cols + PADDING)), F32),
             "met": [plgpu.Barrier(num_arrivals=config.warpgroups)] * hopper.interpret,
             "stage": [stage] * any(job.stages_rows for job in jobs),
         },
-        grid=(sum(job.blocks for job in jobs),),
         num_threads=config.warpgroups,
         thread_name=_WARPGROUP_AXIS,
-        approximate=all(job.arithmetic.approximate for job in jobs),
-        interpret=hopper.interpret,
     )
-    return [job.finish(own) for job, own in zip(jobs, results, strict=True)]
 
 
-class Job:
-    """One product's part in a launch."""
-
+class _Job(Job):
     def __init__(
-        self, given: Product, config: WeightOnlyConfig, arguments: Sequence[jax.Array], interpret: bool
+        self, given: Product, config: WeightOnlyConfig, arguments: Sequence[Any], interpret: bool
     ) -> None:
-        self.config, self.interpret, self.problem = config, interpret, (problem := as_read(given))
-        self.arguments = through(lambda *arrays: given.arguments_for(problem, arrays), arguments)
-        bare = replace(problem.without_epilogue(), result_dtypes=(F32,))
-        self.in_kernel = problem if config.splits == 1 else bare
-        self.arithmetic = Arithmetic.of(self.in_kernel.program, self.in_kernel.result_dtypes)
+        problem, self.config = as_read(given), config
+        super().__init__(
+            problem, through(lambda *x: given.arguments_for(problem, x), arguments), config.splits, interpret
+        )
         self.stages_rows = stages_rows(problem, config.rows, config.cols)
         # With groups, a block takes all of one's rows. Those after the last group count as one more.
         self.tiles_down = problem.groups + 1 if problem.grouped else ceil_div(problem.m, config.rows)
         self.tiles_across = ceil_div(problem.n, config.cols // problem.accumulators)
-        matrices = problem.batch_size * config.splits
-        self.blocks = matrices * self.tiles_down * self.tiles_across
-        shape = matrices, problem.m * problem.n
-        self.out_type = [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.in_kernel.result_dtypes]
+        self.blocks = problem.batch_size * config.splits * self.tiles_down * self.tiles_across
 
-    def prepare(self, *arrays: jax.Array) -> list[Any]:
+    def factors(self, a: jax.Array, *b: jax.Array) -> tuple[jax.Array, list[list[jax.Array]]]:
         def flat(x: jax.Array) -> jax.Array:
             return x.reshape(-1, x.shape[-2] * x.shape[-1])
 
-        problem, first_input = self.problem, bool(self.problem.grouped)
-        ((a,), b_arrays, inputs), k = problem.sort(arrays), round_up(problem.k, step_length(problem))
-        return [
-            flat(pad_last(a, k)),
-            [
-                [flat(pad_last(b, k // 2 if problem.b.dtype == INT4 else k)), *map(flat, scales)]
-                for b, *scales in problem.for_each_accumulator(b_arrays)
-            ],
-            [
-                array.reshape(-1, problem.groups) if i < first_input else flat(array.astype(input_type(x)))
-                for i, (array, x) in enumerate(zip(inputs, self.in_kernel.inputs, strict=False))
-            ],
+        problem, k = self.problem, round_up(self.problem.k, step_length(self.problem))
+        row = k // 2 if problem.b.dtype == INT4 else k
+        return flat(pad_last(a, k)), [
+            [flat(pad_last(x, row)), *map(flat, scales)] for x, *scales in problem.for_each_accumulator(b)
         ]
 
     def run(
-        self,
-        index: jax.Array,
-        operands: Sequence[Any],
-        results_gmem: Sequence[Ref],
-        smem: Ref,
-        met: Sequence[Ref],
-        stage: Sequence[Ref],
+        self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
     ) -> None:
         problem, config, interpret = self.problem, self.config, self.interpret
-        a_gmem, b_gmem, inputs_gmem = operands  # as `prepare` gives them
+        (a_gmem, b_gmem, inputs_gmem), smem, met = operands, scratch["smem"], scratch["met"]
         matrix, index = divide(index, self.tiles_down * self.tiles_across)
         across, down = (
             divide(index, self.tiles_across)[::-1] if problem.grouped else divide(index, self.tiles_down)
         )
         (batch, split), col = divide(matrix, config.splits), across * (config.cols // problem.accumulators)
-        warpgroup = lax.axis_index(_WARPGROUP_AXIS)
-
-        def own(gmem: Ref, x: Operand | Input) -> Ref:
-            return gmem.at[matrix_index(batch, problem.batch, x.batch)]
+        warpgroup, pitch = lax.axis_index(_WARPGROUP_AXIS), config.cols + PADDING
 
         def compute(tile: Tile, multiply: Callable[[Block], list[jax.Array]]) -> None:
-            block = Block(problem, config, tile, warpgroup, interpret, stage[0] if self.stages_rows else None)
-
-            def load_inputs() -> dict[int, jax.Array]:
-                read = list(enumerate(self.in_kernel.inputs))[bool(problem.grouped) :]
-                return {i: block.load(own(inputs_gmem[i], x), x) for i, x in read}
-
-            early = load_inputs() if block.share <= 2 else None  # while there are registers to wait in
-            totals, *gate = block.add_up(multiply(block), smem, met)
-            inputs = (early or load_inputs()) | dict(enumerate(gate, len(problem.inputs)))
+            block = Block(
+                problem, config, tile, warpgroup, interpret, scratch["stage"][0] if self.stages_rows else None
+            )
+            share = Share(problem, tile, block.rows, block.cols, warpgroup, config.warpgroups, interpret)
+            early = share.length <= 2 * THREADS and self.load_inputs(
+                share, inputs_gmem
+            )  # while there are registers
+            if self.squares is not None:
+                length = round_up(ceil_div(problem.k, config.warpgroups), 8)
+                sum_squares(
+                    share, inputs_gmem[self.squares], warpgroup * length, length, smem.at[warpgroup], pitch
+                )
+            totals, *gate = block.add_up(multiply(block), share, smem, met)
+            inputs = (early or self.load_inputs(share, inputs_gmem)) | dict(
+                enumerate(gate, len(problem.inputs))
+            )
+            if self.squares is not None:
+                inputs[self.squares] = block.total(
+                    share, smem, [share.offsets(pitch, in_columns=False) + pitch - 1]
+                )
             for gmem, result in zip(results_gmem, self.arithmetic(totals, inputs), strict=True):
-                block.store(gmem.at[matrix], result)
+                share.store(gmem.at[matrix], result)
 
-        a = own(a_gmem, problem.a)
+        a = self.own(a_gmem, problem.a, batch)
         if not problem.grouped:
-            b = [[own(gmem, problem.b) for gmem in arrays] for arrays in b_gmem]
+            b = [[self.own(gmem, problem.b, batch) for gmem in arrays] for arrays in b_gmem]
             compute(Tile(batch, split, down * config.rows, col), lambda block: block.multiply(a, b))
             return
         groups, shape = problem.groups, (*problem.batch[:-1], problem.groups)
         sizes = inputs_gmem[0].at[matrix_index(batch, problem.batch[:-1], problem.inputs[0].batch[:-1])]
         start, end = _bounds(sizes, down, problem.m, interpret)
         expert = matrix_index(batch * groups + jnp.minimum(down, groups - 1), shape, problem.b.batch)
-        b = [[gmem.at[expert] for gmem in arrays] for arrays in b_gmem]
+        b = [[matrix_at(gmem, expert) for gmem in arrays] for arrays in b_gmem]
 
         @pl.loop(start, end, step=config.rows)
         def _(row: jax.Array) -> None:
@@ -189,12 +160,6 @@ class Job:
                 Tile(batch, split, row, col, end),
                 lambda block: lax.cond(down < groups, lambda: block.multiply(a, b), block.zeros),
             )
-
-    def finish(self, stored: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        splits = self.config.splits
-        results = gather_results(self.problem, splits, stored, self.problem.sort(self.arguments)[2])
-        # XLA would move the reshape of a flat result into a following norm, and make two kernels of that.
-        return results if splits > 1 else lax.optimization_barrier(results)
 
 
 def _bounds(sizes: Ref, group: jax.Array, rows: int, interpret: bool) -> tuple[jax.Array, jax.Array]:
@@ -231,13 +196,10 @@ class Block:
         if self.problem.grouped:  # or all that derives from it waits in registers through the loop over rows
             thread = lax.optimization_barrier(thread)
         self.warp, self.g, self.t = thread >> 5, thread >> 2 & 7, thread & 3
-        # The results that each thread finishes.
         self.rows, self.cols = (
             min(self.config.rows, self.problem.m),
             self.config.cols // self.problem.accumulators,
         )
-        self.share = ceil_div(self.rows * self.cols, THREADS * self.config.warpgroups)
-        self.layout = plgpu.Layout.WG_STRIDED((self.share * THREADS,), vec_size=1)
 
     def zeros(self) -> list[jax.Array]:
         zero = plgpu.layout_cast(jnp.zeros(THREADS, F32), PER_THREAD)
@@ -246,10 +208,10 @@ class Block:
     def multiply(self, a_gmem: Ref, b_gmem: Sequence[Sequence[Ref]]) -> list[jax.Array]:
         """The warp's sums, in the order of `mma.multiply`'s. Each accumulator has values and any scales."""
         problem, config, tile, interpret = self.problem, self.config, self.tile, self.interpret
-        length, words, warps = step_length(problem), lane_words(problem), _WARPS * config.warpgroups
+        length, words, warps = step_length(problem), lane_words(problem), WARPS * config.warpgroups
         steps = ceil_div(problem.k, length)
         iterations = ceil_div(steps, warps * config.splits)
-        first = tile.split * (iterations * warps) + self.warpgroup * _WARPS + self.warp
+        first = tile.split * (iterations * warps) + self.warpgroup * WARPS + self.warp
         is_even = steps == iterations * warps * config.splits
         # Lines past the edge repeat the last one, and their results are dropped.
         cols = [jnp.minimum(tile.col + j + self.g, problem.n - 1) for j in range(0, self.cols, 8)]
@@ -362,9 +324,11 @@ class Block:
         share = _CHUNKS // 4
         return [[x for i in range(share) for x in read(row * _CHUNKS + self.t * share + i)] for row in rows]
 
-    def add_up(self, sums: Sequence[jax.Array], smem: Ref, met: Sequence[Ref]) -> list[jax.Array]:
+    def add_up(
+        self, sums: Sequence[jax.Array], share: Share, smem: Ref, met: Sequence[Ref]
+    ) -> list[jax.Array]:
         """Over all warps, in a fixed order. Returns each thread's share of the tile, for each accumulator."""
-        config, pitch, given = self.config, self.config.cols + _PADDING, iter(sums)
+        config, pitch, given = self.config, self.config.cols + PADDING, iter(sums)
         start = (self.warp * config.rows + 2 * self.t) * pitch + self.g
         for col in range(0, config.cols, 8):
             for row in (first + i for first in range(0, config.rows, 8) for i in (0, 1)):
@@ -376,39 +340,19 @@ class Block:
                     interpret=self.interpret,
                 )
         meet(met, interpret=self.interpret)
-        own_row, own_col = self._own_places()
-        place = jnp.minimum(own_row, self.rows - 1) * pitch + own_col
+        place, starts = share.offsets(pitch), range(0, WARPS * config.rows * pitch, config.rows * pitch)
+        return [
+            self.total(share, smem, [place + (first + x) for x in starts])
+            for first in range(0, config.cols, self.cols)
+        ]
 
-        def total(first: int) -> jax.Array:
-            starts = [first + warp * config.rows * pitch for warp in range(_WARPS)]
-            parts = [
-                gather(smem.at[warpgroup], place + start, self.layout, interpret=self.interpret)
-                for warpgroup in range(config.warpgroups)
-                for start in starts
-            ]
-            return sum(parts[1:], parts[0])
-
-        return list(map(total, range(0, config.cols, self.cols)))
-
-    def load(self, gmem: Ref, x: Input) -> jax.Array:
-        (row, col), (rows, cols) = self._own_places(), x.shape[-2:]
-        offsets = jnp.minimum(self.tile.row + row, rows - 1) * cols + jnp.minimum(
-            self.tile.col + col, cols - 1
-        )
-        return gather(gmem, offsets, self.layout, interpret=self.interpret)
-
-    def store(self, gmem: Ref, result: jax.Array) -> None:
-        (row, col), tile, problem = self._own_places(), self.tile, self.problem
-        end = problem.m if tile.end is None else tile.end
-        is_inside = (row < jnp.minimum(self.rows, end - tile.row)) & (col < problem.n - tile.col)
-        targets = jnp.where(is_inside, (tile.row + row) * problem.n + tile.col + col, -1)
-        result = plgpu.layout_cast(result, self.layout).astype(gmem.dtype)
-        scatter(gmem, targets, result, self.layout, interpret=self.interpret)
-
-    def _own_places(self) -> tuple[jax.Array, jax.Array]:
-        count, cols = self.share * THREADS, self.cols
-        index = self.warpgroup * count + plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=self.layout)
-        return _quotient(index, cols), index & cols - 1
+    def total(self, share: Share, smem: Ref, offsets: Sequence[jax.Array]) -> jax.Array:
+        """Of these places in every warpgroup's memory."""
+        warpgroups = range(self.config.warpgroups)
+        parts = [
+            gather(smem.at[i], x, share.layout, interpret=self.interpret) for i in warpgroups for x in offsets
+        ]
+        return sum(parts[1:], parts[0])
 
 
 def _quotient(index: jax.Array, size: int) -> jax.Array:

@@ -1,0 +1,103 @@
+"""Moves the scale of an RMS norm past the products of a few rows that read it.
+
+`(x * r * gain) @ w` is `r * ((x * gain) @ w)`. The gain then joins the epilogue that makes x, and r that of
+the product. Up to 8 rows, its kernel sums the squares while it waits for its weights, so the norm needs no
+launch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgemm._core.problem import BF16, F32, FEW_ROWS
+from jaxgemm._ir.graph import Graph, steps_before
+from jaxgemm._ir.names import CAST, ELEMENTWISE, RESHAPES
+from jaxgemm._ir.nodes import Node, Squares, Substitute, Value
+from jaxgemm._ops.labels import align
+from jaxgemm._ops.matmul import label_dot
+from jaxgemm._passes import canonicalize
+
+
+class _Norm(NamedTuple):
+    side: int  # of the product, on which its rows are
+    scaling: Node  # multiplies or divides them by r
+    scale: Value
+    after: list[Node]  # the casts and gains from there to the product
+
+
+def move_norm_scales(graph: Graph) -> Graph:
+    found = {
+        x: norm for x in graph.nodes if x.name == "dot_general" and x.scope.request and (norm := _norm(x))
+    }
+    pays: dict[Node, bool] = {}
+    for product, norm in found.items():
+        if norm.scaling not in pays:
+            with product.eqn.ctx.manager:
+                is_quantized = product.inputs[1 - norm.side].quantized_size > 0
+                pays[norm.scaling] = is_quantized or graph.would_reach_kernels(
+                    _moved(product).jaxpr, product.scope, bool
+                )
+    rules = {x: _moved for x, norm in found.items() if pays[norm.scaling]}
+    return canonicalize.remove_duplicates(graph.rewrite(rules)) if rules else graph
+
+
+def _norm(product: Node) -> _Norm | None:
+    """Not in f16, whose range the rows may leave before they are scaled."""
+    summed, batch = product.params["dimension_numbers"]
+    for side, x in enumerate(product.inputs):
+        is_rows = x.is_plain and tuple(summed[side]) == (x.aval.ndim - 1,) and not batch[side]
+        if not is_rows or x.aval.size > FEW_ROWS * x.aval.shape[-1]:
+            continue
+        after, rows = list[Node](), x.aval
+        while x.aval.dtype in (BF16, F32) and (node := x.comes_from(CAST, "mul", "div")):
+            others = node.inputs[::-1] if node.name == "mul" else node.inputs[1:]
+            if scale := next((y for y in others if _is_scale(y, rows)), None):
+                return _Norm(side, node, scale, after[::-1])
+            full = [y for y in node.inputs[: 1 if node.name == "div" else 2] if y.aval.shape == rows.shape]
+            if not full:
+                break
+            after.append(node)
+            x = max(
+                full,
+                key=lambda y: y.producer.position if y.producer and y.producer.name not in RESHAPES else -1,
+            )
+    return None
+
+
+def _is_scale(x: Value, rows: Any) -> bool:
+    """Whether it is one number for each row, worked out from sums of squares alone."""
+    if x.aval.size * rows.shape[-1] != rows.size or x.aval.shape[-1:] not in ((), (1,)):
+        return False
+    _, sources = steps_before([x], lambda y: not y.view_of and bool(y.comes_from(*ELEMENTWISE, *RESHAPES)))
+    return any(isinstance(y.view_of, Squares) for y in sources)
+
+
+def _moved(product: Node) -> Substitute:
+    norm = _norm(product)
+    assert norm is not None
+    made = [x.outputs[0] for x in (norm.scaling, *norm.after)]
+    inputs = [
+        *dict.fromkeys(
+            x for node in (norm.scaling, *norm.after, product) for x in node.inputs if x not in made
+        )
+    ]
+    labels = label_dot(
+        product.inputs[0].aval.ndim, product.inputs[1].aval.ndim, product.params["dimension_numbers"]
+    )
+
+    def moved(arrays: dict[Value, Any]) -> Sequence[jax.Array]:
+        arrays[made[0]] = next(arrays[x] for x in norm.scaling.inputs if x is not norm.scale)
+        for node in norm.after:
+            (arrays[node.outputs[0]],) = node.bind([arrays[x] for x in node.inputs])
+        (sums,) = product.bind([arrays[x] for x in product.inputs], preferred_element_type=F32)
+        scale = jnp.reshape(arrays[norm.scale], made[0].aval.shape[:-1]).astype(F32)
+        scale = align(scale, labels[norm.side][:-1], labels[2])
+        return [
+            (sums * scale if norm.scaling.name == "mul" else sums / scale).astype(
+                product.outputs[0].aval.dtype
+            )
+        ]
+
+    return Substitute.of_values(moved, inputs)

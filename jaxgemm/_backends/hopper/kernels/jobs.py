@@ -1,0 +1,212 @@
+"""What the kernels for a few rows share. Each product of a launch is a job, with a run of the grid's blocks.
+
+A tile has so few results that threads finish them one by one, whatever layout its sums had.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends.hopper.choice.quantized import joined_product
+from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, input_type
+from jaxgemm._backends.hopper.inline.memory import fill, gather, patch_layout, scatter
+from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
+from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
+from jaxgemm._backends.hopper.kernels.launch import (
+    GRID_AXIS,
+    Tile,
+    gather_results,
+    launch,
+    layer_at,
+    matrix_index,
+    when,
+)
+from jaxgemm._core.layout import ceil_div
+from jaxgemm._core.problem import F32, Input, Operand, Product
+from jaxgemm._core.stacks import SliceView, SquareSums, through
+
+WARPS = 4  # in a warpgroup
+PADDING = 4  # of a row of sums in shared memory, so that a warp's stores fall into different banks
+_LOADS_IN_FLIGHT = 8
+_MOST_SQUARED_ROWS = 8  # every block sums them all, so more cost less in a kernel of XLA's
+
+
+class Job(ABC):
+    """With `splits`, XLA adds up that many partial results, and applies the epilogue."""
+
+    blocks: int  # or clusters of them
+
+    def __init__(self, problem: Product, arguments: Sequence[Any], splits: int, interpret: bool) -> None:
+        self.problem, self.arguments, self.splits, self.interpret = problem, arguments, splits, interpret
+        self.in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
+        self.arithmetic = Arithmetic.of(self.in_kernel.program, self.in_kernel.result_dtypes)
+        shape = problem.batch_size * splits, problem.m * problem.n
+        self.out_type = [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.in_kernel.result_dtypes]
+        inputs = zip(problem.sort(arguments)[2], self.in_kernel.inputs, strict=False)
+        # The input that the kernel works out from a norm's rows, if any.
+        self.squares = next((i for i, (x, like) in enumerate(inputs) if self._sums_squares(x, like)), None)
+
+    def _sums_squares(self, x: Any, like: Input) -> bool:
+        problem = self.problem
+        is_own = (
+            isinstance(x, SquareSums)
+            and x.rows.shape == (problem.m, problem.k)
+            and like.shape[-2] == problem.m
+        )
+        is_own &= problem.m <= _MOST_SQUARED_ROWS
+        return is_own and problem.k * x.rows.dtype.itemsize % TMA_ALIGNMENT == 0 and not problem.grouped
+
+    @abstractmethod
+    def factors(self, a: jax.Array, *b: jax.Array) -> tuple[jax.Array, list[list[jax.Array]]]:
+        """a, and each accumulator's arrays, as the kernel reads them. Each has one axis for its batch."""
+
+    @abstractmethod
+    def run(
+        self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
+    ) -> None:
+        """`operands` are a, the accumulators' arrays, and the inputs."""
+
+    def operands(self) -> list[Any]:
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
+            sizes = [x.reshape(-1, self.problem.groups) for x in arrays[: bool(self.problem.grouped)]]
+            pairs = [*zip(arrays, self.in_kernel.inputs, strict=False)][len(sizes) :]
+            return sizes + [
+                x.astype(input_type(like)).reshape(-1, x.shape[-2] * x.shape[-1]) for x, like in pairs
+            ]
+
+        a, b, given = self.problem.sort(self.arguments)
+        (a, b), inputs = through(self.factors, [*a, *b]), through(flat, given)
+        if self.squares is not None:
+            inputs[self.squares] = given[self.squares].rows.reshape(-1)  # type: ignore[attr-defined]
+        return [a, [[*map(_with_its_index, own)] for own in b], inputs]
+
+    def own(self, gmem: Any, x: Operand | Input, batch: jax.Array) -> Ref:
+        """Its matrix at that place in the batch."""
+        return matrix_at(gmem, matrix_index(batch, self.problem.batch, x.batch))
+
+    def load_inputs(self, share: "Share", gmem: Sequence[Ref]) -> dict[int, jax.Array]:
+        read = [*enumerate(self.in_kernel.inputs)][bool(self.problem.grouped) :]
+        return {
+            i: share.load(self.own(gmem[i], x, share.tile.batch), x) for i, x in read if i != self.squares
+        }
+
+    def finish(self, stored: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        results = gather_results(self.problem, self.splits, stored, self.problem.sort(self.arguments)[2])
+        # XLA would move the reshape of a flat result into a following norm, and make two kernels of that.
+        return results if self.splits > 1 else lax.optimization_barrier(results)
+
+
+def _with_its_index(x: Any) -> Any:
+    """Chosen experts are read where they lie, if they start where TMA and the widest loads can."""
+    is_chosen = (
+        isinstance(x, SliceView)
+        and x.index.ndim == 1
+        and math.prod(x.shape[1:]) * x.dtype.itemsize % TMA_ALIGNMENT == 0
+    )
+    return (x.stack, x.index) if is_chosen else x
+
+
+def matrix_at(gmem: Any, index: jax.Array) -> Ref:
+    return layer_at(gmem[0], gmem[1][index]) if isinstance(gmem, tuple) else gmem.at[index]
+
+
+def launch_jobs(name: str, jobs: Sequence[Job], **options: Any) -> list[Sequence[jax.Array]]:
+    def body(operands: Sequence[Any], *results: Sequence[Ref], **scratch: Any) -> None:
+        def run(number: int, index: jax.Array) -> None:
+            job, is_last = jobs[number], number == len(jobs) - 1
+            when(
+                is_last or index < job.blocks,
+                lambda: job.run(index, operands[number], results[number], **scratch),
+                lambda: run(number + 1, index - job.blocks),
+            )
+
+        run(0, lax.axis_index(GRID_AXIS))
+
+    body.__name__ = f"jaxgemm_{name}"
+    results = launch(
+        body,
+        [job.operands() for job in jobs],
+        product=jobs[0].problem if len(jobs) == 1 else joined_product([job.problem for job in jobs]),
+        out_type=[job.out_type for job in jobs],
+        grid=(sum(job.blocks for job in jobs),),
+        approximate=all(job.arithmetic.approximate for job in jobs),
+        interpret=jobs[0].interpret,
+        **options,
+    )
+    return [job.finish(own[: len(job.in_kernel.results)]) for job, own in zip(jobs, results, strict=True)]
+
+
+@dataclass
+class Share:
+    """The results of a tile that one of `parts` warpgroups finishes."""
+
+    problem: Product
+    tile: Tile
+    rows: int
+    cols: int  # a power of two
+    part: jax.Array
+    parts: int
+    interpret: bool
+
+    def __post_init__(self) -> None:
+        self.length = ceil_div(self.rows * self.cols, THREADS * self.parts) * THREADS
+        self.layout = plgpu.Layout.WG_STRIDED((self.length,), vec_size=1)
+
+    def _places(self) -> tuple[jax.Array, jax.Array]:
+        index = self.part * self.length + plgpu.broadcasted_iota(
+            jnp.int32, (self.length,), 0, layout=self.layout
+        )
+        return index >> self.cols.bit_length() - 1, index & self.cols - 1
+
+    def offsets(self, pitch: int, in_columns: bool = True) -> jax.Array:
+        """In a tile of sums, or of the rows' starts there."""
+        row, col = self._places()
+        return jnp.minimum(row, self.rows - 1) * pitch + col * int(in_columns)
+
+    def load(self, gmem: Ref, x: Input) -> jax.Array:
+        (row, col), (rows, cols), tile = self._places(), x.shape[-2:], self.tile
+        offsets = jnp.minimum(tile.row + row, rows - 1) * cols + jnp.minimum(tile.col + col, cols - 1)
+        return gather(gmem, offsets, self.layout, interpret=self.interpret)
+
+    def store(self, gmem: Ref, result: jax.Array) -> None:
+        (row, col), tile, problem = self._places(), self.tile, self.problem
+        end = problem.m if tile.end is None else tile.end
+        is_inside = (row < jnp.minimum(self.rows, end - tile.row)) & (col < problem.n - tile.col)
+        targets = jnp.where(is_inside, (tile.row + row) * problem.n + tile.col + col, -1)
+        result = plgpu.layout_cast(result, self.layout).astype(gmem.dtype)
+        scatter(gmem, targets, result, self.layout, interpret=self.interpret)
+
+
+def sum_squares(share: Share, gmem: Ref, first: Any, length: int, smem: Ref, pitch: int) -> None:
+    """Of `length` elements of each row, from `first` on. Each goes at the end of its row of sums."""
+    (m, k), width, interpret = (
+        (share.problem.m, share.problem.k),
+        TMA_ALIGNMENT // gmem.dtype.itemsize,
+        share.interpret,
+    )
+    shape, layout = (WARPS, 32 * width), patch_layout((1, 32), width)
+    warp, column = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in (0, 1))
+    own_row = plgpu.broadcasted_iota(jnp.int32, (WARPS,), 0, layout=layout.reduce(1))
+
+    @pl.loop(0, share.rows, step=WARPS)
+    def _(top: jax.Array) -> None:
+        start, end = jnp.minimum(share.tile.row + top + warp, m - 1) * k, jnp.minimum(first + length, k)
+
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            along = first + step * shape[1] + column
+            x = gather(gmem, jnp.where(along < end, start + along, 0), layout, interpret=interpret).astype(
+                F32
+            )
+            return total + jnp.where(along < end, x * x, 0.0)
+
+        steps, zeros = ceil_div(length, shape[1]), plgpu.layout_cast(jnp.zeros(shape, F32), layout)
+        total = lax.fori_loop(0, steps, add, zeros, unroll=math.gcd(steps, _LOADS_IN_FLIGHT))
+        fill(smem, (top + own_row + 1) * pitch - 1, total.sum(1), layout.reduce(1), interpret=interpret)
