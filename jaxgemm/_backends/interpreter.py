@@ -319,8 +319,12 @@ class InterpreterBackend(Backend):
     def gates(self, problem: Product) -> bool:
         return problem.acc_dtype == F32
 
-    def shared_config(self, problems: Sequence[Product]) -> InterpreterConfig | None:
-        return self.default_config(problems[0]) if all(x.is_quantized for x in problems) else None
+    def takes_tail(self, problem: Product, config: Config) -> bool:
+        return problem.has_few_rows and problem.acc_dtype == F32
+
+    def shared_config(self, problems: Sequence[Product], partner: int = 0) -> InterpreterConfig | None:
+        is_shared = all(x.is_quantized for x in problems) or all(self.takes_tail(x, None) for x in problems)
+        return self.default_config(problems[0]) if is_shared else None
 
 
 class InterpreterProvider(Provider):

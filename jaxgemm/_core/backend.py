@@ -14,7 +14,7 @@ import numpy as np
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.formats import Format
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
+from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement, Tail
 from jaxgemm._core.reasons import Reason
 from jaxgemm._core.stacks import take
 from jaxgemm._core.target import Purpose
@@ -122,15 +122,28 @@ class Backend(ABC):
         """Whether it runs this gated product, and faster than in two steps."""
         return False
 
-    def shared_config(self, problems: Sequence[Product]) -> Config | None:
-        """For one launch of these independent products, if there is such a kernel and it is faster."""
+    def takes_tail(self, problem: Product, config: Config) -> bool:
+        """Whether `launch_horizontal` would, for a product that has this config alone."""
+        return False
+
+    def shared_config(self, problems: Sequence[Product], partner: int = 0) -> Config | None:
+        """For one launch of these independent products, if there is such a kernel and it is faster.
+
+        `partner` is the largest of their tails'.
+        """
         return None
 
     def launch_horizontal(
         self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
     ) -> Sequence[Sequence[jax.Array]]:
-        """With their `shared_config`. Each product has its own arguments and results."""
-        return [self.launch(x, config, *own) for x, own in zip(problems, arguments, strict=True)]
+        """With their `shared_config`. Each product has its own arguments, any `Tail`, and results."""
+
+        def alone(problem: Product, given: Sequence[jax.Array]) -> Sequence[jax.Array]:
+            own, tail = Tail.apart(given)
+            results = self.launch(problem, config, *own)
+            return [tail.apply(*results)] if tail else results
+
+        return [*map(alone, problems, arguments)]
 
     def weight_layout(self, k: int, n: int, dtype: np.dtype, config: Config | None = None) -> Layout | None:
         """In which `prepack` keeps a b of shape (k, n), for products with any m. None: as it is."""

@@ -27,6 +27,8 @@ class Cause(enum.Enum):
     TUNED_CONFIG = "config from a tuning record"
     SHARED_LAUNCH = "in one launch of {} products"
     GATED = "with two accumulators for the gate"
+    ROTATED = "with its rotation"
+    INTO_CACHE = "stored straight into the cache"
     # Of what is slower than it need be.
     UNFUSED = "{}"
     UNFUSED_ATTENTION = "this attention is not one kernel: {}"

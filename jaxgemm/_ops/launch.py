@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxgemm._core.backend import launch_horizontal_once
 from jaxgemm._core.blocks import Shape
+from jaxgemm._core.problem import Tail
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import registry
 from jaxgemm._dispatch.plans import Plan
@@ -50,11 +51,14 @@ class OnViews(Operation):
         return self.op.epilogue.parts if isinstance(self.op, Gemm) else ()
 
     def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
-        (shape, dtype), *_ = whole = self.op.result_types(self.structure.unflatten(avals))
+        operands, tail = Tail.apart(self.structure.unflatten(avals))
+        (shape, dtype), *_ = whole = self.op.result_types(operands)
+        if tail:
+            return [(tail.cache[0].shape if tail.cache else shape, tail.dtype)]
         return [((*shape[:-1], size), dtype) for size in self.parts] or whole
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
-        return self.op.plan(self.structure.unflatten(avals), target, **conditions)
+        return self.op.plan(Tail.apart(self.structure.unflatten(avals))[0], target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         return self.in_parts(self.op.run(plan, target, *self.structure.unflatten(operands)))
@@ -95,13 +99,16 @@ class HorizontalFusion(Operation):
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         backend = registry.open_backend(plan.backend, target)
-        calls = [
-            x.op.for_kernel(backend, x.structure.unflatten(own)) for x, own in self._shared_out(operands)
+        given = [Tail.apart(x.structure.unflatten(own)) for x, own in self._shared_out(operands)]
+        calls = [x.op.for_kernel(backend, own) for x, (own, _) in zip(self.members, given, strict=True)]
+        tails = [tail for _, tail in given]
+        arguments = [[*call.arguments, *filter(None, [x])] for call, x in zip(calls, tails, strict=True)]
+        results = launch_horizontal_once(backend, tuple(x.problem for x in calls), plan.config, arguments)
+        return [
+            y
+            for x, call, tail, own in zip(self.members, calls, tails, results, strict=True)
+            for y in (own if tail and tail.cache else x.in_parts(call.finish(own)))
         ]
-        problems, arguments, _ = zip(*calls, strict=True)
-        results = launch_horizontal_once(backend, problems, plan.config, arguments)
-        triples = zip(self.members, calls, results, strict=True)
-        return [y for x, call, own in triples for y in x.in_parts(call.finish(own))]
 
 
 def bind(ops: Sequence[Operation], operands: Sequence[Sequence[Any]]) -> list[Sequence[jax.Array]]:
@@ -111,6 +118,7 @@ def bind(ops: Sequence[Operation], operands: Sequence[Sequence[Any]]) -> list[Se
         OnViews(op, jax.tree.structure([*own]), tuple(map(np.ndim, arrays)))
         for op, own, arrays in zip(ops, operands, leaves, strict=True)
     ]
-    whole = HorizontalFusion(tuple(members)) if len(members) > 1 else members[0]
+    is_alone = len(members) == 1 and not isinstance(operands[0][-1], Tail)
+    whole = members[0] if is_alone else HorizontalFusion(tuple(members))
     results = iter(operation.bind(launch_p, whole, *(x for own in leaves for x in own)))
     return [[next(results) for _ in x.result_types(own)] for x, own in zip(members, leaves, strict=True)]

@@ -327,6 +327,11 @@ class Gemm(Operation):
     def _arrangement(self, sizes: Sizes) -> Arrangement:
         return arrange(*self.factors, self.epilogue.inputs, self.out, sizes)
 
+    def lies_in_order(self, sizes: Sizes) -> bool:
+        """Whether the result has its elements as the kernel stores them."""
+        arrangement = self._arrangement(sizes)
+        return arrangement.is_in_order(self.out, arrangement.result_groups)
+
     def _problem(self, arrangement: Arrangement, avals: Sequence[Any]) -> Product:
         *arrays, input_avals = self.sort(avals)
         (a, a_avals), (b, b_avals) = list(zip(self.factors, arrays, strict=True))[
@@ -410,9 +415,9 @@ class Gemm(Operation):
         arguments = stacks.through(as_arguments, operands)
         if backend.reads_layouts:
             problem = self._with_origin(problem, arrangement)
-        if arrangement.n == self.out[-1:] and arrangement.is_in_order(self.out, arrangement.result_groups):
+        if arrangement.n == self.out[-1:] and self.lies_in_order(arrangement.sizes):
             problem = replace(problem, parts=self.epilogue.parts)
-        if self.epilogue.overwrites and arrangement.is_in_order(self.out, arrangement.result_groups):
+        if self.epilogue.overwrites and self.lies_in_order(arrangement.sizes):
             by = dict(self.epilogue.overwrites)
             marked = (x._replace(overwritten_by=by.get(i)) for i, x in enumerate(problem.inputs))
             problem = replace(problem, inputs=tuple(marked))

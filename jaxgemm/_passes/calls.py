@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._core import stacks
+from jaxgemm._core.problem import Product, Tail
 from jaxgemm._core.target import LoweringContext
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ir.graph import Graph
@@ -51,6 +52,13 @@ def in_operand_order(factors: Sequence[Sequence[Any]]) -> list[Any]:
     return [a, b, *a_scales, *b_scales, *(x for arrays in gate for x in arrays)]
 
 
+class TailSteps(Protocol):
+    @property
+    def read(self) -> Sequence[Value]: ...
+
+    def operand(self, given: Sequence[jax.Array]) -> Tail: ...
+
+
 @dataclass
 class Call:
     node: Node  # the product, or the launch that has taken its place
@@ -60,10 +68,12 @@ class Call:
     factors: Sequence[Source]
     dtype: Any  # in which they are multiplied
     plans: list[Plan] = field(default_factory=list)  # for `explain`: its own, after a gate's
+    tail: TailSteps | None = None  # whose end is then all that `fusion` stores
 
     @property
     def read(self) -> list[Value]:
-        return [*(x for own in self.factors for x in own.read), *(x.value for x in self.fusion.inputs)]
+        inputs = *(x.value for x in self.fusion.inputs), *(self.tail.read if self.tail else ())
+        return [*(x for own in self.factors for x in own.read), *inputs]
 
     @property
     def inputs(self) -> list[Value]:
@@ -77,6 +87,21 @@ class Call:
     @property
     def is_on_a_kernel(self) -> bool:
         return bool((plan := self.fusion.op.planned) and plan._kernel_product)
+
+    @property
+    def problem(self) -> Product | None:
+        problem = self.fusion.op.planned and self.fusion.op.planned._problem
+        return problem if isinstance(problem, Product) else None
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Its operands go to a kernel as they are, with a config that nobody asked for."""
+        op = self.fusion.op
+        is_special = op.request.config or op.a.packing or op.b.packing or op.weak_type
+        if type(op) is not Gemm or is_special or self.problem is None:
+            return False
+        is_expanded = sum(bool(x.quantized) for x in self.factors[:2]) != self.problem.is_quantized
+        return not is_expanded and all(x.is_plain for x in (*self.fusion.stored, *self.read))
 
     @property
     def wanted(self) -> Any:
@@ -109,13 +134,15 @@ class Call:
                 for x, (value, labels) in zip(given, self.fusion.inputs, strict=True)
             ]
 
-        return stacks.through(convert, arrays)
+        if self.tail is None:
+            return stacks.through(convert, arrays)
+        end = len(arrays) - len(self.tail.read)
+        return [*stacks.through(convert, arrays[:end]), self.tail.operand([*map(stacks.take, arrays[end:])])]
 
     def outputs(self, results: Sequence[jax.Array]) -> Iterator[jax.Array]:
         for x, (index, (order, shape)) in self.fusion.stored.items():
-            yield sharding.reshard(
-                reorder(results[index], self.fusion.op.out, order).reshape(shape), x.aval.sharding
-            )
+            result = results[index] if self.tail else reorder(results[index], self.fusion.op.out, order)
+            yield sharding.reshard(result.reshape(x.aval.shape if self.tail else shape), x.aval.sharding)
 
 
 class Launch:
@@ -140,7 +167,12 @@ class Launch:
             [x.fusion.op for x in self.calls],
             [x.operands([*map(argument, x.read)]) for x in self.calls],
         )
-        if len(ops) > 1 or ops[0].epilogue.parts or any(map(stacks.is_view, operands[0])):
+        if (
+            len(ops) > 1
+            or self.calls[0].tail
+            or ops[0].epilogue.parts
+            or any(map(stacks.is_view, operands[0]))
+        ):
             results = launches.bind(ops, operands)
         else:
             results = [operation.bind(gemm_p, ops[0], *operands[0], wanted=self.calls[0].wanted)]

@@ -19,6 +19,7 @@ from jaxgemm._backends.cuda import (
     padding,
     residuals,
     siblings,
+    tails,
     views,
 )
 from jaxgemm._backends.opencl.passes.regions import form_regions
@@ -79,6 +80,11 @@ def cached(stack, w):
     stack = jnp.asarray(stack)
     layer = stack[1].at[2].set(w[0])
     return stack.at[1].set(layer), layer.sum()
+
+
+def rotated(x, w):
+    a, b = jnp.split(x @ w, 2, -1)
+    return jnp.concatenate([a * x[:, :4] - b, b * x[:, 4:] + a], -1)
 
 
 def normed(x, w):
@@ -160,6 +166,7 @@ AFTER_PRODUCTS = {
         0,
         1,
     ),
+    tails.fuse_tails: (rotated, [X, W], count("concatenate"), 1, 0),
     barriers.add_barriers: (
         stacked_and_used,
         [X, W],

@@ -57,7 +57,8 @@ def test_only_the_same_elements_of_one_input_share_a_launch(name):
     function = (GATES | OTHERS)[name]
     fast = jax.jit(accelerate(function, backend="pallas"))
     assert_close(fast(X, G, U, BIAS), in_float64(function, X, G, U, BIAS))
-    assert sharing(fast, X, G, U, BIAS) == [2 if name in GATES else 1] * 2
+    plans = jaxgemm.explain(fast, X, G, U, BIAS)
+    assert ["two accumulators" in x.reason for x in plans] == [name in GATES] * 2
 
 
 @pytest.mark.skipif(not on_hopper(), reason="needs an NVIDIA Hopper GPU")

@@ -53,8 +53,7 @@ def fast(function):
 def test_layers_of_a_stack(name):
     function, order = LOOPS[name]
     assert_close(fast(function)(X, W, BIAS), in_float64(order))
-    is_copied = name not in ("unrolled", "unstacked")  # by XLA, for so few rows
-    assert {plan._problem.b.is_slice for plan in jaxgemm.explain(fast(function), X, W, BIAS)} == {is_copied}
+    assert {plan._problem.b.is_slice for plan in jaxgemm.explain(fast(function), X, W, BIAS)} == {True}
 
 
 def test_gradients_of_a_scan_in_either_order():

@@ -12,6 +12,7 @@ from jaxgemm._backends.cuda import (
     padding,
     residuals,
     siblings,
+    tails,
     views,
 )
 from jaxgemm._dispatch.registry import Passes
@@ -33,5 +34,11 @@ def passes(graph: Graph) -> Passes:
         padding.pad_odd_widths,
         gates.split_gated_weights,
     )
-    after = views.store_parts, siblings.share_launches, overwriting.alias_buffers, barriers.add_barriers
+    after = (
+        views.store_parts,
+        siblings.share_launches,
+        overwriting.alias_buffers,
+        tails.fuse_tails,
+        barriers.add_barriers,
+    )
     return Passes([views.find_slices], before, after)

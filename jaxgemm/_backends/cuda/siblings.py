@@ -7,7 +7,7 @@ can wait for each other.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jaxgemm._core.problem import MAX_INPUTS, MAX_RESULTS, Product
+from jaxgemm._core.problem import MAX_INPUTS, MAX_RESULTS
 from jaxgemm._core.reasons import Cause
 from jaxgemm._core.target import LoweringContext
 from jaxgemm._dispatch import registry
@@ -50,28 +50,13 @@ def _described(plan: Plan, call: Call, count: int) -> Plan:
     return replace(plan, backend=shared.backend, kernel=shared.kernel, config=shared.config, _reasons=reasons)
 
 
-def _is_ordinary(call: Call) -> bool:
-    """Its operands go to a kernel as they are, with a config that nobody asked for."""
-    op, problem = call.fusion.op, _problem(call)
-    is_special = op.request.config or op.a.packing or op.b.packing or op.weak_type
-    if type(op) is not Gemm or is_special or problem is None:
-        return False
-    is_expanded = sum(bool(x.quantized) for x in call.factors[:2]) != problem.is_quantized
-    return not is_expanded and all(x.is_plain for x in (*call.fusion.stored, *call.read))
-
-
-def _problem(call: Call) -> Product | None:
-    problem = call.fusion.op.planned and call.fusion.op.planned._problem
-    return problem if isinstance(problem, Product) else None
-
-
 def _can_start_together(nodes: Sequence[Node], inputs: Sequence[Value]) -> bool:
     settings = {(x.eqn.ctx, x.outputs[0].aval.manual_axis_type) for x in nodes}
     return len(settings) == 1 and all(x.last_product < nodes[0].position for x in inputs)
 
 
 def _horizontal(calls: Sequence[Call], context: LoweringContext) -> list[Call] | None:
-    problems = [x for call in calls if call.is_on_a_kernel and _is_ordinary(call) and (x := _problem(call))]
+    problems = [x for call in calls if call.is_on_a_kernel and call.is_ordinary and (x := call.problem)]
     alike, inputs = (
         {(x.batch, x.m, x.k, x.dtype) for x in problems},
         [x for call in calls for x in call.inputs],
@@ -98,7 +83,7 @@ def _with(call: Call, op: Gemm) -> Call:
 
 def _gated(gate: Call, call: Call, context: LoweringContext) -> Call | None:
     """One call with two accumulators, if `call`'s epilogue reads what `gate` stores, element by element."""
-    if len(gate.plans) > 1 or not (call.is_on_a_kernel and _is_ordinary(gate) and _is_ordinary(call)):
+    if len(gate.plans) > 1 or not (call.is_on_a_kernel and gate.is_ordinary and call.is_ordinary):
         return None
     if not _is_same(gate.factors[0].value, call.factors[0].value):  # the weights may come first
         gate, call = _commuted(gate), _commuted(call)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._backends.cuda.caches import updated_input
-from jaxgemm._core.problem import Product
+from jaxgemm._core.problem import FEW_ROWS, Product
 from jaxgemm._core.stacks import SliceView, take
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph
@@ -21,6 +21,8 @@ from jaxgemm._jax import internals
 from jaxgemm._passes import loops, nested
 from jaxgemm._passes.calls import Call, calls_of, launch
 from jaxgemm._passes.epilogue import Fusion
+
+_MOST_UNROLLED = 128  # layers
 
 
 def find_slices(graph: Graph) -> Graph:
@@ -41,6 +43,10 @@ def index_scans(graph: Graph) -> Graph:
 
 def _reads_a_slice(problem: Product) -> bool:
     return problem.a.is_slice or problem.b.is_slice
+
+
+def _has_few_rows(x: Any) -> bool:
+    return math.prod(jnp.shape(x)[:-1]) <= FEW_ROWS
 
 
 def _caches(scan: Node, graph: Graph) -> dict[int, int]:
@@ -144,6 +150,10 @@ def _indexed(node: Node, caches: Mapping[int, int]) -> Substitute | None:
         index = jnp.int32(params["length"] - 1 if params["reverse"] else 0)
         first = index, [args[i] for i in carried], {i: args[i] for i in caches.values()}
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        if caches and params["length"] <= _MOST_UNROLLED and all(map(_has_few_rows, first[1])):
+            options["unroll"] = (
+                True  # so that the layers share the small kernels for their masks and rotations
+            )
         (_, carry, cached), stacked = lax.scan(
             step, first, {i: args[i] for i in sliced if i not in stacks}, **options
         )

@@ -22,7 +22,16 @@ from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f3
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once, why_not_lowered
 from jaxgemm._core.formats import FORMATS
-from jaxgemm._core.problem import BF16, F16, F32, HALF_TYPES, Addition, Problem, Product, Rearrangement
+from jaxgemm._core.problem import (
+    BF16,
+    F16,
+    F32,
+    HALF_TYPES,
+    Addition,
+    Problem,
+    Product,
+    Rearrangement,
+)
 from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import Purpose
 
@@ -201,10 +210,15 @@ class HopperBackend(Backend):
             return few_rows.is_default(problem) or heuristics.gates(problem, self.chip)
         return not quantized.refusal(problem) and self.shared_config([problem]) is not None
 
-    def shared_config(self, problems: Sequence[Product]) -> Config | None:
+    def takes_tail(self, problem: Product, config: Config) -> bool:
+        return problem.has_few_rows and isinstance(config, FewRowsConfig | WeightOnlyConfig)
+
+    def shared_config(self, problems: Sequence[Product], partner: int = 0) -> Config | None:
         """The kernels for a few rows have such a launch. With a split k, XLA would follow it with more."""
         if all(few_rows.is_default(x) and x.gated == problems[0].gated for x in problems):
-            return next(few_rows.candidates(problems[0], self.chip, sum(x.n for x in problems)))
+            return next(
+                few_rows.candidates(problems[0], self.chip, sum(x.n for x in problems), partner), None
+            )
         if any(x.grouped or x.a.is_quantized or not x.is_quantized for x in problems):
             return None
         joined = quantized.as_read(quantized.joined_product(problems))

@@ -25,6 +25,7 @@ _SHARED_BYTES = 225 * 1024  # without the barriers, and what Mosaic keeps
 _MOST_STAGES = 4
 _REGISTERS = {1: (0, 248), 2: (24, 240), 3: (32, 160)}  # of a producer's and a consumer's threads
 _SPARE_REGISTERS = 24
+_WIDEST_OF_THREE = 192
 _STAGINGS = 2 * SWIZZLE, SWIZZLE, 32  # bytes of each row of the results that wait in shared memory
 # For each result: the streamed array that is multiplied, and by which of the program's results.
 _SUMS = {"out": ("v", 0), "d_q": ("k", 1), "d_k": ("q", 1), "d_v": ("d_out", 0)}
@@ -251,6 +252,11 @@ class Sweep:
     def misfit(self) -> str | None:
         if (needed := self._registers(False)) > self.registers[1]:
             return f"it needs {needed} registers a thread, and at most {self.registers[1]} fit"
+        if (
+            self.consumers == 3
+            and max(x.padded_width for x in self.summed.values() or self.owned) > _WIDEST_OF_THREE
+        ):
+            return "ptxas fits each wgmma into a quarter of the block's registers"
         if splits := self.config.key_splits:
             tiles = ceil_div(self.problem.sizes[KEYS], self.step)
             if self.problem.d_out or self.problem.sizes[QUERIES] > self.lines:

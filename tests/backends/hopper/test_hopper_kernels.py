@@ -465,7 +465,8 @@ def with_groups(name):
 def weighted_by_products(dtype):
     """Attention with equal scores, so that no exponential is rounded."""
     program = Program((Step("accumulator"), Step("constant", literal="0x0p0")), (1, 0))
-    return replace(attention(70, 64, 40, dtype=dtype), program=program, statistics=""), None
+    problem = replace(attention(70, 64, 40, dtype=dtype), program=program, statistics="")
+    return problem, hopper().choose(problem).config
 
 
 # For each piece of inline code, a kernel that uses it.

@@ -75,8 +75,8 @@ def is_default(problem: Product) -> bool:
     return takes(problem) and is_large and (problem.batch_size == 1 or is_chosen)
 
 
-def candidates(problem: Product, chip: Chip, n: int = 0) -> Iterator[FewRowsConfig]:
-    """The default first. `n` counts the columns of all products in a launch."""
+def candidates(problem: Product, chip: Chip, n: int = 0, partner: int = 0) -> Iterator[FewRowsConfig]:
+    """The default first. `n` counts the columns of all products in a launch. A tile holds both partners."""
 
     def blocks(cols: int, cluster: int) -> int:
         return problem.batch_size * ceil_div(n or problem.n, cols) * cluster
@@ -90,6 +90,9 @@ def candidates(problem: Product, chip: Chip, n: int = 0) -> Iterator[FewRowsConf
         )
 
     clusters = [x for x in (1, 2, 4, 8) if x == 1 or x * _LEAST_PART <= problem.k]
-    usual = next((x for x in clusters if blocks(WGMMA_ROWS, x) >= 0.7 * chip.cores), clusters[-1])
+    cols = 128 if partner >= WGMMA_ROWS or (problem.m > 16 and blocks(128, 1) > 4 * chip.cores) else 64
+    usual = next((x for x in clusters if blocks(cols, x) >= 0.7 * chip.cores), clusters[-1])
     others = (x for x in itertools.product((64, 128), clusters) if x[1] == 1 or blocks(*x) <= 4 * chip.cores)
-    return iter(dict.fromkeys(filled(*x) for x in ((WGMMA_ROWS, usual), *others) if takes(problem)))
+    return iter(
+        dict.fromkeys(filled(*x) for x in ((cols, usual), *others) if takes(problem) and x[0] > partner)
+    )

@@ -25,7 +25,7 @@ from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
 from jaxgemm._backends.hopper.kernels.jobs import PADDING, Job, Share, launch_jobs, sum_squares
 from jaxgemm._backends.hopper.kernels.launch import Tile, divide, when
 from jaxgemm._core.layout import ceil_div
-from jaxgemm._core.problem import F32, Product
+from jaxgemm._core.problem import F32, Product, Tail
 
 _CLUSTER_AXIS = "split"
 _SIDE = SWIZZLE // 2  # of a strip
@@ -62,7 +62,7 @@ class _Job(Job):
     def __init__(
         self, problem: Product, config: FewRowsConfig, arguments: Sequence[Any], interpret: bool
     ) -> None:
-        super().__init__(problem, arguments, 1, interpret)
+        super().__init__(problem, *Tail.apart(arguments), 1, interpret)
         self.config, self.ring, self.tiles = config, Ring(problem, config), ceil_div(problem.n, config.cols)
         self.blocks, self.pitch = problem.batch_size * self.tiles, self.ring.bands * WGMMA_ROWS + PADDING
         if interpret:  # which lets blocks share only global memory
@@ -77,10 +77,12 @@ class _Job(Job):
         self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
     ) -> None:
         problem, config, ring, interpret = self.problem, self.config, self.ring, self.interpret
-        (a_gmem, b_gmem, inputs_gmem), (batch, across) = operands, divide(index, self.tiles)
+        (a_gmem, b_gmem, inputs_gmem, tail), (batch, across) = operands, divide(index, self.tiles)
         smem, met = scratch.pop("sums"), scratch.pop("met")
         tile = Tile(batch, lax.axis_index(_CLUSTER_AXIS), jnp.int32(0), across * config.cols)
-        share = Share(problem, tile, problem.m, config.cols, tile.split, config.cluster, interpret)
+        share = Share(
+            problem, tile, problem.m, config.cols, tile.split, config.cluster, interpret, self.partner
+        )
         loop = _Loop(
             self,
             tile,
@@ -89,7 +91,7 @@ class _Job(Job):
             **scratch,
         )
         loop.start()
-        early = self.load_inputs(share, inputs_gmem)
+        loaded = self.load(share, operands)
         if self.squares is not None:
             sum_squares(
                 share, inputs_gmem[self.squares], loop.first, ring.steps * ring.step, smem, self.pitch
@@ -107,20 +109,13 @@ class _Job(Job):
             shared[tile.split] = smem[...]
         self._meet(met)
 
-        def total(offsets: jax.Array) -> jax.Array:
+        def total(offsets: jax.Array, _: int) -> jax.Array:
             if config.cluster == 1:
                 return gather(smem, offsets, share.layout, interpret=interpret)
             parts = gather_from_blocks(smem, config.cluster, offsets, share.layout, interpreter_gmem=shared)
             return sum(parts[1:], parts[0])
 
-        totals, *gate = (
-            total(share.offsets(self.pitch) + i * config.cols) for i in range(problem.accumulators)
-        )
-        inputs = early | dict(enumerate(gate, len(problem.inputs)))
-        if self.squares is not None:
-            inputs[self.squares] = total(share.offsets(self.pitch, in_columns=False) + self.pitch - 1)
-        for gmem, result in zip(results_gmem, self.arithmetic(totals, inputs), strict=False):
-            share.store(gmem.at[batch], result)
+        self.store(share, loaded, total, self.pitch, tail, results_gmem)
         if config.cluster > 1:  # a block's shared memory ends with it
             self._meet(met)
 

@@ -3,11 +3,12 @@
 A tile has so few results that threads finish them one by one, whatever layout its sums had.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ from jaxgemm._backends.hopper.kernels.launch import (
     when,
 )
 from jaxgemm._core.layout import ceil_div
-from jaxgemm._core.problem import F32, Input, Operand, Product
+from jaxgemm._core.problem import F32, Input, Operand, Product, Tail
 from jaxgemm._core.stacks import SliceView, SquareSums, through
 
 WARPS = 4  # in a warpgroup
@@ -44,12 +45,17 @@ class Job(ABC):
 
     blocks: int  # or clusters of them
 
-    def __init__(self, problem: Product, arguments: Sequence[Any], splits: int, interpret: bool) -> None:
+    def __init__(
+        self, problem: Product, arguments: Sequence[Any], tail: Tail | None, splits: int, interpret: bool
+    ) -> None:
+        self.tail, self.partner, self.is_cached = tail, tail.partner if tail else 0, bool(tail and tail.cache)
         self.problem, self.arguments, self.splits, self.interpret = problem, arguments, splits, interpret
         self.in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
         self.arithmetic = Arithmetic.of(self.in_kernel.program, self.in_kernel.result_dtypes)
         shape = problem.batch_size * splits, problem.m * problem.n
         self.out_type = [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.in_kernel.result_dtypes]
+        if tail:
+            self.out_type = [jax.ShapeDtypeStruct(tail.cache[0].shape if tail.cache else shape, tail.dtype)]
         inputs = zip(problem.sort(arguments)[2], self.in_kernel.inputs, strict=False)
         # The input that the kernel works out from a norm's rows, if any.
         self.squares = next((i for i, (x, like) in enumerate(inputs) if self._sums_squares(x, like)), None)
@@ -72,7 +78,7 @@ class Job(ABC):
     def run(
         self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
     ) -> None:
-        """`operands` are a, the accumulators' arrays, and the inputs."""
+        """`operands` are a, the accumulators' arrays, the inputs, and any tail."""
 
     def operands(self) -> list[Any]:
         def flat(*arrays: jax.Array) -> list[jax.Array]:
@@ -86,22 +92,71 @@ class Job(ABC):
         (a, b), inputs = through(self.factors, [*a, *b]), through(flat, given)
         if self.squares is not None:
             inputs[self.squares] = given[self.squares].rows.reshape(-1)  # type: ignore[attr-defined]
-        return [a, [[*map(_with_its_index, own)] for own in b], inputs]
+        inputs = [x.take() if isinstance(x, SquareSums) else x for x in inputs]
+        return [a, [[*map(_with_its_index, own)] for own in b], inputs, self.tail]
 
     def own(self, gmem: Any, x: Operand | Input, batch: jax.Array) -> Ref:
         """Its matrix at that place in the batch."""
         return matrix_at(gmem, matrix_index(batch, self.problem.batch, x.batch))
 
-    def load_inputs(self, share: "Share", gmem: Sequence[Ref]) -> dict[int, jax.Array]:
-        read = [*enumerate(self.in_kernel.inputs)][bool(self.problem.grouped) :]
-        return {
-            i: share.load(self.own(gmem[i], x, share.tile.batch), x) for i, x in read if i != self.squares
-        }
+    def load(self, share: "Share", operands: Sequence[Any]) -> "Loaded":
+        """All that the epilogue reads from memory."""
+        (*_, gmem, tail), read = operands, [*enumerate(self.in_kernel.inputs)][bool(self.problem.grouped) :]
+        inputs = [
+            {
+                i: own.load(self.own(gmem[i], x, share.tile.batch), x.shape)
+                for i, x in read
+                if i != self.squares
+            }
+            for own in share.with_partners()
+        ]
+        whole = (*tail.weights, *tail.cache[2:]) if tail else ()
+        return Loaded(inputs, [share.load(x, self.problem.out_shape) for x in whole])
+
+    def store(
+        self,
+        share: "Share",
+        loaded: "Loaded",
+        total: Callable[[jax.Array, int], jax.Array],
+        pitch: int,
+        tail: Any,
+        gmem: Sequence[Ref],
+    ) -> None:
+        """`total` gives the sums at these offsets in a tile that has `pitch` of them in a row.
+
+        It is also told how many warps of a warpgroup may each have a part of them.
+        """
+
+        def evaluate(own: Share, inputs: dict[int, jax.Array]) -> Sequence[jax.Array]:
+            sums, *gate = (
+                total(own.offsets(pitch) + i * own.cols, WARPS) for i in range(self.problem.accumulators)
+            )
+            return self.arithmetic(sums, inputs | squares | dict(enumerate(gate, len(self.problem.inputs))))
+
+        last = share.offsets(pitch, in_columns=False) + pitch - 1
+        squares = {} if self.squares is None else {self.squares: total(last, 1)}
+        results, *partners = map(evaluate, share.with_partners(), loaded.inputs)
+        if partners:
+            own, other = (plgpu.layout_cast(x[0], share.layout).astype(F32) for x in (results, *partners))
+            results = [own * loaded.of_tail[0] + other * loaded.of_tail[1]]
+        if self.is_cached:
+            share.store(layer_at(gmem[0], tail.cache[1][0]), results[0], loaded.of_tail[-1])
+            return
+        for target, result in zip(gmem, results, strict=False):
+            share.store(
+                target.at[share.tile.batch * self.splits + share.tile.split * (self.splits > 1)], result
+            )
 
     def finish(self, stored: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        results = gather_results(self.problem, self.splits, stored, self.problem.sort(self.arguments)[2])
+        inputs = self.problem.sort(self.arguments)[2]
+        results = stored if self.is_cached else gather_results(self.problem, self.splits, stored, inputs)
         # XLA would move the reshape of a flat result into a following norm, and make two kernels of that.
         return results if self.splits > 1 else lax.optimization_barrier(results)
+
+
+class Loaded(NamedTuple):
+    inputs: Sequence[dict[int, jax.Array]]  # for a share, and then for its partners
+    of_tail: Sequence[jax.Array]  # the weights, and then the places
 
 
 def _with_its_index(x: Any) -> Any:
@@ -131,9 +186,18 @@ def launch_jobs(name: str, jobs: Sequence[Job], **options: Any) -> list[Sequence
         run(0, lax.axis_index(GRID_AXIS))
 
     body.__name__ = f"jaxgemm_{name}"
+    operands, stored_over = [job.operands() for job in jobs], {}
+    if any(job.is_cached for job in jobs):
+        # In a fusion with a slice, which XLA may make of the call, a cache and its result would lie apart.
+        operands = lax.optimization_barrier(operands)
+        firsts = itertools.accumulate((len(job.out_type) for job in jobs), initial=0)
+        stored_over = {
+            i: own[-1].cache[0] for i, job, own in zip(firsts, jobs, operands, strict=False) if job.is_cached
+        }
     results = launch(
         body,
-        [job.operands() for job in jobs],
+        operands,
+        stored_over=stored_over,
         product=jobs[0].problem if len(jobs) == 1 else joined_product([job.problem for job in jobs]),
         out_type=[job.out_type for job in jobs],
         grid=(sum(job.blocks for job in jobs),),
@@ -155,6 +219,8 @@ class Share:
     part: jax.Array
     parts: int
     interpret: bool
+    partner: int = 0  # as in `Tail`
+    is_of_partners: bool = False
 
     def __post_init__(self) -> None:
         self.length = ceil_div(self.rows * self.cols, THREADS * self.parts) * THREADS
@@ -164,23 +230,34 @@ class Share:
         index = self.part * self.length + plgpu.broadcasted_iota(
             jnp.int32, (self.length,), 0, layout=self.layout
         )
-        return index >> self.cols.bit_length() - 1, index & self.cols - 1
+        flipped = min(self.partner, self.cols // 2) * self.is_of_partners
+        return index >> self.cols.bit_length() - 1, (index ^ flipped if flipped else index) & self.cols - 1
+
+    def with_partners(self) -> list["Share"]:
+        return [self, *[replace(self, is_of_partners=True)] * bool(self.partner)]
+
+    def column(self, col: Any) -> jax.Array:
+        """In the product, of one in the tile. If partners lie further apart, the tile's halves do too."""
+        col, half = self.tile.col + col, self.cols // 2
+        if self.partner <= half:
+            return col
+        return jnp.where((col & half == 0) == (col & self.partner == 0), col, col ^ (half | self.partner))
 
     def offsets(self, pitch: int, in_columns: bool = True) -> jax.Array:
         """In a tile of sums, or of the rows' starts there."""
         row, col = self._places()
         return jnp.minimum(row, self.rows - 1) * pitch + col * int(in_columns)
 
-    def load(self, gmem: Ref, x: Input) -> jax.Array:
-        (row, col), (rows, cols), tile = self._places(), x.shape[-2:], self.tile
-        offsets = jnp.minimum(tile.row + row, rows - 1) * cols + jnp.minimum(tile.col + col, cols - 1)
+    def load(self, gmem: Ref, shape: Sequence[int]) -> jax.Array:
+        (row, col), (rows, cols) = self._places(), shape[-2:]
+        offsets = jnp.minimum(self.tile.row + row, rows - 1) * cols + jnp.minimum(self.column(col), cols - 1)
         return gather(gmem, offsets, self.layout, interpret=self.interpret)
 
-    def store(self, gmem: Ref, result: jax.Array) -> None:
+    def store(self, gmem: Ref, result: jax.Array, places: jax.Array | None = None) -> None:
         (row, col), tile, problem = self._places(), self.tile, self.problem
-        end = problem.m if tile.end is None else tile.end
-        is_inside = (row < jnp.minimum(self.rows, end - tile.row)) & (col < problem.n - tile.col)
-        targets = jnp.where(is_inside, (tile.row + row) * problem.n + tile.col + col, -1)
+        col, end = self.column(col), problem.m if tile.end is None else tile.end
+        is_inside = (row < jnp.minimum(self.rows, end - tile.row)) & (col < problem.n)
+        targets = jnp.where(is_inside, (tile.row + row) * problem.n + col if places is None else places, -1)
         result = plgpu.layout_cast(result, self.layout).astype(gmem.dtype)
         scatter(gmem, targets, result, self.layout, interpret=self.interpret)
 

@@ -67,7 +67,11 @@ def launch(
         )
         leaves = enumerate(jax.tree.leaves(operands))
         aliases = {i: j for i, x in leaves for j, own in (stored_over or {}).items() if x is own}
-        return call_with_aliases(kernel, operands, aliases) if aliases else kernel(*operands)
+        if not aliases:
+            return kernel(*operands)
+        return jax.tree.unflatten(
+            jax.tree.structure(options["out_type"]), call_with_aliases(kernel, operands, aliases)
+        )
 
 
 def _as_read(x: Any) -> Any:

@@ -8,6 +8,7 @@ Staging the weights as the rows are, or prefetching them into L2, is slower. So 
 ptxas then waits for the next step's weights too early.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,7 @@ from jaxgemm._backends.hopper.kernels.launch import (
 from jaxgemm._core.blocks import INT4
 from jaxgemm._core.formats import AFFINE, ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.problem import F32, INT32, Product
+from jaxgemm._core.problem import F32, INT32, Product, Tail
 from jaxgemm._core.stacks import through
 
 _WARPGROUP_AXIS = "warpgroup"
@@ -85,9 +86,13 @@ class _Job(Job):
     def __init__(
         self, given: Product, config: WeightOnlyConfig, arguments: Sequence[Any], interpret: bool
     ) -> None:
-        problem, self.config = as_read(given), config
+        problem, self.config, (arguments, tail) = as_read(given), config, Tail.apart(arguments)
         super().__init__(
-            problem, through(lambda *x: given.arguments_for(problem, x), arguments), config.splits, interpret
+            problem,
+            through(lambda *x: given.arguments_for(problem, x), arguments),
+            tail,
+            config.splits,
+            interpret,
         )
         self.stages_rows = stages_rows(problem, config.rows, config.cols)
         # With groups, a block takes all of one's rows. Those after the last group count as one more.
@@ -109,7 +114,7 @@ class _Job(Job):
         self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
     ) -> None:
         problem, config, interpret = self.problem, self.config, self.interpret
-        (a_gmem, b_gmem, inputs_gmem), smem, met = operands, scratch["smem"], scratch["met"]
+        (a_gmem, b_gmem, inputs_gmem, tail), smem, met = operands, scratch["smem"], scratch["met"]
         matrix, index = divide(index, self.tiles_down * self.tiles_across)
         across, down = (
             divide(index, self.tiles_across)[::-1] if problem.grouped else divide(index, self.tiles_down)
@@ -118,28 +123,20 @@ class _Job(Job):
         warpgroup, pitch = lax.axis_index(_WARPGROUP_AXIS), config.cols + PADDING
 
         def compute(tile: Tile, multiply: Callable[[Block], list[jax.Array]]) -> None:
+            rows, cols = min(config.rows, problem.m), config.cols // problem.accumulators
+            share = Share(problem, tile, rows, cols, warpgroup, config.warpgroups, interpret, self.partner)
             block = Block(
-                problem, config, tile, warpgroup, interpret, scratch["stage"][0] if self.stages_rows else None
+                problem, config, share, interpret, scratch["stage"][0] if self.stages_rows else None
             )
-            share = Share(problem, tile, block.rows, block.cols, warpgroup, config.warpgroups, interpret)
-            early = share.length <= 2 * THREADS and self.load_inputs(
-                share, inputs_gmem
-            )  # while there are registers
+            early = share.length <= 2 * THREADS and self.load(share, operands)  # while there are registers
             if self.squares is not None:
                 length = round_up(ceil_div(problem.k, config.warpgroups), 8)
                 sum_squares(
                     share, inputs_gmem[self.squares], warpgroup * length, length, smem.at[warpgroup], pitch
                 )
-            totals, *gate = block.add_up(multiply(block), share, smem, met)
-            inputs = (early or self.load_inputs(share, inputs_gmem)) | dict(
-                enumerate(gate, len(problem.inputs))
-            )
-            if self.squares is not None:
-                inputs[self.squares] = block.total(
-                    share, smem, [share.offsets(pitch, in_columns=False) + pitch - 1]
-                )
-            for gmem, result in zip(results_gmem, self.arithmetic(totals, inputs), strict=True):
-                share.store(gmem.at[matrix], result)
+            block.share_out(multiply(block), smem, met)
+            total = functools.partial(block.total, smem)
+            self.store(share, early or self.load(share, operands), total, pitch, tail, results_gmem)
 
         a = self.own(a_gmem, problem.a, batch)
         if not problem.grouped:
@@ -186,8 +183,7 @@ class Block:
 
     problem: Product
     config: WeightOnlyConfig
-    tile: Tile
-    warpgroup: jax.Array
+    share: Share
     interpret: bool
     stage: Ref | None = None  # one step of the rows, for each warp
 
@@ -196,10 +192,8 @@ class Block:
         if self.problem.grouped:  # or all that derives from it waits in registers through the loop over rows
             thread = lax.optimization_barrier(thread)
         self.warp, self.g, self.t = thread >> 5, thread >> 2 & 7, thread & 3
-        self.rows, self.cols = (
-            min(self.config.rows, self.problem.m),
-            self.config.cols // self.problem.accumulators,
-        )
+        share = self.share
+        self.tile, self.warpgroup, self.rows, self.cols = share.tile, share.part, share.rows, share.cols
 
     def zeros(self) -> list[jax.Array]:
         zero = plgpu.layout_cast(jnp.zeros(THREADS, F32), PER_THREAD)
@@ -214,7 +208,7 @@ class Block:
         first = tile.split * (iterations * warps) + self.warpgroup * WARPS + self.warp
         is_even = steps == iterations * warps * config.splits
         # Lines past the edge repeat the last one, and their results are dropped.
-        cols = [jnp.minimum(tile.col + j + self.g, problem.n - 1) for j in range(0, self.cols, 8)]
+        cols = [jnp.minimum(self.share.column(j + self.g), problem.n - 1) for j in range(0, self.cols, 8)]
         b_starts = [col * (steps * 16 * words) + self.t * (4 * words) for col in cols]
         block_n, block_k = (
             (problem.b.scales.lines, problem.b.scales.k) if problem.b.scales else (1, problem.k)
@@ -324,10 +318,8 @@ class Block:
         share = _CHUNKS // 4
         return [[x for i in range(share) for x in read(row * _CHUNKS + self.t * share + i)] for row in rows]
 
-    def add_up(
-        self, sums: Sequence[jax.Array], share: Share, smem: Ref, met: Sequence[Ref]
-    ) -> list[jax.Array]:
-        """Over all warps, in a fixed order. Returns each thread's share of the tile, for each accumulator."""
+    def share_out(self, sums: Sequence[jax.Array], smem: Ref, met: Sequence[Ref]) -> None:
+        """Leaves every warp's sums where `total` finds them."""
         config, pitch, given = self.config, self.config.cols + PADDING, iter(sums)
         start = (self.warp * config.rows + 2 * self.t) * pitch + self.g
         for col in range(0, config.cols, 8):
@@ -340,17 +332,14 @@ class Block:
                     interpret=self.interpret,
                 )
         meet(met, interpret=self.interpret)
-        place, starts = share.offsets(pitch), range(0, WARPS * config.rows * pitch, config.rows * pitch)
-        return [
-            self.total(share, smem, [place + (first + x) for x in starts])
-            for first in range(0, config.cols, self.cols)
-        ]
 
-    def total(self, share: Share, smem: Ref, offsets: Sequence[jax.Array]) -> jax.Array:
-        """Of these places in every warpgroup's memory."""
-        warpgroups = range(self.config.warpgroups)
+    def total(self, smem: Ref, offsets: jax.Array, warps: int) -> jax.Array:
+        """Over the first warps of every warpgroup, in a fixed order."""
+        size = self.config.rows * (self.config.cols + PADDING)
         parts = [
-            gather(smem.at[i], x, share.layout, interpret=self.interpret) for i in warpgroups for x in offsets
+            gather(smem.at[i], offsets + warp * size, self.share.layout, interpret=self.interpret)
+            for i in range(self.config.warpgroups)
+            for warp in range(warps)
         ]
         return sum(parts[1:], parts[0])
 
