@@ -319,11 +319,16 @@ class InterpreterBackend(Backend):
     def gates(self, problem: Product) -> bool:
         return problem.acc_dtype == F32
 
-    def takes_tail(self, problem: Product, config: Config) -> bool:
+    def takes_placing(self, problem: Product, config: Config) -> bool:
         return problem.has_few_rows and problem.acc_dtype == F32
 
+    def statistics_config(self, problem: Product) -> InterpreterConfig | None:
+        return self.default_config(problem)
+
     def shared_config(self, problems: Sequence[Product], partner: int = 0) -> InterpreterConfig | None:
-        is_shared = all(x.is_quantized for x in problems) or all(self.takes_tail(x, None) for x in problems)
+        is_shared = all(x.is_quantized for x in problems) or all(
+            self.takes_placing(x, None) for x in problems
+        )
         return self.default_config(problems[0]) if is_shared else None
 
 
@@ -338,6 +343,9 @@ class InterpreterProvider(Provider):
         return isinstance(config, InterpreterConfig)
 
     def has_attention(self, target: Target) -> bool:
+        return True
+
+    def has_statistics(self, target: Target) -> bool:
         return True
 
     def passes(self, graph: Graph) -> Passes:

@@ -14,9 +14,10 @@ import numpy as np
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.formats import Format
 from jaxgemm._core.layout import Layout
-from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement, Tail
+from jaxgemm._core.problem import FLOAT_TYPES, Problem, Product, Rearrangement
 from jaxgemm._core.reasons import Reason
 from jaxgemm._core.stacks import take
+from jaxgemm._core.tails import Tail
 from jaxgemm._core.target import Purpose
 
 # A frozen dataclass of ints, bools, strings and tuples, so that a tuning record can hold its fields.
@@ -122,9 +123,13 @@ class Backend(ABC):
         """Whether it runs this gated product, and faster than in two steps."""
         return False
 
-    def takes_tail(self, problem: Product, config: Config) -> bool:
-        """Whether `launch_horizontal` would, for a product that has this config alone."""
+    def takes_placing(self, problem: Product, config: Config) -> bool:
+        """Whether `launch_horizontal` would take a `Placing`, for a product that has this config alone."""
         return False
+
+    def statistics_config(self, problem: Product) -> Config | None:
+        """With which `launch_horizontal` takes `RowStatistics` for this product alone."""
+        return None
 
     def shared_config(self, problems: Sequence[Product], partner: int = 0) -> Config | None:
         """For one launch of these independent products, if there is such a kernel and it is faster.
@@ -141,7 +146,7 @@ class Backend(ABC):
         def alone(problem: Product, given: Sequence[jax.Array]) -> Sequence[jax.Array]:
             own, tail = Tail.apart(given)
             results = self.launch(problem, config, *own)
-            return [tail.apply(*results)] if tail else results
+            return tail.apply(results) if tail else results
 
         return [*map(alone, problems, arguments)]
 

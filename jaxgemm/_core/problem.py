@@ -390,34 +390,6 @@ class Product:
         return [x.astype(dtype) for x, dtype in zip(results, self.result_dtypes, strict=True)]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Tail:
-    """A last argument that some kernels take, for steps on their one result that no program can state."""
-
-    dtype: np.dtype = field(metadata={"static": True})  # in which the result is then stored
-    # A rotation adds each element to that in `column ^ partner`, with two flat f32 arrays of weights.
-    partner: int = field(default=0, metadata={"static": True})
-    weights: tuple[Any, ...] = ()
-    # A cache of flat layers, which is then the result; a layer's number; each element's place there, or -1.
-    cache: tuple[Any, ...] = ()
-
-    def apply(self, result: jax.Array) -> jax.Array:
-        """In plain JAX."""
-        x = result.reshape(-1)
-        if self.partner:
-            x = x * self.weights[0] + x.reshape(-1, 2, self.partner)[:, ::-1].reshape(-1) * self.weights[1]
-        if not self.cache:
-            return x.astype(self.dtype).reshape(result.shape)
-        cache, layer, places = self.cache
-        own = cache.at[jnp.clip(layer, 0, len(cache) - 1), places]
-        return own.set(x.astype(self.dtype), mode="drop", wrap_negative_indices=False)
-
-    @staticmethod
-    def apart(arguments: Sequence[T]) -> "tuple[Sequence[T], Tail | None]":
-        return (arguments[:-1], last) if isinstance(last := arguments[-1], Tail) else (arguments, None)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Addition:
     """`a + beta * b` on `(*a_batch, size)` and `(*b_batch, size)`, evaluated in the accumulator's type.

@@ -29,6 +29,7 @@ class Cause(enum.Enum):
     GATED = "with two accumulators for the gate"
     ROTATED = "with its rotation"
     INTO_CACHE = "stored straight into the cache"
+    STATISTICS = "with the statistics of its rows, for a loss{}"
     # Of what is slower than it need be.
     UNFUSED = "{}"
     UNFUSED_ATTENTION = "this attention is not one kernel: {}"

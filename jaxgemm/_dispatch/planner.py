@@ -104,6 +104,13 @@ def has_attention(request: Request, target: Target) -> bool:
     return request.backend != XLA and provider is not None and provider.has_attention(target)
 
 
+def has_statistics(request: Request, target: Target) -> bool:
+    provider = _provider_for(request, target)
+    return (
+        provider is not None and provider.has_statistics(target) and request.backend in (None, provider.name)
+    )
+
+
 def is_quantized_config(request: Request, target: Target) -> bool:
     """Whether a config was given that no kernel for floats takes."""
     if request.config is None or request.backend is None or not registry.is_present(request.backend, target):

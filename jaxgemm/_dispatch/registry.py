@@ -52,6 +52,10 @@ class Provider(ABC):
         """Whether it, or a library that it prefers, might run attention as one kernel."""
         return False
 
+    def has_statistics(self, target: Target) -> bool:
+        """Whether its passes let a product's kernel take the statistics of a loss."""
+        return False
+
     def library_config(self, problem: Problem, target: Target) -> Config | None:
         """For a kernel of XLA's backend, if that beats both XLA's own steps and this backend."""
         return None

@@ -7,7 +7,7 @@ SCOPE, RESULT, CONSTANTS = "jaxgemm_scope", "jaxgemm_result", "jaxgemm_constants
 WINDOWS, ITERATION = "jaxgemm_windows", "jaxgemm_iteration"
 CAST, RAGGED_DOT, CONVOLUTION = "convert_element_type", "ragged_dot_general", "conv_general_dilated"
 ATTENTION, KEEPING = "jaxgemm_attention", "jaxgemm_keeping"
-BARRIER = "optimization_barrier"
+BARRIER, STATISTICS = "optimization_barrier", "jaxgemm_statistics"
 
 OWN_PRODUCTS = frozenset({"jaxgemm_gemm", "jaxgemm_grouped"})
 PRODUCTS = OWN_PRODUCTS | {"dot_general", RAGGED_DOT}

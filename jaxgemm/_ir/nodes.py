@@ -16,7 +16,7 @@ from jaxgemm._core.groups import as_int32
 from jaxgemm._core.reasons import Reason
 from jaxgemm._core.weights import Origin
 from jaxgemm._dispatch.plans import Plan, Request
-from jaxgemm._ir.names import ATTENTION, BARRIER, CONVOLUTION, PRODUCTS, WINDOWS
+from jaxgemm._ir.names import ATTENTION, BARRIER, CONVOLUTION, PRODUCTS, STATISTICS, WINDOWS
 from jaxgemm._jax.equations import name_of
 from jaxgemm._ops.rearrange import Rearrange
 
@@ -160,7 +160,11 @@ class Node:
     def reads_memory(self) -> bool:
         has_body = self.name != "jit" and any(jaxprs_in_params(self.params))
         is_opaque = bool(self.composite or has_body or self.eqn.effects)
-        return is_opaque or self.name in PRODUCTS or self.name in (ATTENTION, CONVOLUTION, WINDOWS, BARRIER)
+        return (
+            is_opaque
+            or self.name in PRODUCTS
+            or self.name in (ATTENTION, CONVOLUTION, WINDOWS, BARRIER, STATISTICS)
+        )
 
     @property
     def only_reshapes(self) -> bool:

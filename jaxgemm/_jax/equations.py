@@ -6,6 +6,7 @@ from jaxgemm._jax.internals import is_offloaded
 
 # The parameters that the rewrites read, or that cannot change a step's meaning.
 _KNOWN = {
+    "argmax": "axes index_dtype",
     "bitcast_convert_type": "new_dtype",
     "broadcast_in_dim": "shape broadcast_dimensions sharding",
     "concatenate": "dimension",
@@ -40,6 +41,7 @@ _KNOWN = {
         ("scatter", "scatter-add"),
         "update_jaxpr dimension_numbers indices_are_sorted unique_indices mode out_sharding",
     ),
+    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), "axes axis_index_groups"),
     **dict.fromkeys(("rev", "squeeze"), "dimensions"),
     **dict.fromkeys(("stack", "unstack"), "axis"),
     **dict.fromkeys((f"reduce_{x}" for x in ("sum", "max", "min", "or", "and")), "axes out_sharding"),

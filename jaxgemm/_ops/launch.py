@@ -1,16 +1,18 @@
 """Planned operations in one launch. Their operands may be views, and a product's result may come in parts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgemm._core.backend import launch_horizontal_once
 from jaxgemm._core.blocks import Shape
-from jaxgemm._core.problem import Tail
+from jaxgemm._core.tails import Tail
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import registry
 from jaxgemm._dispatch.plans import Plan
@@ -54,7 +56,9 @@ class OnViews(Operation):
         operands, tail = Tail.apart(self.structure.unflatten(avals))
         (shape, dtype), *_ = whole = self.op.result_types(operands)
         if tail:
-            return [(tail.cache[0].shape if tail.cache else shape, tail.dtype)]
+            matrices = [jax.ShapeDtypeStruct((math.prod(shape[:-1]), shape[-1]), x) for _, x in whole]
+            abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tail)
+            return [(x.shape, x.dtype) for x in jax.eval_shape(type(tail).apply, abstract, matrices)]
         return [((*shape[:-1], size), dtype) for size in self.parts] or whole
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
@@ -104,11 +108,13 @@ class HorizontalFusion(Operation):
         tails = [tail for _, tail in given]
         arguments = [[*call.arguments, *filter(None, [x])] for call, x in zip(calls, tails, strict=True)]
         results = launch_horizontal_once(backend, tuple(x.problem for x in calls), plan.config, arguments)
-        return [
-            y
-            for x, call, tail, own in zip(self.members, calls, tails, results, strict=True)
-            for y in (own if tail and tail.cache else x.in_parts(call.finish(own)))
-        ]
+        found: list[jax.Array] = []
+        for (member, own), call, tail, stored in zip(
+            self._shared_out(operands), calls, tails, results, strict=True
+        ):
+            shapes = (shape for shape, _ in member.result_types(own))
+            found += map(jnp.reshape, stored, shapes) if tail else member.in_parts(call.finish(stored))
+        return found
 
 
 def bind(ops: Sequence[Operation], operands: Sequence[Sequence[Any]]) -> list[Sequence[jax.Array]]:

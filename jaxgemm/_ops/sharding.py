@@ -111,6 +111,16 @@ def agree(operands: Sequence[Any], labels: Sequence[Labels], split: Split) -> Se
     ]
 
 
+def varying_like(x: jax.Array, aval: Any) -> jax.Array:
+    """Under `shard_map`, it then varies over at least the same axes."""
+    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return (
+        lax.pcast(x, tuple(name for name in aval.sharding.mesh.axis_names if name in missing), to="varying")
+        if missing
+        else x
+    )
+
+
 def reshard(x: Any, sharding: NamedSharding) -> jax.Array:
     """`jax.sharding.reshard`, unless there is nothing to do."""
     if not sharding.mesh.explicit_axes or jax.typeof(x).sharding.spec == sharding.spec:

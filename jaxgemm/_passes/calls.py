@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._core import stacks
-from jaxgemm._core.problem import Product, Tail
+from jaxgemm._core.problem import Product
+from jaxgemm._core.tails import Tail
 from jaxgemm._core.target import LoweringContext
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ir.graph import Graph
@@ -97,7 +98,7 @@ class Call:
     def is_ordinary(self) -> bool:
         """Its operands go to a kernel as they are, with a config that nobody asked for."""
         op = self.fusion.op
-        is_special = op.request.config or op.a.packing or op.b.packing or op.weak_type
+        is_special = op.request.config or op.a.packing or op.b.packing or op.weak_type or self.tail
         if type(op) is not Gemm or is_special or self.problem is None:
             return False
         is_expanded = sum(bool(x.quantized) for x in self.factors[:2]) != self.problem.is_quantized

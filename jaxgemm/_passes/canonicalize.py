@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Sequence
 
 from jaxgemm._ir.graph import Graph
-from jaxgemm._ir.names import ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS
+from jaxgemm._ir.names import ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS, STATISTICS
 from jaxgemm._ir.nodes import Node, Value
 
 # Not products, whose copies a model may have made to be fused apart, nor anything with a body or an effect.
-_PURE = ELEMENTWISE | IDENTITIES | MOVES | {*REDUCTIONS, "iota", "dynamic_slice"}
+_PURE = ELEMENTWISE | IDENTITIES | MOVES | {*REDUCTIONS, STATISTICS, "iota", "dynamic_slice"}
 
 
 def remove_duplicates(graph: Graph) -> Graph:

@@ -15,6 +15,7 @@ from jaxgemm._ir.nodes import Scope
 from jaxgemm._jax import internals
 from jaxgemm._passes import canonicalize, nested, products, sinking
 from jaxgemm._passes.attention import bodies, derivatives, fusing
+from jaxgemm._passes.loss.fusing import fuse_losses
 
 Pass = Callable[[Graph], Graph]
 log = logging.getLogger("jaxgemm.passes")
@@ -34,6 +35,7 @@ def passes(graph: Graph) -> list[Pass]:
         *[derivatives.take_saved_results] * is_planned_here,
         canonicalize.remove_duplicates,
         *[bodies.reach_into_bodies, fusing.fuse_attention] * attends,
+        *[fuse_losses] * is_planned_here,
         *(x for backend in own for x in backend.after_import),
         sinking.unstack_expanded_residuals,
         sinking.sink_dequantizations,

@@ -18,7 +18,7 @@ from jaxgemm._dispatch.plans import Plan, on_xla
 from jaxgemm._dispatch.registry import XLA
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph
-from jaxgemm._ir.names import CONVOLUTION, OWN_PRODUCTS, PRODUCTS, RAGGED_DOT
+from jaxgemm._ir.names import CONVOLUTION, OWN_PRODUCTS, PRODUCTS, RAGGED_DOT, STATISTICS
 from jaxgemm._ir.nodes import Node, Scope, Slice, Value
 from jaxgemm._ir.scope import enter
 from jaxgemm._ops import grouped, matmul
@@ -60,6 +60,10 @@ def select(graph: Graph, node: Node, op: Gemm, context: LoweringContext) -> Node
             return node
         if context.purpose != "defer" or op.request.config is not None:
             plan = _plan(call, context)
+            if plan._has(Cause.NOT_FASTER) and any(
+                y.name == STATISTICS for x in call.fusion.stored for y in x.users
+            ):
+                plan = _on_a_kernel(call, context)  # which spares the passes over a loss's logits
     if context.purpose != "defer":
         call.plans = [_noting_expansion(plan, call)._noting(node.remark)]
         call.fusion = Fusion.alone(node, call.bare) if plan.backend == XLA else call.fusion
@@ -103,6 +107,14 @@ def _plan(call: Call, context: LoweringContext) -> Plan:
     except (UnsupportedError, ValueError) as error:
         call.fusion = Fusion.alone(call.node, call.bare, f"the epilogue does not fit: {error}")
         return call.plan(context)
+
+
+def _on_a_kernel(call: Call, context: LoweringContext) -> Plan:
+    op, provider = call.fusion.op, registry.default_on(context.target().platform)
+    call.fusion.op = replace(
+        op, request=replace(op.request, backend=provider.name if provider else None, strict=False)
+    )
+    return _plan(call, context)
 
 
 def _noting_expansion(plan: Plan, call: Call) -> Plan:

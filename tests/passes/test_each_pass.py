@@ -14,11 +14,10 @@ from jaxgemm._backends.cuda import (
     gates,
     int4,
     norms,
-    one_hot,
     overwriting,
-    padding,
     residuals,
     siblings,
+    statistics,
     tails,
     views,
 )
@@ -29,9 +28,12 @@ from jaxgemm._ir import printing
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._ops.attention import keeping_p
+from jaxgemm._ops.statistics import statistics_p
 from jaxgemm._passes import canonicalize, nested, pipeline, sinking
 from jaxgemm._passes.attention import bodies, derivatives, fusing
 from jaxgemm._passes.calls import calls_of
+from jaxgemm._passes.loss import labels
+from jaxgemm._passes.loss.fusing import fuse_losses
 from jaxgemm._passes.products import select_kernels
 
 X, W, STACK = (x / 3 for x in normal((64, 8), (8, 8), (3, 8, 8)))
@@ -113,7 +115,7 @@ CASES = {
         0,
     ),
     views.index_scans: (layers, [X, STACK], lambda graph: len(graph.nodes[-1].outputs), 1, 2),
-    one_hot.select_one_hot_rows: (jax.grad(picked), [X], count("scatter-add"), 1, 0),
+    labels.select_one_hot_rows: (jax.grad(picked), [X], count("scatter-add"), 1, 0),
     residuals.keep_one_residual: (
         jax.grad(lambda w, x: (jnp.abs(x @ w) @ w).sum() ** 2),
         [W, X],
@@ -121,12 +123,12 @@ CASES = {
         1,
         2,
     ),
-    padding.pad_odd_widths: (
-        lambda x, w: jnp.sin(x @ w) @ w.T,
-        [X, normal((8, 2049)) / 45],
-        count("pad"),
+    fuse_losses: (
+        lambda x, w: jax.nn.logsumexp(x @ w, -1),
+        normal((4096, 2), (2, 2048)),
+        count("jaxgemm_statistics"),
         0,
-        2,
+        1,
     ),
     gates.split_gated_weights: (gated, [normal((256, 2)), W[:2]], count("dot_general"), 1, 2),
     nested.enter_bodies: (layers, [X, STACK], lambda graph: bool(graph.nodes[-1].composite), False, True),
@@ -165,6 +167,13 @@ AFTER_PRODUCTS = {
         of_calls(lambda call: len(call.fusion.op.epilogue.overwrites)),
         0,
         1,
+    ),
+    statistics.fuse_statistics: (
+        jax.jit(lambda x, w: statistics_p.bind(x @ w, width=7)),
+        [X, W],
+        count("jaxgemm_statistics"),
+        1,
+        0,
     ),
     tails.fuse_tails: (rotated, [X, W], count("concatenate"), 1, 0),
     barriers.add_barriers: (

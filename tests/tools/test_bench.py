@@ -12,6 +12,7 @@ from jaxgemm._tools.bench import (
     cases,
     jobs,
     libraries,
+    loss,
     quantized,
     report,
     runner,
@@ -57,6 +58,7 @@ WHOLE_JOBS = {
     "a loop": lambda: jobs.generation(TINY._replace(is_stacked=True), 2, 5, 16, "xla", tokens=3),
     "a step": lambda: jobs.generation(TINY, 2, 5, 16, "xla", tokens=1, in_int4=True),
     "attention": lambda: attention.case(attention.Layer(1, 9, 2, 1, 8, True), "xla", with_gradients=True),
+    "a loss": lambda: loss.case(300, 16, 200, "xla", with_gradients=True),
     "a cache": lambda: attention.over_a_cache(2, 3, 5, 16, "xla"),
 }
 

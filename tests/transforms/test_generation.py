@@ -136,6 +136,24 @@ def test_the_scale_of_a_norm_moves_past_its_products(name):
         assert "stablehlo.rsqrt" not in lowered_for(H100, jaxgemm.accelerate(step), *large)
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda h, w: h @ h,
+        lambda h, w: (h * h) @ w,
+        lambda h, w: (h / (2 + h * h)) @ w,
+        lambda h, w: (w / h) @ w,
+    ],
+    ids=["on both sides", "squared", "in a divisor too", "only in a divisor"],
+)
+def test_a_norm_that_is_read_twice_keeps_its_scale(after):
+    def step(x, w):
+        return after(x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True)), w)
+
+    x, w = normal((8, 8), (8, 8))
+    assert_close(jax.jit(accelerate(step))(3 * x, w), step(3 * x, w), 1e-5)
+
+
 def experts(x, ids, w):
     return jnp.einsum("mk,mekn->men", x, w[ids])
 

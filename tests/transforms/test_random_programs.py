@@ -12,7 +12,7 @@ from oracle import normal, wide
 from problems import needs_kernels
 
 import jaxgemm
-from jaxgemm._backends.cuda import padding
+from jaxgemm._passes.loss import fusing
 
 SIDE = 6
 
@@ -38,6 +38,10 @@ def halves(x):
 
 
 # Each step takes two square matrices and gives one.
+def labels(x):
+    return jnp.arange(len(x))[:, None] ** 2 % len(x)
+
+
 PRODUCTS = [
     lambda x, y: x @ y / 2,
     lambda x, y: jnp.einsum("km,nk->nm", x, y) * 0.5,
@@ -54,6 +58,12 @@ PRODUCTS = [
     ),
     lambda x, y: jax.nn.softmax(x @ y, where=y > -0.2) @ jnp.sin(x),
     lambda x, y: jax.nn.softmax(x @ y, 0) @ y,
+    # Losses, a norm before a product, and a rotation after one.
+    lambda x, y: jax.nn.logsumexp(z := x @ y, -1, keepdims=True) - jnp.take_along_axis(z, labels(x), -1) + y,
+    lambda x, y: (jax.nn.log_softmax(x @ y.T + y[0]) * (jnp.arange(len(x)) == labels(x))).sum(-1) / 2 + x,
+    lambda x, y: jnp.pad(jax.nn.logsumexp(jnp.tanh(x @ y)[1:], -1), (1, 0))[:, None] * y / 2,
+    lambda x, y: (x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1) * y[0]) @ y / 2,
+    lambda x, y: ((z := (x @ y / 2).reshape(-1, 2)) * y[0, :2] + z[:, ::-1] * y[1, :2]).reshape(x.shape),
     lambda x, y: ((p := jax.nn.softmax(x @ y)) + lax.stop_gradient(p)) @ x / 2,
 ]
 STEPS = [
@@ -151,13 +161,14 @@ def test_large_random_programs_lower_to_the_kernels_that_explain_names(request):
     ("name", "count"), [("pallas", 16), pytest.param("opencl", 3, marks=pytest.mark.slow)]
 )
 def test_random_programs_under_random_transformations(request, monkeypatch, name, count):
-    """For every other seed, y is known while tracing on OpenCL, and Pallas pads these short rows too."""
+    """For every other seed, y is known while tracing on OpenCL, and a softmax goes in chunks."""
     if name == "opencl":
         request.getfixturevalue("opencl")
-    monkeypatch.setattr(padding, "_ROWS_PER_TERM", 0)
+    for limit, value in {"_LEAST_COLUMNS": 2, "_LEAST_LOGITS": 0, "_CHUNK": 4, "FEW_ROWS": 0}.items():
+        monkeypatch.setattr(fusing, limit, value)
     x, y = (array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE)))
     for seed in range(count * (40 if request.config.getoption("long") else 1)):
-        monkeypatch.setattr(padding, "_SHORTEST_ROW", 0 if seed % 2 else SIDE)
+        monkeypatch.setattr(fusing, "_saves_memory", lambda *_, seed=seed: seed % 2)
         plain, ours, names = draw_transformed(seed, name)
         plans = [plan for plan in jaxgemm.explain(ours, x, y) if not plan.product.startswith("conv")]
         assert name in {plan.backend for plan in plans} or not plans

@@ -77,22 +77,22 @@ def _is_scale(x: Value, rows: Any) -> bool:
 def _moved(product: Node) -> Substitute:
     norm = _norm(product)
     assert norm is not None
-    made = [x.outputs[0] for x in (norm.scaling, *norm.after)]
-    inputs = [
-        *dict.fromkeys(
-            x for node in (norm.scaling, *norm.after, product) for x in node.inputs if x not in made
-        )
-    ]
+    inputs = [*dict.fromkeys(x for node in (norm.scaling, *norm.after, product) for x in node.inputs)]
+    (rows,) = norm.scaling.outputs
     labels = label_dot(
         product.inputs[0].aval.ndim, product.inputs[1].aval.ndim, product.params["dimension_numbers"]
     )
 
     def moved(arrays: dict[Value, Any]) -> Sequence[jax.Array]:
-        arrays[made[0]] = next(arrays[x] for x in norm.scaling.inputs if x is not norm.scale)
+        def reading(node: Node, place: int, x: jax.Array) -> list[jax.Array]:
+            """Only there: any other operand keeps its scale, even if it is the same value."""
+            return [x if i == place else arrays[y] for i, y in enumerate(node.inputs)]
+
+        value, x = rows, next(arrays[x] for x in norm.scaling.inputs if x is not norm.scale)
         for node in norm.after:
-            (arrays[node.outputs[0]],) = node.bind([arrays[x] for x in node.inputs])
-        (sums,) = product.bind([arrays[x] for x in product.inputs], preferred_element_type=F32)
-        scale = jnp.reshape(arrays[norm.scale], made[0].aval.shape[:-1]).astype(F32)
+            (x,), (value,) = node.bind(reading(node, node.inputs.index(value), x)), node.outputs
+        (sums,) = product.bind(reading(product, norm.side, x), preferred_element_type=F32)
+        scale = jnp.reshape(arrays[norm.scale], rows.aval.shape[:-1]).astype(F32)
         scale = align(scale, labels[norm.side][:-1], labels[2])
         return [
             (sums * scale if norm.scaling.name == "mul" else sums / scale).astype(

@@ -29,7 +29,7 @@ def alias_buffers(graph: Graph) -> Graph:
     stacked = {_stored(node.inputs[1]) for node in graph.nodes if node.name == "dynamic_update_slice"}
     writable, options = set(homes.values()), list[_Option]()
     alone = (calls[0] for calls in map(calls_of, graph.nodes) if len(calls) == 1 == len(calls[0].plans))
-    for call in (call for call in alone if call.is_on_a_kernel):
+    for call in (call for call in alone if call.is_on_a_kernel and not call.tail):
         for value, (result, _) in call.fusion.stored.items():
             if value in stacked or results[value] > (value in homes):
                 continue

@@ -7,16 +7,16 @@ from jaxgemm._backends.cuda import (
     caches,
     gates,
     norms,
-    one_hot,
     overwriting,
-    padding,
     residuals,
     siblings,
+    statistics,
     tails,
     views,
 )
 from jaxgemm._dispatch.registry import Passes
 from jaxgemm._ir.graph import Graph
+from jaxgemm._passes.loss import labels
 
 
 def passes(graph: Graph) -> Passes:
@@ -29,12 +29,12 @@ def passes(graph: Graph) -> Passes:
         caches.update_stacks_in_place,
         caches.attend_in_place,
         norms.move_norm_scales,
-        one_hot.select_one_hot_rows,
+        labels.select_one_hot_rows,
         residuals.keep_one_residual,
-        padding.pad_odd_widths,
         gates.split_gated_weights,
     )
     after = (
+        statistics.fuse_statistics,
         views.store_parts,
         siblings.share_launches,
         overwriting.alias_buffers,

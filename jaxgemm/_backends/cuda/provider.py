@@ -48,6 +48,9 @@ class CudaProvider(Provider):
     def has_attention(self, target: Target) -> bool:
         return registry.is_present(self.name, target) or cudnn.is_present(target)
 
+    def has_statistics(self, target: Target) -> bool:
+        return bool(target.kind) and registry.is_present(self.name, target)
+
     def library_config(self, problem: Problem, target: Target) -> Config | None:
         if not isinstance(problem, Attention) or not cudnn.computes(problem, target):
             return None

@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._core.groups import as_int32
-from jaxgemm._core.problem import F32, HALF_TYPES, INT32, Tail
+from jaxgemm._core.problem import F32, HALF_TYPES, INT32
 from jaxgemm._core.reasons import Cause
+from jaxgemm._core.tails import Placing
 from jaxgemm._dispatch import registry
 from jaxgemm._ir.graph import Graph, steps_before
 from jaxgemm._ir.names import ATTENTION, CAST, IDENTITIES, MOVES, UPDATES
@@ -36,7 +37,7 @@ def fuse_tails(graph: Graph) -> Graph:
         with node.eqn.ctx.manager:
             backend = registry.open_backend(plans[0].backend, graph.context.target())
         problems = [x._problem for x in plans]
-        takes = map(backend.takes_tail, problems, (x.config for x in plans))
+        takes = map(backend.takes_placing, problems, (x.config for x in plans))
         found = [_steps_after(x) if is_taken else None for x, is_taken in zip(calls, takes, strict=True)]
         if any(found) and (config := backend.shared_config(problems, max(x.partner for x in found if x))):
             launch(graph, [_with(call, steps, config) for call, steps in zip(calls, found, strict=True)])
@@ -72,9 +73,9 @@ class _Steps:
         nodes = [*self.nodes, *filter(None, [self.update])]
         return [*dict.fromkeys(x for node in nodes for x in node.inputs if x not in made)]
 
-    def operand(self, given: Sequence[jax.Array]) -> Tail:
+    def operand(self, given: Sequence[jax.Array]) -> Placing:
         arrays = dict(zip(self.read, map(jnp.asarray, given), strict=True))
-        tail = Tail(self.end.aval.dtype, self.partner)
+        tail = Placing(self.end.aval.dtype, self.partner)
         if self.partner:
             is_first = lax.iota(INT32, self.start.aval.size) & self.partner == 0
             first, second = (self._applied(arrays, x.astype(F32)) for x in (is_first, ~is_first))
@@ -211,7 +212,7 @@ def _layers(update: Node) -> int:
 
 
 def _places(update: Node, arrays: Mapping[Value, jax.Array]) -> tuple[jax.Array, ...]:
-    """As `Tail.cache`. Reading from an iota follows the update's own rules for indices out of bounds."""
+    """As `Placing.cache`. Reading from an iota follows the update's own rules for indices out of bounds."""
     cache, layers = arrays[update.inputs[0]], _layers(update)
     shape = (cache.shape[0] // layers, *cache.shape[1:])
     iota, layer = lax.iota(INT32, cache.size // layers).reshape(shape), jnp.int32(0)

@@ -67,7 +67,7 @@ def _caches(scan: Node, graph: Graph) -> dict[int, int]:
 def store_parts(graph: Graph) -> Graph:
     """Where all that reads a kernel's one result cuts it into runs of columns: q, k and v."""
     for call in (call for node in graph.nodes for call in calls_of(node)):
-        if call.is_on_a_kernel and (fusion := _in_parts(call)):
+        if call.is_on_a_kernel and not call.tail and (fusion := _in_parts(call)):
             launch(graph, [replace(call, fusion=fusion)])
     return graph.commit()
 

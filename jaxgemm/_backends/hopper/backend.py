@@ -210,8 +210,16 @@ class HopperBackend(Backend):
             return few_rows.is_default(problem) or heuristics.gates(problem, self.chip)
         return not quantized.refusal(problem) and self.shared_config([problem]) is not None
 
-    def takes_tail(self, problem: Product, config: Config) -> bool:
+    def takes_placing(self, problem: Product, config: Config) -> bool:
         return problem.has_few_rows and isinstance(config, FewRowsConfig | WeightOnlyConfig)
+
+    def statistics_config(self, problem: Product) -> Config | None:
+        is_plain = problem.batch_size == 1 and not (problem.is_quantized or problem.grouped or problem.gated)
+        return (
+            heuristics.statistics_config(problem, self.chip)
+            if is_plain and problem.dtype in self.dtypes
+            else None
+        )
 
     def shared_config(self, problems: Sequence[Product], partner: int = 0) -> Config | None:
         """The kernels for a few rows have such a launch. With a split k, XLA would follow it with more."""
@@ -228,6 +236,8 @@ class HopperBackend(Backend):
     def launch_horizontal(
         self, problems: Sequence[Product], config: Config, arguments: Sequence[Sequence[jax.Array]]
     ) -> Sequence[Sequence[jax.Array]]:
+        if isinstance(config, GemmConfig):
+            return [_function("gemm", "gemm")(self, *problems, config, *arguments[0])]
         module = "few_rows" if isinstance(config, FewRowsConfig) else "weight_only"
         return _function(module, f"{module}_horizontal")(self, problems, config, arguments)
 

@@ -19,6 +19,7 @@ from jaxgemm._tools.bench import (
     grouped,
     jobs,
     libraries,
+    loss,
     memory,
     models,
     networks,
@@ -294,6 +295,7 @@ SUITES = {
         "attention alone, with and without gradients, beside plain JAX and cuDNN",
         lambda x: attention.cases(x.backend),
     ),
+    "loss": Suite("an output layer and its loss, beside the bare products", lambda x: loss.cases(x.backend)),
     "transformers": Suite(
         "Llama, GPT-2 and ViT in bf16 for a large GPU: training and forward", lambda x: jobs.cases(x.backend)
     ),

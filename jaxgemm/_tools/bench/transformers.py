@@ -215,10 +215,14 @@ QUARTER_OF_LLAMA_8B = Llama("8 layers of Llama-8B", 8, 4096, 14336, 128)
 # Training.
 
 
-def loss(model: Model, style: Style, weights: Any, inputs: jax.Array, labels: jax.Array) -> jax.Array:
-    logits = widened(model.logits(style, weights, inputs))
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = widened(logits)
     chosen = jnp.take_along_axis(logits, labels[..., None] % logits.shape[-1], -1)[..., 0]
-    return (jax.nn.logsumexp(logits, -1) - chosen).mean()
+    return jax.nn.logsumexp(logits, -1) - chosen
+
+
+def loss(model: Model, style: Style, weights: Any, inputs: jax.Array, labels: jax.Array) -> jax.Array:
+    return cross_entropy(model.logits(style, weights, inputs), labels).mean()
 
 
 def adamw(weights: Any, gradients: Any, means: Any, squares: Any) -> tuple[Any, Any, Any]:

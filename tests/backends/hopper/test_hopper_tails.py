@@ -1,4 +1,4 @@
-"""Rotations and a cache's update inside the kernels for a few rows, on a card or under the interpreter."""
+"""Rotations, a cache's update and a loss's statistics inside kernels, on a card or under the interpreter."""
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +7,12 @@ import pytest
 from inspection import H100, on_abstract
 from jax import lax
 from oracle import assert_close, assert_right, normal, random_arguments
-from problems import hopper, needs_kernels, product, quantized, sum_error
+from problems import hopper, needs_kernels, product, quantized, run, sum_error
 
 import jaxgemm
-from jaxgemm._backends.hopper.config import FewRowsConfig, WeightOnlyConfig
+from jaxgemm._backends.hopper.config import FewRowsConfig, GemmConfig, WeightOnlyConfig
 from jaxgemm._core.blocks import INT8
-from jaxgemm._core.problem import Tail
+from jaxgemm._core.tails import Placing, RowStatistics
 
 pytestmark = needs_kernels
 SEQUENCES, LENGTH = 2, 144
@@ -135,7 +135,7 @@ def test_the_kernels(partner, config, capfd):
     problem = problem if bare else quantized(problem, (INT8,))
     given, (*weights, cache) = random_arguments(problem), normal((m * n,), (m * n,), (2, 4 * n))
     places = np.concatenate([np.arange(n) + 3 * n, np.full(n, -1), np.arange(n)]).astype("int32")
-    tail = Tail(cache.dtype, partner, tuple(weights), (cache, np.int32([5]), places))
+    tail = Placing(cache.dtype, partner, tuple(weights), (cache, np.int32([5]), places))
     launch = jax.jit(lambda *own: hopper().launch_horizontal([problem] * 2, config, own))
     (found,), (plain,) = jax.device_get(launch([*given, tail], given))
     assert_right(problem, given, [plain], sum_error(hopper(), problem))
@@ -163,3 +163,32 @@ def test_other_steps_stay_on_xla(name):
         q, k, v, *_ = jaxgemm.explain(step, *jax.eval_shape(lambda: arguments(1, 64, ())))
     assert ["cache" in x.reason for x in (q, k, v)] == [False, False, True]
     assert ("rotation" in k.reason) == (name == "into another order")
+
+
+@pytest.mark.parametrize(
+    ("is_stored", "config"),
+    [
+        (True, GemmConfig(tile_m=64, tile_n=128, ping_pong=True)),
+        (False, GemmConfig(tile_m=128, tile_n=64, cluster_n=2)),
+    ],
+    ids=["stored, ping-pong", "not stored, a tile past the edge"],
+)
+@pytest.mark.sampled(2)
+def test_the_statistics_of_rows(is_stored, config, capfd):
+    m, width, names = 70, 131, ("argmax", "top", "total", "picked", "others")
+    problem, labels = product(m, 136, 24, "bf16", "nt", c=(1, 136)), np.int32(np.arange(m) * 7 % 140 - 1)
+    a, b, bias = random_arguments(problem)
+    a[0], a[1], bias[0, 5], bias[0, width:] = np.nan, 0, -np.inf, 99
+    tail = RowStatistics(0, is_stored, names, width, labels)
+    ((*stored, argmax, top, total, picked, others),) = jax.jit(
+        lambda *own: hopper().launch_horizontal([problem], config, [own])
+    )(a, b, bias, tail)
+    x = np.float64(run(hopper(), problem, config, [a, b, bias])[0])
+    for found in stored:
+        np.testing.assert_array_equal(np.float64(found).reshape(x.shape), x)
+    x, is_label = x[:, :width], np.arange(width) == labels[:, None]
+    assert len(stored) == is_stored
+    np.testing.assert_array_equal([argmax, top, picked], [x.argmax(1), x.max(1), x.sum(1, where=is_label)])
+    np.testing.assert_allclose(total, np.exp(x - x.max(1, keepdims=True)).sum(1), 1e-5)
+    np.testing.assert_allclose(others, x.sum(1, where=~is_label), 1e-5)
+    assert "RACE DETECTED" not in capfd.readouterr().out

@@ -30,6 +30,7 @@ from jaxgemm._core.problem import F32, HALF_TYPES, Problem, Product, Rearrangeme
 
 _WIDE_TILE = 128 * 256  # from here on, loads keep up with the tensor cores in any order
 _START_COLS = 24  # starting a tile takes about as long as this much more width
+_SHORT_K = 4096
 _SHORTEST_GEMV_PART = 8  # periods
 
 _TILES = (
@@ -224,6 +225,12 @@ def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
     for config in dict.fromkeys((*ranked[1:6], *variants, *ranked[6:16])):
         if config != ranked[0] and Geometry(problem, config, chip).misfit() is None:
             yield config
+
+
+def statistics_config(problem: Product, chip: Chip) -> GemmConfig | None:
+    """A consumer must hold whole sums, row by row. Over a short k, only ping-pong hides the exponentials."""
+    usable = [x for x in ranked_configs(problem, chip) if x.splits == 1 and not x.swap]
+    return min(usable, key=lambda x: problem.k <= _SHORT_K and not x.ping_pong, default=None)
 
 
 def gemv_candidates(problem: Product, chip: Chip) -> list[GemvConfig]:

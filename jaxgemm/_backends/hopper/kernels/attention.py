@@ -116,7 +116,6 @@ def _run(
         num_threads=sweep.consumers + 1,
         thread_name=_WARPGROUP_AXIS,
         approximate=True,
-        reduction_scratch_bytes=16,  # a row lies within one warp
         interpret=interpret,
     )
     return {name: heads.result(sweep, name, x) for name, x in zip(types, results, strict=True)}

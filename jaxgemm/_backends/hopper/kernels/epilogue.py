@@ -86,6 +86,7 @@ class Epilogue:
     interpret: bool
     inputs_gmem: dict[int, Ref]
     results_gmem: Sequence[Ref]
+    statistics: Any  # a `TileStatistics`, whose arrays end `results_gmem`, or None
     results_smem: Sequence[Ref]
     inputs_smem: dict[int, Ref]
     matrices_loaded: Ref = None
@@ -109,9 +110,11 @@ class Epilogue:
             )
         return scalars
 
-    def finish(self, tile: Tile, accumulator: Sequence[jax.Array], scalars: dict[int, jax.Array]) -> None:
+    def finish(
+        self, tile: Tile, accumulator: Sequence[jax.Array], scalars: dict[int, jax.Array], labels: Any
+    ) -> None:
         """The accumulator comes in equal parts, one above the other."""
-        geometry, height = self.geometry, accumulator[0].shape[0]
+        geometry, height, parts = self.geometry, accumulator[0].shape[0], []
         if self.vectors_loaded is not None:
             plgpu.barrier_wait(self.vectors_loaded.at[self.consumer])
         for chunk, (row, col, cols) in enumerate(geometry.chunks):
@@ -129,9 +132,13 @@ class Epilogue:
             inputs.update(enumerate(gate, len(geometry.problem.inputs)))
             values = self.arithmetic(sums if INT32 in geometry.result_dtypes else sums.astype(F32), inputs)
             pairs = zip(values, geometry.result_dtypes, strict=True)
-            self._store(
-                tile, chunk, [plgpu.layout_cast(x, plgpu.Layout.WGMMA).astype(dtype) for x, dtype in pairs]
-            )
+            results = [plgpu.layout_cast(x, plgpu.Layout.WGMMA).astype(dtype) for x, dtype in pairs]
+            self._store(tile, chunk, results)
+            if self.statistics:
+                parts.append((col, results[self.statistics.tail.result]))
+                if col + cols == geometry.config.tile_n:
+                    self.statistics.store(tile, row, parts, labels, self.results_gmem)
+                    parts = []
             if is_followed and not geometry.refills_early:
                 self._start_loading_matrices(tile, chunk + geometry.slots)
 
@@ -170,12 +177,13 @@ class Epilogue:
                 plgpu.commit_smem()
             return
         plgpu.wait_smem_to_gmem(self.geometry.slots - 1, wait_read_only=True)
-        for smem, result in zip(self.results_smem, results, strict=True):
+        kept = self.statistics.tail.stored if self.statistics else list
+        for smem, result in kept([*zip(self.results_smem, results, strict=True)]):
             stage(self._staged(smem, chunk), result, self.geometry.config.swap, interpret=self.interpret)
         plgpu.commit_smem()
         parts, targets = self.geometry.parts, iter(self.results_gmem)
         for smem, (start, end) in itertools.product(
-            self.results_smem, itertools.pairwise(np.cumsum([0, *parts]).tolist())
+            kept(self.results_smem), itertools.pairwise(np.cumsum([0, *parts]).tolist())
         ):
             place = matrix, rows, pl.ds(cols.start - start, cols.size), tile
             is_inside = len(parts) == 1 or (start <= cols.start) & (cols.start < end)

@@ -25,7 +25,8 @@ from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
 from jaxgemm._backends.hopper.kernels.jobs import PADDING, Job, Share, launch_jobs, sum_squares
 from jaxgemm._backends.hopper.kernels.launch import Tile, divide, when
 from jaxgemm._core.layout import ceil_div
-from jaxgemm._core.problem import F32, Product, Tail
+from jaxgemm._core.problem import F32, Product
+from jaxgemm._core.tails import Tail
 
 _CLUSTER_AXIS = "split"
 _SIDE = SWIZZLE // 2  # of a strip

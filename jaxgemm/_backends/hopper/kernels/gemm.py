@@ -35,14 +35,17 @@ from jaxgemm._backends.hopper.kernels.scheduler import (
     Work,
 )
 from jaxgemm._backends.hopper.kernels.split_f32 import split_operands
+from jaxgemm._backends.hopper.kernels.statistics import TileStatistics
 from jaxgemm._core.blocks import INT8, from_bytes
 from jaxgemm._core.problem import INT32, Product
 from jaxgemm._core.stacks import through
+from jaxgemm._core.tails import Tail
 
 WARPGROUP_AXIS = "warpgroup"
 
 
-def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Array) -> list[jax.Array]:
+def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array) -> list[jax.Array]:
+    arguments, tail = Tail.apart(operands)
     if (given := problem).is_quantized:
         problem, arguments = (
             as_read(problem),
@@ -50,6 +53,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         )
     geometry, interpret = Geometry(problem, config, hopper.chip), hopper.interpret
     arithmetic = Arithmetic.of(geometry.program, geometry.result_dtypes)
+    statistics = tail and TileStatistics(geometry, tail)
     share_registers = geometry.consumers > 1 and not interpret
 
     def jaxgemm_gemm(
@@ -59,6 +63,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         scales_gmem: Ref,
         sizes_gmem: Sequence[Ref],
         inputs_gmem: Ref,
+        labels_gmem: Sequence[Ref],
         *results_gmem: Ref,
         ring: dict[str, Ref],
         staging: Ref,
@@ -76,18 +81,21 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
             if share_registers:
                 plgpu.set_max_registers(geometry.consumer_registers, action="increase")
             output = epilogue.Epilogue(
-                geometry, arithmetic, warpgroup, interpret, inputs_gmem, results_gmem, **staging
+                geometry, arithmetic, warpgroup, interpret, inputs_gmem, results_gmem, statistics, **staging
             )
             first_row = 0 if config.ping_pong else warpgroup * geometry.consumer_rows
 
             def compute(work: Work) -> None:
                 tile = work.tile._replace(row=work.tile.row + first_row)
-                scalars = output.prefetch(tile)
+                scalars, labels = (
+                    output.prefetch(tile),
+                    statistics and statistics.load_labels(tile, labels_gmem),
+                )
                 if geometry.promotes:
                     sums = main_loop.sum_promoted(work, first_row, BlockScales(geometry, tile, scales_gmem))
                 else:
                     sums = [main_loop.multiply(work, first_row)]
-                output.finish(tile, sums, scalars)
+                output.finish(tile, sums, scalars, labels)
 
             # In ping-pong, one consumer's epilogue overlaps the other's main loop.
             scheduler.for_each(compute, warpgroup if config.ping_pong else None)
@@ -107,17 +115,17 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         ]
 
     rows = problem.batch_size * config.splits, problem.m
-    *operands, inputs = through(prepare, arguments)
+    *prepared, inputs = through(prepare, arguments)
+    types = [
+        jax.ShapeDtypeStruct((*rows, n), dtype) for dtype in geometry.result_dtypes for n in geometry.parts
+    ]
     results = launch(
         jaxgemm_gemm,
-        *operands,
+        *prepared,
         inputs,
+        statistics.operands() if statistics else [],
         stored_over={j: inputs[i] for j, i in geometry.overwritten.items()},
-        out_type=[
-            jax.ShapeDtypeStruct((*rows, n), dtype)
-            for dtype in geometry.result_dtypes
-            for n in geometry.parts
-        ],
+        out_type=statistics.result_types(types) if statistics else types,
         scratch_types={
             "ring": _scratch_types(geometry, interpret),
             "staging": epilogue.scratch_types(geometry, interpret),
@@ -131,6 +139,8 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *arguments: jax.Arra
         approximate=arithmetic.approximate,
         interpret=interpret,
     )
+    if statistics:
+        return statistics.finish(results)
     return gather_results(problem, config.splits, results, problem.sort(arguments)[2])
 
 

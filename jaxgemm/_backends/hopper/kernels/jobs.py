@@ -31,8 +31,9 @@ from jaxgemm._backends.hopper.kernels.launch import (
     when,
 )
 from jaxgemm._core.layout import ceil_div
-from jaxgemm._core.problem import F32, Input, Operand, Product, Tail
+from jaxgemm._core.problem import F32, Input, Operand, Product
 from jaxgemm._core.stacks import SliceView, SquareSums, through
+from jaxgemm._core.tails import Placing
 
 WARPS = 4  # in a warpgroup
 PADDING = 4  # of a row of sums in shared memory, so that a warp's stores fall into different banks
@@ -46,7 +47,7 @@ class Job(ABC):
     blocks: int  # or clusters of them
 
     def __init__(
-        self, problem: Product, arguments: Sequence[Any], tail: Tail | None, splits: int, interpret: bool
+        self, problem: Product, arguments: Sequence[Any], tail: Placing | None, splits: int, interpret: bool
     ) -> None:
         self.tail, self.partner, self.is_cached = tail, tail.partner if tail else 0, bool(tail and tail.cache)
         self.problem, self.arguments, self.splits, self.interpret = problem, arguments, splits, interpret
@@ -219,7 +220,7 @@ class Share:
     part: jax.Array
     parts: int
     interpret: bool
-    partner: int = 0  # as in `Tail`
+    partner: int = 0  # as in `Placing`
     is_of_partners: bool = False
 
     def __post_init__(self) -> None:

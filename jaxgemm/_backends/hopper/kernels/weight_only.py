@@ -51,8 +51,9 @@ from jaxgemm._backends.hopper.kernels.launch import (
 from jaxgemm._core.blocks import INT4
 from jaxgemm._core.formats import AFFINE, ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.problem import F32, INT32, Product, Tail
+from jaxgemm._core.problem import F32, INT32, Product
 from jaxgemm._core.stacks import through
+from jaxgemm._core.tails import Tail
 
 _WARPGROUP_AXIS = "warpgroup"
 _CHUNKS = STAGED_BYTES // 16  # of a staged row

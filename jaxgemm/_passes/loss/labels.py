@@ -1,4 +1,4 @@
-"""The gradient of picking one element from each row, as a cross-entropy does from its logits.
+"""Picking one element from each row, as a cross-entropy does from its logits, and the gradient of that.
 
 XLA fills an array, scatters into it, and reads it back for each use. A select fuses into those uses.
 """
@@ -15,6 +15,8 @@ from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._ir.patterns import Bindings, either, match, named, step
 
+_INDEXED, _INDICES_BATCHING = 2, 4  # among the dimension numbers of a gather, and of a scatter
+
 
 def select_one_hot_rows(graph: Graph) -> Graph:
     graph.rewrite({node: _row_sums for node in graph.nodes if _match_sums(node)})
@@ -23,20 +25,24 @@ def select_one_hot_rows(graph: Graph) -> Graph:
 
 def _one_hot(node: Node) -> tuple[int, Value] | None:
     """If the step adds one element to each row of a constant: the axis of the rows, and their labels."""
-    if (
-        node.name != "scatter-add"
-        or node.inputs[0].scalar is None
-        or not all(x.is_plain for x in node.inputs)
-    ):
-        return None
+    is_scatter = node.name == "scatter-add" and node.inputs[0].scalar is not None
+    return one_from_each_row(node) if is_scatter and all(x.is_plain for x in node.inputs) else None
+
+
+def one_from_each_row(node: Node) -> tuple[int, Value] | None:
+    """For a gather or a scatter: if it visits one element of each row, the rows' axis and their labels."""
+    whole, part = node.inputs[0].aval, (node.outputs[0] if node.name == "gather" else node.inputs[2]).aval
     if (found := _along_axis(node) or _beside_aranges(node)) is None:
         return None
-    (axis, labels), (filled, _, updates) = found, node.inputs
-    length = filled.aval.shape[axis]
-    return (
-        found
-        if labels.aval.size == updates.aval.size == filled.aval.size // length and length < 2**31
-        else None
+    length = whole.shape[found[0]]
+    return found if found[1].aval.size == part.size == whole.size // length and length < 2**31 else None
+
+
+def is_clipped(node: Node) -> bool:
+    """XLA clips a gather's indices that were promised to be in bounds, and drops a scatter's."""
+    modes = lax.GatherScatterMode
+    return node.params["mode"] == modes.CLIP or (
+        node.name == "gather" and node.params["mode"] != modes.FILL_OR_DROP
     )
 
 
@@ -82,8 +88,7 @@ def _row_sums(node: Node) -> Substitute | None:
 
 def _positions(scatter: Node, labels: jax.Array, length: int) -> jax.Array:
     labels = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
-    is_clipped = scatter.params["mode"] == lax.GatherScatterMode.CLIP
-    return jnp.clip(labels, 0, length - 1) if is_clipped else labels
+    return jnp.clip(labels, 0, length - 1) if is_clipped(scatter) else labels
 
 
 def _substitute(
@@ -95,18 +100,18 @@ def _substitute(
 
 def _along_axis(node: Node) -> tuple[int, Value] | None:
     """The axis and the labels of `take_along_axis`, or of `row[label]` under `vmap`."""
-    (filled, labels, _), numbers = node.inputs, node.params["dimension_numbers"]
-    rows, axes = numbers.operand_batching_dims, numbers.scatter_dims_to_operand_dims
-    is_in_order = all(list(x) == sorted(x) for x in (rows, numbers.scatter_indices_batching_dims))
+    (filled, labels, *_), numbers = node.inputs, node.params["dimension_numbers"]
+    rows, axes = numbers.operand_batching_dims, numbers[_INDEXED]
+    is_in_order = all(list(x) == sorted(x) for x in (rows, numbers[_INDICES_BATCHING]))
     is_one_each = len(axes) == 1 and math.prod(filled.aval.shape[i] for i in rows) == labels.aval.size
     return (axes[0], labels) if is_in_order and is_one_each else None
 
 
 def _beside_aranges(node: Node) -> tuple[int, Value] | None:
     """Those of `x[jnp.arange(n), labels]`, with an `arange` for each axis but the last."""
-    (filled, indices, _), numbers = node.inputs, node.params["dimension_numbers"]
+    (filled, indices, *_), numbers = node.inputs, node.params["dimension_numbers"]
     *rows, last = axes = tuple(range(filled.aval.ndim)) or (0,)
-    if tuple(numbers.scatter_dims_to_operand_dims) != axes or not indices.producer:
+    if tuple(numbers[_INDEXED]) != axes or not indices.producer:
         return None
     columns, shape = indices.producer.inputs, (*filled.aval.shape[:-1], 1)
     is_joined = indices.producer.name == "concatenate" and [x.aval.shape for x in columns] == [shape] * len(

@@ -1,0 +1,190 @@
+"""The pass that computes a loss and its gradients from the statistics of its rows, a chunk at a time."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.problem import F32, FEW_ROWS, HALF_TYPES
+from jaxgemm._core.statistics import MOST_COLUMNS
+from jaxgemm._dispatch import planner
+from jaxgemm._dispatch.registry import XLA
+from jaxgemm._ir.axes import Misfit
+from jaxgemm._ir.graph import Graph, depends_on
+from jaxgemm._ir.nodes import Node, Substitute, Value
+from jaxgemm._ops import sharding
+from jaxgemm._passes import canonicalize
+from jaxgemm._passes.loss.block import IN_WINDOW, Block
+from jaxgemm._passes.loss.layout import Layout
+from jaxgemm._passes.loss.region import LEAF, LOGITS, PRODUCT, Region, Term
+
+_LEAST_COLUMNS = 2048
+_LEAST_LOGITS = 1 << 23  # for the statistics to be worth a kernel
+_LEAST_CHUNKED = 1 << 30  # bytes of logits
+_CHUNK = 2048  # rows. With fewer, adding up the weights' gradient takes longer than multiplying
+_TILE = 256  # rows
+
+
+def fuse_losses(graph: Graph) -> Graph:
+    new: dict[Value, Value] = {}
+    for product in [*_products(graph)]:
+        for side in 1, 0:
+            with contextlib.suppress(Misfit), product.eqn.ctx.manager:
+                new |= _Loss(Region(product, side), graph).graft(graph)
+                break
+    return canonicalize.remove_duplicates(graph.redirect(new)) if new else graph
+
+
+def _products(graph: Graph) -> Iterator[Node]:
+    """Those that an exponential follows."""
+    powers = (x for x in graph.nodes if x.name == "exp" and x.last_product >= 0)
+    for product in dict.fromkeys(graph.nodes[x.last_product] for x in powers):
+        aval, request = product.outputs[0].aval, product.scope.request
+        if (
+            product.name != PRODUCT
+            or product.params["dimension_numbers"][1][0]
+            or not request
+            or request.backend == XLA
+        ):
+            continue
+        mesh = aval.sharding.mesh
+        is_automatic = graph.context.devices > 1 and (mesh.empty or mesh.auto_axes)
+        is_plain = aval.dtype in (F32, *HALF_TYPES) and not (
+            jax.export.is_symbolic_dim(aval.size) or aval.sharding.spec.unreduced
+        )
+        if is_plain and not is_automatic and request.config is None and aval.size >= _LEAST_LOGITS:
+            yield product
+
+
+class _Loss:
+    def __init__(self, region: Region, graph: Graph) -> None:
+        request = region.product.scope.request
+        assert request is not None
+        if not _LEAST_COLUMNS <= region.columns.size < MOST_COLUMNS or not any(
+            x.step == "exp" for x in region.terms
+        ):
+            raise Misfit
+        self.region, self.has_kernel = (
+            region,
+            graph.context.purpose != "export" and planner.has_statistics(request, graph.context.target()),
+        )
+        self.layout = layout = Layout(region, self.has_kernel)
+        self.stages = [*self._stages()]
+        is_chunked = len(self.stages) == 1 and _saves_memory(layout)
+        self.chunks = ceil_div(layout.rows, _CHUNK) if is_chunked else 1
+        if self.chunks == 1 and not (self.has_kernel and layout.rows > FEW_ROWS):
+            raise Misfit
+        if len(self.stages) > 1 and layout.mesh.explicit_axes:
+            raise Misfit
+
+    def _stages(self) -> Iterator[dict[Value, Term]]:
+        """A gradient may wait for a sum over rows, as with a loss on whole sequences."""
+        waiting = dict(self.region.exits)
+        while waiting:
+            stage = {
+                x: term
+                for x, term in waiting.items()
+                if not depends_on((y.value for y in _leaves([term])), waiting)
+            }
+            if not stage:
+                raise Misfit
+            waiting = {x: term for x, term in waiting.items() if x not in stage}
+            yield stage
+
+    def graft(self, graph: Graph) -> dict[Value, Value]:
+        """Later stages read the logits of the first."""
+        new, logits = dict[Value, Value](), list[Value]()
+        for stage in self.stages:
+            leaves = _leaves([self.region.logits, *stage.values()])
+            function = functools.partial(self._results, stage, leaves)
+            results = graph.graft(
+                self.region.product, Substitute.tracing(function, [*(x.value for x in leaves), *logits])
+            )
+            new, logits = new | dict(zip(stage, results, strict=False)), results[len(stage) :]
+        return new
+
+    def _results(
+        self, stage: Mapping[Value, Term], leaves: Sequence[Term], *arrays: jax.Array
+    ) -> list[jax.Array]:
+        exits = [*stage.values()]
+        found = self.layout.on_each_device(
+            functools.partial(self._on_device, exits, leaves), leaves, exits, *arrays
+        )
+        results = (
+            sharding.varying_like(y.astype(x.aval.dtype), x.aval) for x, y in zip(stage, found, strict=False)
+        )
+        return [
+            *(sharding.reshard(y, x.aval.sharding) for x, y in zip(stage, results, strict=True)),
+            *found[len(stage) :],
+        ]
+
+    def _on_device(self, exits: Sequence[Term], leaves: Sequence[Term], *arrays: Any) -> list[Any]:
+        region, layout = self.region, self.layout
+        products = [x for x in region.terms if x.step in (LOGITS, PRODUCT)]
+        factors = {*region.logits.args, *(x.args[1] for x in products)}
+        matrices: dict[Term, Any] = {
+            x: layout.matrix(x, y, x in factors) for x, y in zip(leaves, arrays, strict=False)
+        }
+        matrices |= {
+            x: jnp.asarray(x.value.scalar, x.value.aval.dtype)
+            for x in region.terms
+            if x.step == LEAF and x.value.scalar is not None
+        }
+        matrices |= {IN_WINDOW: layout.in_window()} if region.window else {}
+        by_columns = {x: layout.is_by_columns(x) for x in (*factors, *products)}
+
+        def block(start: Any, rows: int) -> Block:
+            def part(x: Term) -> jax.Array:
+                is_cut = x.has_rows and rows < layout.rows
+                return (
+                    lax.dynamic_slice_in_dim(matrices[x], start, rows, allow_negative_indices=False)
+                    if is_cut
+                    else matrices[x]
+                )
+
+            return Block(
+                region,
+                layout.columns,
+                {x: part(x) for x in matrices},
+                by_columns,
+                self.has_kernel,
+                *arrays[len(leaves) :],
+            )
+
+        def add(results: list[jax.Array], start: jax.Array) -> tuple[list[jax.Array], None]:
+            own = zip(exits, results, map(block(start, step).value, exits), strict=True)
+            put = functools.partial(
+                lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False
+            )
+            return [put(old, new) if x.has_rows else old + new for x, old, new in own], None
+
+        step = round_up(ceil_div(layout.rows, self.chunks), min(_TILE, _CHUNK))
+        first = block(0, rows := layout.rows - (self.chunks - 1) * step)
+        results = [*map(first.value, exits)]
+        if self.chunks > 1:  # the first chunk starts the sums, and takes any remainder
+            results = [
+                jnp.pad(y, [(0, layout.rows - rows), (0, 0)]) if x.has_rows else y
+                for x, y in zip(exits, results, strict=True)
+            ]
+            results = lax.scan(add, results, jnp.arange(rows, layout.rows, step, "int32"))[0]
+        return [
+            *map(layout.restored, exits, results),
+            *([first.value(region.logits, in_kernel=True)] if len(self.stages) > 1 else []),
+        ]
+
+
+def _saves_memory(layout: Layout) -> bool:
+    """The sums over rows are f32, and so take the memory of some rows of logits and their gradient."""
+    logits = layout.rows * layout.columns.width * layout.region.start.aval.dtype.itemsize
+    return logits >= _LEAST_CHUNKED and layout.rows > _CHUNK + layout.depth
+
+
+def _leaves(terms: Any) -> list[Term]:
+    """Apart from literals, in the order in which they were found."""
+    found = {x for term in terms for x in term.below if x.step == LEAF and x.value.scalar is None}
+    return sorted(found, key=lambda x: x.number)

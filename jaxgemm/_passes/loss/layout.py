@@ -1,0 +1,131 @@
+"""Moves a region's arrays between the model's axes and its own matrices, on each device of a mesh."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgemm._core.layout import round_up
+from jaxgemm._core.problem import F32
+from jaxgemm._ir.axes import Axis, Misfit, atoms
+from jaxgemm._ops import sharding
+from jaxgemm._passes.loss.block import Columns
+from jaxgemm._passes.loss.region import PRODUCT, Region, Term
+
+_MULTIPLE = 64  # columns: whole cache lines
+
+
+class Layout:
+    def __init__(self, region: Region, pads: bool) -> None:
+        """`pads`: whether rows that do not start on 16 bytes get more columns, as kernels want them."""
+        self.region, aval = region, region.start.aval
+        self.mesh, self._split = aval.sharding.mesh, dict[Axis, tuple[Any, ...]]()
+        for axis, names in zip(region.logits.axes, aval.sharding.spec.partitions, strict=False):
+            if names and self.mesh.explicit_axes and (own := atoms([axis])):
+                self._split[own[0]] = tuple(jax.tree.leaves(names))
+        is_cut = region.window and not self._split.keys().isdisjoint(atoms([region.window.whole]))
+        if is_cut or any(self.size([x]) * self._parts(x) != x.size for x in self._split):
+            raise Misfit
+        width, axes = self.size([region.columns]), self._split.get(region.columns, ())
+        is_odd = width * aval.dtype.itemsize % 16
+        self.columns = Columns(width, round_up(width, _MULTIPLE) if pads and is_odd else width, axes)
+        self.rows, self.depth = self.size(region.rows), self.size(self._groups(region.logits.args[1])[1:])
+
+    def _parts(self, atom: Axis) -> int:
+        return math.prod(self.mesh.shape[name] for name in self._split.get(atom, ()))
+
+    def size(self, axes: Any) -> int:
+        """On one device."""
+        return math.prod(x.size // self._parts(x) for x in atoms(jax.tree.leaves(axes)))
+
+    def _groups(self, term: Term) -> list[list[Axis]]:
+        """Its atoms among the rows or else the columns, and then the others."""
+        region, own = self.region, atoms(term.axes)
+        rows = region.with_window(region.rows) if region.is_in_window(own) else region.rows
+        others = [x for x in own if x not in (*rows, region.columns)]
+        if others and term.has_columns:
+            return [[region.columns], others]
+        return [rows * term.has_rows, others or [region.columns] * term.has_columns]
+
+    def is_by_columns(self, term: Term) -> bool:
+        """For a factor or a product with columns: whether those come first, as in the model."""
+        return atoms(term.axes)[:1] == [self.region.columns] or self.size(term.axes) == self.columns.width
+
+    def _order(self, term: Term, is_factor: bool) -> list[list[Axis]]:
+        groups = self._groups(term)
+        if not (is_factor and term.has_columns):
+            return groups
+        return [[self.region.columns], [x for x in atoms(term.axes) if x is not self.region.columns]][
+            :: 1 if self.is_by_columns(term) else -1
+        ]
+
+    def matrix(self, term: Term, x: jax.Array, is_factor: bool) -> jax.Array:
+        """Of a leaf. Quantized weights are expanded once, and not for each chunk."""
+        x = lax.optimization_barrier(x) if is_factor and term.value.quantized_size else x
+        own, groups = atoms(term.axes), self._order(term, is_factor)
+        target = [y for group in groups for y in group]
+        places = sorted(map(target.index, own))
+        x = x.reshape([self.size(y) for y in own]).transpose([own.index(target[i]) for i in places])
+        x = lax.broadcast_in_dim(x, [*map(self.size, target)], places).reshape([*map(self.size, groups)])
+        x = self._beyond_window(x, pad=True) if self.region.is_in_window(own) else x
+        added = [(0, (self.columns.padded - self.columns.width) * (self.region.columns in y)) for y in groups]
+        return jnp.pad(x, added) if any(map(sum, added)) else x
+
+    def in_window(self) -> jax.Array:
+        return self._beyond_window(
+            jnp.ones((self.size(self.region.with_window(self.region.rows)), 1), bool), pad=True
+        )
+
+    def _beyond_window(self, x: jax.Array, *, pad: bool) -> jax.Array:
+        assert self.region.window
+        (whole, own, start), rows, columns = self.region.window, self.region.rows, x.shape[1]
+        x = x.reshape(self.size(rows[: rows.index(atoms([whole])[0])]), (own if pad else whole).size, -1)
+        x = (
+            jnp.pad(x, [(0, 0), (start, whole.size - own.size - start), (0, 0)])
+            if pad
+            else x[:, start : start + own.size]
+        )
+        return x.reshape(-1, columns)
+
+    def restored(self, term: Term, x: jax.Array) -> jax.Array:
+        """Of an exit. It is summed along any rows that it lacks."""
+        own, region = atoms(term.axes), self.region
+        is_in_window = term.is_in_window
+        groups = self._order(term, term.step == PRODUCT)
+        groups[0] = region.with_window(region.rows) if is_in_window else groups[0]
+        x = self._beyond_window(x, pad=False) if is_in_window else x
+        source = [y for group in groups for y in group]
+        x = lax.slice(x, (0, 0), [*map(self.size, groups)]).reshape([*map(self.size, source)])
+        if summed := [i for i, y in enumerate(source) if y not in own]:
+            x, source = x.sum(summed, F32), [y for y in source if y in own]
+        lacking = (names for y, names in self._split.items() if y not in (*own, region.columns))
+        x = lax.psum(x, axes) if (axes := sum(lacking, ())) else x
+        return x.transpose([*map(source.index, own)]).reshape([*map(self.size, term.axes)])
+
+    def on_each_device(
+        self,
+        function: Callable[..., Sequence[jax.Array]],
+        leaves: Sequence[Term],
+        exits: Sequence[Term],
+        *arrays: Any,
+    ) -> Sequence[jax.Array]:
+        if not self.mesh.explicit_axes:
+            return function(*arrays)
+        in_specs, out_specs = ([self._spec(x.axes) for x in terms] for terms in (leaves, exits))
+        placed = (
+            sharding.reshard(x, jax.NamedSharding(self.mesh, spec))
+            for x, spec in zip(arrays, in_specs, strict=True)
+        )
+        specs: Any = {"in_specs": tuple(in_specs), "out_specs": out_specs}
+        return jax.shard_map(
+            function, mesh=self.mesh, axis_names=frozenset(self.mesh.explicit_axes), check_vma=False, **specs
+        )(*placed)
+
+    def _spec(self, axes: Sequence[Axis]) -> Any:
+        groups = [atoms([x]) or [x] for x in axes]
+        if any(x in self._split for group in groups for x in group[1:]):
+            raise Misfit
+        return jax.P(*(self._split.get(group[0]) for group in groups))
