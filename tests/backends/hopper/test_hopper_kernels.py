@@ -463,7 +463,7 @@ def with_groups(name):
 
 
 def weighted_by_products(dtype):
-    """Attention with equal scores, so that no exponential is rounded."""
+    """Attention with equal scores, so that no exponential is rounded. In bf16 the weights would be."""
     program = Program((Step("accumulator"), Step("constant", literal="0x0p0")), (1, 0))
     problem = replace(attention(70, 64, 40, dtype=dtype), program=program, statistics="")
     return problem, hopper().choose(problem).config
@@ -490,7 +490,7 @@ PIECES = {
     "await_copies": lambda: with_stage("odd rows, two warpgroups"),
     "hidden_zero": lambda: (with_default((INT8, 1, 128), (INT8, 1, 128))[0], config(256, 32)),
     "meet": lambda: with_stage("odd rows, two warpgroups"),
-    "start_product": lambda: weighted_by_products("bfloat16"),
+    "start_product": lambda: weighted_by_products("float16"),
     "start_sum": lambda: weighted_by_products("float32"),
     "meet_blocks": lambda: case("few rows, a cluster along k, the ring wraps"),
     "gather_from_blocks": lambda: case("few rows, a cluster along k, the ring wraps"),

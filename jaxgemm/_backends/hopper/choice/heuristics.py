@@ -30,7 +30,6 @@ from jaxgemm._core.problem import F32, HALF_TYPES, Problem, Product, Rearrangeme
 
 _WIDE_TILE = 128 * 256  # from here on, loads keep up with the tensor cores in any order
 _START_COLS = 24  # starting a tile takes about as long as this much more width
-_SHORT_K = 4096
 _SHORTEST_GEMV_PART = 8  # periods
 
 _TILES = (
@@ -207,9 +206,9 @@ def _changes(config: GemmConfig) -> list[dict[str, Any]]:
 
 
 def _paired(geometry: Geometry) -> GemmConfig | None:
-    """A gated tile has only 64 lines of each matrix. With many rows, neighbours gain by sharing loads."""
+    """With narrow tiles, as a gate's are, and many rows, neighbours gain by sharing loads."""
     config, is_even = geometry.config, geometry.tiles_m % 2 == 0
-    if not (geometry.original.gated and is_even and geometry.cluster_size == 1 < geometry.tiles_n):
+    if not (is_even and geometry.cluster_size == 1 < geometry.tiles_n):
         return None
     paired = replace(config, cluster_m=2, group=min(config.group, 8))
     return None if replace(geometry, config=paired).misfit() else paired
@@ -218,7 +217,7 @@ def _paired(geometry: Geometry) -> GemmConfig | None:
 def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
     """The model's best tiles, then the settings that it cannot tell apart on the first few."""
     ranked = ranked_configs(problem, chip)
-    if paired := _paired(Geometry(problem, ranked[0], chip)):
+    if problem.gated and (paired := _paired(Geometry(problem, ranked[0], chip))):
         ranked = paired, *ranked
     yield ranked[0]
     variants = [replace(config, **change) for config in ranked[:2] for change in _changes(config)]
@@ -228,9 +227,10 @@ def gemm_candidates(problem: Product, chip: Chip) -> Iterator[GemmConfig]:
 
 
 def statistics_config(problem: Product, chip: Chip) -> GemmConfig | None:
-    """A consumer must hold whole sums, row by row. Over a short k, only ping-pong hides the exponentials."""
+    """A consumer must hold whole rows of sums. Ping-pong hides the exponentials, and wider tiles spill."""
     usable = [x for x in ranked_configs(problem, chip) if x.splits == 1 and not x.swap]
-    return min(usable, key=lambda x: problem.k <= _SHORT_K and not x.ping_pong, default=None)
+    best = min(usable, key=lambda x: (x.tile_m, x.tile_n, x.ping_pong) != (128, 128, True), default=None)
+    return best and (_paired(Geometry(problem, best, chip)) or best)
 
 
 def gemv_candidates(problem: Product, chip: Chip) -> list[GemvConfig]:
