@@ -151,7 +151,7 @@ class Launch:
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
-        self.barrier_before = self.barrier_after = False
+        self.barrier_before = self.barrier_after = self.ends_segment = False
         # Noted now, since later passes may infer other facts.
         self._views = {x: x.view_of for call in calls for x in call.read if x.view_of}
         self._from_slices = {x for call in calls for x in call.read if _comes_from_a_slice(x)}
@@ -178,6 +178,8 @@ class Launch:
         else:
             results = [operation.bind(gemm_p, ops[0], *operands[0], wanted=self.calls[0].wanted)]
         results = lax.optimization_barrier(results) if self.barrier_after else results
+        if self.ends_segment:  # XLA would inline a single iteration
+            results = lax.fori_loop(0, 2, lambda _, x: lax.optimization_barrier(x), results)
         return [y for call, own in zip(self.calls, results, strict=True) for y in call.outputs(own)]
 
     def report(self) -> Iterator[Plan]:

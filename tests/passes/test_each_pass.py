@@ -1,5 +1,8 @@
 """Each pass alone, after only those that it needs: it changes the graph as it should, and not the values."""
 
+import functools
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +19,7 @@ from jaxgemm._backends.cuda import (
     norms,
     overwriting,
     residuals,
+    segments,
     siblings,
     statistics,
     tails,
@@ -208,6 +212,18 @@ def test_a_pass_alone(step):
         check(step, select_kernels(graph) if step in AFTER_PRODUCTS else graph, *case)
 
 
+def test_segments_alone(monkeypatch):
+    def chain(x, w):
+        return functools.reduce(lambda x, _: jnp.tanh(x @ w), range(8), x)
+
+    monkeypatch.setattr(segments, "_FLOPS", 1)
+    case = chain, [X, W], of_calls(lambda call: call.node.composite.ends_segment), 0, 1
+    with jax.default_device(jax.devices("cpu")[0]):
+        graph = select_kernels(graph_of(*case[:2]))
+        graph.scope = replace(graph.scope, marks_results=True)
+        check(segments.cut_into_segments, graph, *case)
+
+
 def test_regions_alone(opencl):
     case = (lambda x, w: jax.nn.softmax(x @ w) @ w), [X, W], count("region"), 0, 1
     with jax.default_device(jax.devices("cpu")[0]):
@@ -220,6 +236,7 @@ def test_no_pass_lacks_a_case():
         *AFTER_SLICES,
         *AFTER_PRODUCTS,
         form_regions,
+        segments.cut_into_segments,
     }
 
 

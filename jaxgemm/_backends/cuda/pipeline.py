@@ -9,6 +9,7 @@ from jaxgemm._backends.cuda import (
     norms,
     overwriting,
     residuals,
+    segments,
     siblings,
     statistics,
     tails,
@@ -40,5 +41,6 @@ def passes(graph: Graph) -> Passes:
         overwriting.alias_buffers,
         tails.fuse_tails,
         barriers.add_barriers,
+        segments.cut_into_segments,
     )
     return Passes([views.find_slices], before, after)
