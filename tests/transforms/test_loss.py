@@ -107,6 +107,7 @@ NEAR_MISSES = {
     ),
     "less the mean row": lambda x: jax.nn.logsumexp(x - x.mean((0, 1)), -1),
     "another row's top": lambda x: jnp.exp(x - x.max(-1, keepdims=True)[::-1]).sum(-1),
+    "distillation": lambda x: (jax.nn.softmax(np.sin(H) @ jnp.asarray(W.T)) * jax.nn.log_softmax(x)).sum(-1),
     "its own argmax as the label": lambda x: picked(jax.nn.log_softmax(x), x.argmax(-1)),
     "two sets of labels": lambda x: (
         jax.nn.log_softmax(x) * (jax.nn.one_hot(LABELS, WORDS) + jax.nn.one_hot(LABELS // 2, WORDS))

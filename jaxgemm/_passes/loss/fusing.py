@@ -31,13 +31,14 @@ _TILE = 256  # rows
 
 
 def fuse_losses(graph: Graph) -> Graph:
-    new: dict[Value, Value] = {}
+    """One after the other, since each may read the other's logits, as in distillation."""
     for product in [*_products(graph)]:
-        for side in 1, 0:
+        for side in (1, 0) if product in graph.nodes else ():
             with contextlib.suppress(Misfit), product.eqn.ctx.manager:
-                new |= _Loss(Region(product, side), graph).graft(graph)
+                new = _Loss(Region(product, side), graph).graft(graph)
+                canonicalize.remove_duplicates(graph.redirect(new))
                 break
-    return canonicalize.remove_duplicates(graph.redirect(new)) if new else graph
+    return graph
 
 
 def _products(graph: Graph) -> Iterator[Node]:
