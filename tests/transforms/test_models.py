@@ -83,7 +83,8 @@ def test_transformer_block(kernels, block):
     apply, params = block()
     fast = jaxgemm.accelerate(apply, backend=kernels)
     plans = jaxgemm.explain(fast, params, X)
-    assert [x.product.startswith("attention") for x in plans] == [False] * 3 + [True] + [False] * 3
+    attention = [True] if kernels == "pallas" else [False] * 2
+    assert [x.product.startswith("attention") for x in plans] == [*[False] * 3, *attention, *[False] * 3]
     assert (plans[-2].epilogue, plans[-2].fused) == ("bias+elementwise", True)
     assert "tanh" in {step.op for step in plans[-2]._problem.program.steps}
     assert {plan.backend for plan in jaxgemm.explain(training_step(fast), params, X)} == {kernels}
