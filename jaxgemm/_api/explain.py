@@ -18,8 +18,8 @@ from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import LoweringContext
 from jaxgemm._dispatch import audit, registry
 from jaxgemm._dispatch.plans import Plan, RegionPlan, Request, on_xla
-from jaxgemm._ir.names import CONVOLUTION, RAGGED_DOT
-from jaxgemm._ir.nodes import Scope
+from jaxgemm._ir.names import CONVOLUTION, LOSS, RAGGED_DOT
+from jaxgemm._ir.nodes import Node, Scope
 from jaxgemm._ir.scope import scope_p
 from jaxgemm._jax import internals
 from jaxgemm._jax.equations import name_of
@@ -55,6 +55,7 @@ class Plans(tuple[Plan, ...]):
     totals = Totals()
     regions: tuple[Region, ...] = ()
     _moves: tuple[Plan, ...] = ()  # of additions and rearrangements, for `tune`
+    _unlisted: tuple[Plan, ...] = ()  # likewise, of a loss's further products
 
     def __repr__(self) -> str:
         if not self:
@@ -89,6 +90,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
         survey.equation(eqn, context, 1)
     plans = Plans(survey.plans)
     plans.totals, plans.regions, plans._moves = survey.totals, tuple(survey.regions), tuple(survey.moves)
+    plans._unlisted = tuple(survey.unlisted)
     return plans
 
 
@@ -122,6 +124,8 @@ class _Survey:
     prepacked: set[tuple[int, Any]]  # the sizes and types of the arguments that a device keeps a copy of
     plans: list[Plan] = field(default_factory=list)
     moves: list[Plan] = field(default_factory=list)
+    unlisted: list[Plan] = field(default_factory=list)
+    loss: str | None = None  # the name of the last plan's, if it stands for one
     regions: list[Region] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
     notes: list[Reason] = field(default_factory=list)  # about a whole function, for its first product to tell
@@ -159,7 +163,15 @@ class _Survey:
                 elif isinstance(found, RegionPlan):
                     self._region(found, times)
                 else:
-                    self._product(found, times)
+                    self._of_node(node, found, times)
+
+    def _of_node(self, node: Node, plan: Plan, times: int) -> None:
+        """The plan of a loss's first product stands for all."""
+        loss = next((x.name for x in node.source.name_stack.stack if x.name.startswith(LOSS)), None)
+        is_listed = loss is None or loss != self.loss
+        self._product(replace(plan, product=loss.rpartition(": ")[2]) if loss and is_listed else plan, times)
+        self.unlisted += [] if is_listed else [self.plans.pop()]
+        self.loss = loss
 
     def _product(self, plan: Plan, times: int) -> None:
         self._note(plan, times)

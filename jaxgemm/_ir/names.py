@@ -7,6 +7,7 @@ SCOPE, RESULT, CONSTANTS = "jaxgemm_scope", "jaxgemm_result", "jaxgemm_constants
 WINDOWS, ITERATION = "jaxgemm_windows", "jaxgemm_iteration"
 CAST, RAGGED_DOT, CONVOLUTION = "convert_element_type", "ragged_dot_general", "conv_general_dilated"
 ATTENTION, KEEPING = "jaxgemm_attention", "jaxgemm_keeping"
+LOSS = "jaxgemm_loss: "  # starts the name of the scope around a loss's products, for profiles and `explain`
 BARRIER, STATISTICS = "optimization_barrier", "jaxgemm_statistics"
 
 OWN_PRODUCTS = frozenset({"jaxgemm_gemm", "jaxgemm_grouped"})

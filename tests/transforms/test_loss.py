@@ -125,6 +125,18 @@ def test_near_misses_keep_their_meaning(small, name):
     assert_close(jax.jit(jaxgemm.accelerate(step, backend="pallas"))(H, W), exactly(step, H, W), 1e-4)
 
 
+def test_explain_lists_a_loss_as_one_plan_and_counts_all_its_products(small):
+    def step(h, w):
+        return step_of(integer_labels)(jnp.tanh(h @ w[:WIDTH]), w, BIAS, LABELS, MASK)
+
+    plans = jaxgemm.explain(jaxgemm.accelerate(step), H, W)
+    assert [x.product for x in plans] == [
+        "22x5x5 float32 NN",
+        "loss 22x37x5 float32 with gradients, in 6 chunks",
+    ]
+    assert plans.totals.flops == 2 * 22 * 5 * (5 + 3 * 37)
+
+
 def test_a_frozen_quantized_head(small):
     step = jax.grad(lambda h, w: integer_labels(h @ w, LABELS, MASK))
     w = jaxgemm.quantize(W.T, "int8")

@@ -44,6 +44,7 @@ class Columns(NamedTuple):
 
 @dataclass
 class Block:
+    name: str
     region: Region
     columns: Columns
     leaves: Mapping[Term, jax.Array]
@@ -58,7 +59,7 @@ class Block:
         """`in_kernel`: for the statistics. All else starts from what the kernel stores, rounded as there."""
         if term in self.leaves:
             return self.leaves[term]
-        key = term, (in_kernel := in_kernel and term.has_columns)
+        key = term, (in_kernel := in_kernel and term.has_columns and self.has_kernel)
         if key not in self._known:
             if not in_kernel and term in self._stored:
                 self._known[key] = lax.optimization_barrier(self.value(term, in_kernel=True))
@@ -96,7 +97,7 @@ class Block:
             return self.logits
         args = [self.value(x, in_kernel=in_kernel) for x in term.args]
         if term.step == LOGITS:
-            return _dot(term, args, 1, int(self.by_columns[term.args[1]]))
+            return self._dot(term, args, 1, int(self.by_columns[term.args[1]]))
         if term.step == PRODUCT:
             return self._product(term, *args)
         if term.step == SUM_OF_ROWS:
@@ -122,9 +123,19 @@ class Block:
         x = self._whole(x)
         if term.has_rows:
             axes, summed = self.columns.mesh_axes, int(not self.by_columns[term.args[1]])
-            result = _dot(term, (x, factor), 1, summed, F32 if axes else None)
+            result = self._dot(term, (x, factor), 1, summed, F32 if axes else None)
             return lax.psum(result, axes) if axes else result
-        return _dot(term, (x, factor)[:: 1 if self.by_columns[term] else -1], 0, 0, F32)
+        return self._dot(term, (x, factor)[:: 1 if self.by_columns[term] else -1], 0, 0, F32)
+
+    def _dot(
+        self, term: Term, factors: Sequence[Any], a_summed: int, b_summed: int, dtype: Any = None
+    ) -> jax.Array:
+        """With the precision of the model's own product."""
+        precision, dtype = as_traced(term.node.params)["precision"], dtype or term.node.outputs[0].aval.dtype
+        with jax.named_scope(self.name):
+            return lax.dot_general(
+                factors[0], factors[1], (([a_summed], [b_summed]), ((), ())), precision, dtype
+            )
 
     def _whole(self, x: jax.Array) -> jax.Array:
         """With 0 in any added columns, whatever they have come to hold."""
@@ -221,9 +232,3 @@ class Block:
         others = (self.region.columns.size - (positions >= 0)).astype(F32)
         own = jnp.where(positions >= 0, self._at(x, base, found["picked"], True), 0)
         return own + others * self._at(x, base, found["others"] / others)
-
-
-def _dot(term: Term, factors: Sequence[Any], a_summed: int, b_summed: int, dtype: Any = None) -> jax.Array:
-    """With the precision of the model's own product."""
-    precision, dtype = as_traced(term.node.params)["precision"], dtype or term.node.outputs[0].aval.dtype
-    return lax.dot_general(factors[0], factors[1], (([a_summed], [b_summed]), ((), ())), precision, dtype)

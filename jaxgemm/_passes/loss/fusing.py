@@ -16,6 +16,7 @@ from jaxgemm._dispatch import planner
 from jaxgemm._dispatch.registry import XLA
 from jaxgemm._ir.axes import Misfit
 from jaxgemm._ir.graph import Graph, depends_on
+from jaxgemm._ir.names import LOSS
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._ops import sharding
 from jaxgemm._passes import canonicalize
@@ -137,6 +138,9 @@ class _Loss:
             if x.step == LEAF and x.value.scalar is not None
         }
         matrices |= {IN_WINDOW: layout.in_window()} if region.window else {}
+        sizes = f"{layout.rows}x{layout.columns.width}x{layout.depth} {region.start.aval.dtype}"
+        details = " with gradients" * (len(products) > 1) + f", in {self.chunks} chunks" * (self.chunks > 1)
+        name = f"{LOSS}{region.product.position}: loss {sizes}{details}"
         by_columns = {x: layout.is_by_columns(x) for x in (*factors, *products)}
 
         def block(start: Any, rows: int) -> Block:
@@ -149,6 +153,7 @@ class _Loss:
                 )
 
             return Block(
+                name,
                 region,
                 layout.columns,
                 {x: part(x) for x in matrices},

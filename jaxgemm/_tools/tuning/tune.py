@@ -36,7 +36,9 @@ def tune(fn: Callable[..., Any], /, *args: Any, budget_s: float = 60.0) -> Plans
         raise ValueError(f"budget_s must be a finite number of seconds from 0 up, not {budget_s!r}.")
     start = time.monotonic()
     plans, race = explain(fn, *args), RegionRace(fn, args)
-    searches = searches_for([*plans, *(move for move in plans._moves if move._request.backend is None)])
+    searches = searches_for(
+        [*plans, *plans._unlisted, *(move for move in plans._moves if move._request.backend is None)]
+    )
     run_searches(searches, (budget_s - (time.monotonic() - start)) / (2 if race.choices else 1))
     if race.choices:
         race.run(start + budget_s)

@@ -54,7 +54,7 @@ def launch(
         # The kernels order their own accesses to shared memory, with `commit_smem` and the waits.
         unsafe_no_auto_barriers=True,
         approx_math=approximate,
-        reduction_scratch_bytes=16,  # each reduction stays within a warp
+        reduction_scratch_bytes=0,  # each reduction stays within a warp
     )
     if product and "cost_estimate" in inspect.signature(plgpu.kernel).parameters:  # JAX 0.11.2 takes none
         options["cost_estimate"] = cost_estimate(product)
