@@ -1,5 +1,7 @@
 """Arrays that are known while tracing: how they reach the lowering, and how steps on them are folded."""
 
+import weakref
+import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +16,8 @@ from jaxgemm._ir.importer import HELD
 from jaxgemm._ir.names import CONSTANTS
 from jaxgemm._ir.nodes import Value
 from jaxgemm._jax import internals
+
+_interned = weakref.WeakValueDictionary[Hashable, np.ndarray]()
 
 
 def hold(arrays: Sequence[Any], avals: Sequence[Any]) -> Any:
@@ -91,6 +95,13 @@ def identity(value: Value) -> Hashable:
     if (node := value.producer) is None:
         return value.constant if isinstance(value.constant, Value) else id(value.constant)
     return node.name, *node.params.items(), node.outputs.index(value), *map(identity, node.inputs)
+
+
+def interned(x: np.ndarray) -> np.ndarray:
+    """One array for all that are equal. A model's weights are folded anew for each shape of its inputs."""
+    bits = x.ravel().view(np.uint8)
+    found = _interned.setdefault((x.shape, x.dtype, zlib.crc32(bits.data)), x)
+    return found if found is x or np.array_equal(found.ravel().view(np.uint8), bits) else x
 
 
 class Folder:

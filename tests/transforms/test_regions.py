@@ -154,6 +154,16 @@ def test_known_weights_are_uploaded_once_never_go_stale_and_die_with_the_functio
     assert is_freed(lambda: any(job() for job in jobs))
 
 
+def test_a_new_shape_of_the_input_shares_the_weights_and_other_weights_do_not(emulation, traffic):
+    (_, copies), half = traffic, X[: len(X) // 2 + 1]
+    fast, other = (jax.jit(on_opencl(lambda x, w=w: mlp(x, w * 1))) for w in (W, -W))
+    fast(X).block_until_ready()
+    copies.clear()
+    assert_close(fast(half), EXPECTED[: len(half)])
+    assert copies == [half.nbytes] * 2
+    assert_close(other(half), mlp(half, -W))
+
+
 def test_a_closed_over_reference_is_no_constant(opencl):
     scale = jax.new_ref(jnp.float32(1))
     fast = jax.jit(on_opencl(jax.jit(lambda x: mlp(x) * scale[...])))

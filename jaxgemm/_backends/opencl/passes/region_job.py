@@ -57,7 +57,8 @@ class RegionJob:
     def fill(self, folder: constants.Folder) -> None:
         """Gives the job its constants' arrays."""
         filled = {
-            name: x._replace(array=folder.fold(self.known[x.array])) for name, x in self.job.constants.items()
+            name: x._replace(array=constants.interned(folder.fold(self.known[x.array])))
+            for name, x in self.job.constants.items()
         }
         self.job = replace(self.job, constants=filled)
 

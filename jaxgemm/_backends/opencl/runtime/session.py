@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.job import (
+    Constant,
     Grid,
     ImageView,
     Job,
@@ -49,10 +50,10 @@ class BoundJob(NamedTuple):
 
 
 class Slot:
-    """A buffer of an arena. Calls run one at a time, so regions share those of equal size."""
+    """A buffer that regions share: a constant's, or one of an arena, since calls run one at a time."""
 
-    def __init__(self, buffer: cl.Buffer) -> None:
-        self.buffer = buffer
+    def __init__(self, buffer: cl.Buffer, holds: Any = None) -> None:
+        self.buffer, self.holds = buffer, holds
 
 
 class Session:
@@ -74,7 +75,7 @@ class Session:
         self._description = description
         self._retained = retained
         self._bound: weakref.WeakKeyDictionary[Job, BoundJob] = weakref.WeakKeyDictionary()
-        self._slots: weakref.WeakValueDictionary[tuple[int, int], Slot] = weakref.WeakValueDictionary()
+        self._slots: weakref.WeakValueDictionary[tuple[Any, ...], Slot] = weakref.WeakValueDictionary()
 
     def bind(self, job: Job) -> BoundJob:
         """Builds the job's kernels, or fetches them from the cache."""
@@ -152,12 +153,9 @@ class Session:
         ]
 
     def _make_resident(self, job: Job) -> tuple[dict[str, Any], list[Slot]]:
-        resident: dict[str, Any] = {}
-        for name, constant in job.constants.items():
-            rows, pitch = _in_rows(as_bytes(constant.as_uploaded()), _view_of(job, name))
-            resident[name] = self.staging.allocate(len(rows) * pitch)
-            self.staging.upload(resident[name], rows, pitch)
-        slots, counts = [], Counter[int]()
+        slots = [self._holding(x, _view_of(job, name)) for name, x in job.constants.items()]
+        resident: dict[str, Any] = {name: x.buffer for name, x in zip(job.constants, slots, strict=True)}
+        counts = Counter[int]()
         for name, size in job.arena.items():
             counts[size] += 1
             slots.append(self._slots.get((size, counts[size])) or Slot(self.staging.allocate(size)))
@@ -166,6 +164,14 @@ class Session:
             if view.buffer in resident:
                 resident[name] = self._image_over(resident[view.buffer], view)
         return resident, slots
+
+    def _holding(self, constant: Constant, view: ImageView | None) -> Slot:
+        key = id(constant.array), *constant[1:], view and (view.rows, view.pitch)
+        if (slot := self._slots.get(key)) is None:
+            rows, pitch = _in_rows(as_bytes(constant.as_uploaded()), view)
+            slot = Slot(self.staging.allocate(len(rows) * pitch), constant.array)
+            self.staging.upload(slot.buffer, rows, pitch)
+        return self._slots.setdefault(key, slot)
 
     def _bind(self, launch: Launch, job: Job, resident: Mapping[str, Any]) -> BoundLaunch:
         names, arguments = [*job.inputs, *job.outputs, *job.scratch, *job.images], []
