@@ -125,6 +125,27 @@ def test_near_misses_keep_their_meaning(small, name):
     assert_close(jax.jit(jaxgemm.accelerate(step, backend="pallas"))(H, W), exactly(step, H, W), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h, w: jnp.einsum("btde,ved->btv", h, w.mT),
+        lambda h, w: jnp.einsum("etdb,dve->btv", h.transpose(3, 1, 2, 0), w.swapaxes(0, 1)),
+        lambda h, w: h.reshape(BATCH, TOKENS, -1) @ jnp.ones((2 * WIDTH, WORDS)) + w[:, 0, 0],
+    ],
+    ids=["two summed axes that cross", "in yet another order", "constant weights"],
+)
+@pytest.mark.parametrize("is_stored_so", [False, True])
+@pytest.mark.sampled(2)
+def test_heads_with_other_axes(small, head, is_stored_so):
+    h, w = normal((BATCH, TOKENS, WIDTH, 2), (WORDS, WIDTH, 2))
+
+    def loss(h, w):
+        return integer_labels(head(h, w.mT if is_stored_so else w), LABELS, MASK) + h.mean()
+
+    step, w = jax.value_and_grad(loss, (0, 1)), w.mT if is_stored_so else w
+    assert_close(jax.jit(jaxgemm.accelerate(step))(h, w), exactly(step, h, w))
+
+
 def test_explain_lists_a_loss_as_one_plan_and_counts_all_its_products(small):
     def step(h, w):
         return step_of(integer_labels)(jnp.tanh(h @ w[:WIDTH]), w, BIAS, LABELS, MASK)

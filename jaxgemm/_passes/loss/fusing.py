@@ -71,10 +71,8 @@ class _Loss:
             x.step == "exp" for x in region.terms
         ):
             raise Misfit
-        self.region, self.has_kernel = (
-            region,
-            graph.context.purpose != "export" and planner.has_statistics(request, graph.context.target()),
-        )
+        self.region, context = region, graph.context
+        self.has_kernel = context.purpose != "export" and planner.has_statistics(request, context.target())
         self.layout = layout = Layout(region, self.has_kernel)
         self.stages = [*self._stages()]
         is_chunked = len(self.stages) == 1 and _saves_memory(layout)
@@ -118,12 +116,10 @@ class _Loss:
             functools.partial(self._on_device, exits, leaves), leaves, exits, *arrays
         )
         results = (
-            sharding.varying_like(y.astype(x.aval.dtype), x.aval) for x, y in zip(stage, found, strict=False)
+            sharding.reshard(sharding.varying_like(y, x.aval), x.aval.sharding)
+            for x, y in zip(stage, found, strict=False)
         )
-        return [
-            *(sharding.reshard(y, x.aval.sharding) for x, y in zip(stage, results, strict=True)),
-            *found[len(stage) :],
-        ]
+        return [*results, *found[len(stage) :]]
 
     def _on_device(self, exits: Sequence[Term], leaves: Sequence[Term], *arrays: Any) -> list[Any]:
         region, layout = self.region, self.layout

@@ -13,7 +13,7 @@ from jaxgemm._core.problem import F32
 from jaxgemm._ir.axes import Axis, Misfit, atoms
 from jaxgemm._ops import sharding
 from jaxgemm._passes.loss.block import Columns
-from jaxgemm._passes.loss.region import PRODUCT, Region, Term
+from jaxgemm._passes.loss.region import LEAF, PRODUCT, Region, Term
 
 _MULTIPLE = 64  # columns: whole cache lines
 
@@ -29,55 +29,55 @@ class Layout:
         is_cut = region.window and not self._split.keys().isdisjoint(atoms([region.window.whole]))
         if is_cut or any(self.size([x]) * self._parts(x) != x.size for x in self._split):
             raise Misfit
+        factors = sorted((x for x in region.terms if x.step == LEAF), key=lambda x: x.number)
+        self._atoms = [*dict.fromkeys(x for term in factors for x in atoms(term.axes))]
         width, axes = self.size([region.columns]), self._split.get(region.columns, ())
         is_odd = width * aval.dtype.itemsize % 16
         self.columns = Columns(width, round_up(width, _MULTIPLE) if pads and is_odd else width, axes)
-        self.rows, self.depth = self.size(region.rows), self.size(self._groups(region.logits.args[1])[1:])
+        self.rows, self.depth = self.size(region.rows), self.size(self._depth(region.logits.args[1]))
 
     def _parts(self, atom: Axis) -> int:
         return math.prod(self.mesh.shape[name] for name in self._split.get(atom, ()))
 
-    def size(self, axes: Any) -> int:
+    def size(self, axes: Sequence[Axis]) -> int:
         """On one device."""
-        return math.prod(x.size // self._parts(x) for x in atoms(jax.tree.leaves(axes)))
+        return math.prod(x.size // self._parts(x) for x in atoms(axes))
 
-    def _groups(self, term: Term) -> list[list[Axis]]:
-        """Its atoms among the rows or else the columns, and then the others."""
-        region, own = self.region, atoms(term.axes)
-        rows = region.with_window(region.rows) if region.is_in_window(own) else region.rows
-        others = [x for x in own if x not in (*rows, region.columns)]
-        if others and term.has_columns:
-            return [[region.columns], others]
-        return [rows * term.has_rows, others or [region.columns] * term.has_columns]
+    def _rows(self, is_in_window: bool) -> list[Axis]:
+        return self.region.with_window(self.region.rows) if is_in_window else self.region.rows
+
+    def _depth(self, term: Term) -> list[Axis]:
+        """The atoms that are neither rows nor columns, in one order for all factors and products."""
+        others = {*atoms(term.axes)} - {*self._rows(False), *self._rows(True), self.region.columns}
+        return [x for x in self._atoms if x in others]
 
     def is_by_columns(self, term: Term) -> bool:
         """For a factor or a product with columns: whether those come first, as in the model."""
         return atoms(term.axes)[:1] == [self.region.columns] or self.size(term.axes) == self.columns.width
 
-    def _order(self, term: Term, is_factor: bool) -> list[list[Axis]]:
-        groups = self._groups(term)
-        if not (is_factor and term.has_columns):
-            return groups
-        return [[self.region.columns], [x for x in atoms(term.axes) if x is not self.region.columns]][
-            :: 1 if self.is_by_columns(term) else -1
-        ]
+    def _groups(self, term: Term, is_factor: bool, is_in_window: bool) -> list[list[Axis]]:
+        """The atoms along each side of its matrix."""
+        rows, columns = self._rows(is_in_window) * term.has_rows, [self.region.columns] * term.has_columns
+        if is_factor and columns:
+            return [columns, self._depth(term)][:: 1 if self.is_by_columns(term) else -1]
+        return [rows, self._depth(term) if is_factor else columns]
 
     def matrix(self, term: Term, x: jax.Array, is_factor: bool) -> jax.Array:
         """Of a leaf. Quantized weights are expanded once, and not for each chunk."""
         x = lax.optimization_barrier(x) if is_factor and term.value.quantized_size else x
-        own, groups = atoms(term.axes), self._order(term, is_factor)
+        own, groups = atoms(term.axes), self._groups(term, is_factor, self.region.is_in_window(term.axes))
         target = [y for group in groups for y in group]
         places = sorted(map(target.index, own))
-        x = x.reshape([self.size(y) for y in own]).transpose([own.index(target[i]) for i in places])
-        x = lax.broadcast_in_dim(x, [*map(self.size, target)], places).reshape([*map(self.size, groups)])
+        x = x.reshape([self.size([y]) for y in own]).transpose([own.index(target[i]) for i in places])
+        x = lax.broadcast_in_dim(x, [self.size([y]) for y in target], places).reshape(
+            [*map(self.size, groups)]
+        )
         x = self._beyond_window(x, pad=True) if self.region.is_in_window(own) else x
         added = [(0, (self.columns.padded - self.columns.width) * (self.region.columns in y)) for y in groups]
         return jnp.pad(x, added) if any(map(sum, added)) else x
 
     def in_window(self) -> jax.Array:
-        return self._beyond_window(
-            jnp.ones((self.size(self.region.with_window(self.region.rows)), 1), bool), pad=True
-        )
+        return self._beyond_window(jnp.ones((self.size(self._rows(True)), 1), bool), pad=True)
 
     def _beyond_window(self, x: jax.Array, *, pad: bool) -> jax.Array:
         assert self.region.window
@@ -93,17 +93,16 @@ class Layout:
     def restored(self, term: Term, x: jax.Array) -> jax.Array:
         """Of an exit. It is summed along any rows that it lacks."""
         own, region = atoms(term.axes), self.region
-        is_in_window = term.is_in_window
-        groups = self._order(term, term.step == PRODUCT)
-        groups[0] = region.with_window(region.rows) if is_in_window else groups[0]
-        x = self._beyond_window(x, pad=False) if is_in_window else x
+        groups = self._groups(term, term.step == PRODUCT, term.is_in_window)
+        x = self._beyond_window(x, pad=False) if term.is_in_window else x
         source = [y for group in groups for y in group]
-        x = lax.slice(x, (0, 0), [*map(self.size, groups)]).reshape([*map(self.size, source)])
+        x = lax.slice(x, (0, 0), [*map(self.size, groups)]).reshape([self.size([y]) for y in source])
         if summed := [i for i, y in enumerate(source) if y not in own]:
             x, source = x.sum(summed, F32), [y for y in source if y in own]
         lacking = (names for y, names in self._split.items() if y not in (*own, region.columns))
+        x = x.astype(term.node.outputs[0].aval.dtype)  # before it is sent, as in plain JAX
         x = lax.psum(x, axes) if (axes := sum(lacking, ())) else x
-        return x.transpose([*map(source.index, own)]).reshape([*map(self.size, term.axes)])
+        return x.transpose([*map(source.index, own)]).reshape([self.size([y]) for y in term.axes])
 
     def on_each_device(
         self,

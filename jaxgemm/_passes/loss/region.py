@@ -207,6 +207,8 @@ class Region:
         """As it lies, so that the loop needs no transposed copy."""
         while (node := x.producer) and node.name == "transpose":
             x, axes = node.inputs[0], [axes[i] for i in np.argsort(node.params["permutation"])]
+        if x.scalar is not None:
+            raise Misfit
         return self._leaf(x, axes)
 
     def _leaf(self, x: Value, axes: Sequence[Axis]) -> Term:

@@ -116,6 +116,7 @@ def _run(
         num_threads=sweep.consumers + 1,
         thread_name=_WARPGROUP_AXIS,
         approximate=True,
+        reduces_only_rows=True,
         interpret=interpret,
     )
     return {name: heads.result(sweep, name, x) for name, x in zip(types, results, strict=True)}

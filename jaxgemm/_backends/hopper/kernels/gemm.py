@@ -137,6 +137,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
         num_threads=geometry.consumers + 1,
         thread_name=WARPGROUP_AXIS,
         approximate=arithmetic.approximate,
+        reduces_only_rows=True,
         interpret=interpret,
     )
     if statistics:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +36,7 @@ def launch(
     approximate: bool = False,
     product: Product | None = None,
     stored_over: Mapping[int, Any] | None = None,
+    reduces_only_rows: bool = False,
     **options: Any,
 ) -> Any:
     """Runs `body` through `plgpu.kernel`; `interpret` runs it on the CPU, checking for races.
@@ -54,8 +56,9 @@ def launch(
         # The kernels order their own accesses to shared memory, with `commit_smem` and the waits.
         unsafe_no_auto_barriers=True,
         approx_math=approximate,
-        reduction_scratch_bytes=0,  # each reduction stays within a warp
     )
+    if reduces_only_rows:  # each lies within a warp, so Mosaic need not set shared memory aside
+        params = replace(params, reduction_scratch_bytes=0)
     if product and "cost_estimate" in inspect.signature(plgpu.kernel).parameters:  # JAX 0.11.2 takes none
         options["cost_estimate"] = cost_estimate(product)
     interpreter = plgpu.InterpretGPUParams(detect_races=True) if interpret else None
