@@ -415,9 +415,10 @@ class Gemm(Operation):
         arguments = stacks.through(as_arguments, operands)
         if backend.reads_layouts:
             problem = self._with_origin(problem, arrangement)
-        if arrangement.n == self.out[-1:] and self.lies_in_order(arrangement.sizes):
+        in_order = arrangement.is_in_order(self.out, arrangement.result_groups)
+        if arrangement.n == self.out[-1:] and in_order:
             problem = replace(problem, parts=self.epilogue.parts)
-        if self.epilogue.overwrites and self.lies_in_order(arrangement.sizes):
+        if self.epilogue.overwrites and in_order:
             by = dict(self.epilogue.overwrites)
             marked = (x._replace(overwritten_by=by.get(i)) for i, x in enumerate(problem.inputs))
             problem = replace(problem, inputs=tuple(marked))

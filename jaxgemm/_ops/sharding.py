@@ -101,24 +101,19 @@ def agree(operands: Sequence[Any], labels: Sequence[Labels], split: Split) -> Se
         raise TypeError(f"An operand holds unreduced sums: {avals}. Sum them with lax.psum first.")
     if mesh.explicit_axes:
         operands = [reshard(x, split.sharding(own)) for x, own in zip(operands, labels, strict=True)]
-    varying = [aval.manual_axis_type.varying for aval in avals]
-    missing = [
-        tuple(axis for axis in mesh.axis_names if axis in frozenset().union(*varying) - own)
-        for own in varying
-    ]
-    return [
-        lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(operands, missing, strict=True)
-    ]
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    return [_varying_over(x, varying, mesh) for x in operands]
 
 
 def varying_like(x: jax.Array, aval: Any) -> jax.Array:
     """Under `shard_map`, it then varies over at least the same axes."""
-    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    return (
-        lax.pcast(x, tuple(name for name in aval.sharding.mesh.axis_names if name in missing), to="varying")
-        if missing
-        else x
-    )
+    return _varying_over(x, aval.manual_axis_type.varying, aval.sharding.mesh)
+
+
+def _varying_over(x: Any, axes: frozenset[Any], mesh: Any) -> Any:
+    missing = axes - jax.typeof(x).manual_axis_type.varying
+    in_order = tuple(axis for axis in mesh.axis_names if axis in missing)
+    return lax.pcast(x, in_order, to="varying") if in_order else x
 
 
 def reshard(x: Any, sharding: NamedSharding) -> jax.Array:

@@ -151,9 +151,8 @@ def _indexed(node: Node, caches: Mapping[int, int]) -> Substitute | None:
         first = index, [args[i] for i in carried], {i: args[i] for i in caches.values()}
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
         if caches and params["length"] <= _MOST_UNROLLED and all(map(_has_few_rows, first[1])):
-            options["unroll"] = (
-                True  # so that the layers share the small kernels for their masks and rotations
-            )
+            # The layers then share the small kernels for their masks and rotations.
+            options["unroll"] = True
         (_, carry, cached), stacked = lax.scan(
             step, first, {i: args[i] for i in sliced if i not in stacks}, **options
         )

@@ -48,9 +48,8 @@ class Block:
     region: Region
     columns: Columns
     leaves: Mapping[Term, jax.Array]
-    by_columns: Mapping[
-        Term, bool
-    ]  # for the factors and products that have columns: whether those come first
+    # For the factors and products that have columns: whether those come first.
+    by_columns: Mapping[Term, bool]
     has_kernel: bool  # that takes the statistics over
     logits: jax.Array | None = None  # if an earlier stage has computed them
     _known: dict[Any, Any] = field(default_factory=dict, init=False)
