@@ -322,6 +322,8 @@ class InterpreterBackend(Backend):
     def takes_placing(self, problem: Product, config: Config) -> bool:
         return problem.has_few_rows and problem.acc_dtype == F32
 
+    takes_norms = takes_placing
+
     def statistics_config(self, problem: Product) -> InterpreterConfig | None:
         return self.default_config(problem)
 

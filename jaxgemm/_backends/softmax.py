@@ -17,6 +17,7 @@ from jaxgemm._core.attention import (
     QUERIES,
     QUERY_INDEX,
     SCORE,
+    VALUE_WIDTH,
     WEIGHT,
     Attention,
     Tensor,
@@ -117,8 +118,11 @@ def row_terms(problem: Attention, arrays: Mapping[Any, jax.Array]) -> dict[int, 
 
 
 def split(problem: Attention, splits: int) -> Attention:
-    """With one more label, along which each part of the keys gives results of its own."""
-    out = Tensor((len(problem.sizes), *problem.out.labels), np.dtype(np.float32))
+    """With one more label, along which each part of the keys gives results of its own.
+
+    They lie as their statistics do, or XLA would transpose those in kernels of their own.
+    """
+    out = Tensor((*problem.batch, len(problem.sizes), QUERIES, VALUE_WIDTH), np.dtype(np.float32))
     return replace(
         problem, sizes=(*problem.sizes, splits), out=out, sink=None, zero_if_masked=True, statistics="any"
     )
@@ -128,14 +132,9 @@ def merged(
     problem: Attention, arrays: Mapping[Any, jax.Array], parts: Mapping[str, jax.Array]
 ) -> dict[str, jax.Array]:
     """From the results of `split`."""
-    rows, axes = problem.rows.labels, problem.out.labels
-    outs, sinks = (
-        jnp.unstack(parts["out"]),
-        [aligned(arrays["sink"], x.labels, axes) for x in [problem.sink] if x],
-    )
-    tops, totals = (
-        [aligned(x, rows, axes) for x in jnp.unstack(parts[name], axis=-2)] for name in ("top", "total")
-    )
+    axes, outs = (*problem.rows.labels, VALUE_WIDTH), jnp.unstack(parts["out"], axis=-3)
+    sinks = [aligned(arrays["sink"], x.labels, axes) for x in [problem.sink] if x]
+    tops, totals = (jnp.unstack(parts[name][..., None], axis=-3) for name in ("top", "total"))
 
     def combined(tops: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
         top = functools.reduce(jnp.maximum, [*tops, *sinks])
@@ -145,5 +144,5 @@ def merged(
     # With the results' shape, the tops get no kernel of their own. A NaN would reach the result anyway.
     _, total, shares = combined([jnp.where(jnp.isnan(x), x, top) for x, top in zip(outs, tops, strict=True)])
     out = functools.reduce(jnp.add, map(jnp.multiply, shares, outs)) * normalizer(problem, total)
-    statistics = (aligned(x[..., 0], axes[:-1], rows) for x in combined(tops)[:2])
-    return {"out": out.astype(problem.out.dtype), **dict(zip(("top", "total"), statistics, strict=True))}
+    statistics = dict(zip(("top", "total"), (x[..., 0] for x in combined(tops)[:2]), strict=True))
+    return {"out": aligned(out.astype(problem.out.dtype), axes, problem.out.labels), **statistics}

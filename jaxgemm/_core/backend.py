@@ -127,6 +127,10 @@ class Backend(ABC):
         """Whether `launch_horizontal` would take a `Placing`, for a product that has this config alone."""
         return False
 
+    def takes_norms(self, problem: Product, config: Config) -> bool:
+        """Likewise for `PartialNorms`."""
+        return False
+
     def statistics_config(self, problem: Product) -> Config | None:
         """With which `launch_horizontal` takes `RowStatistics` for this product alone."""
         return None

@@ -8,7 +8,8 @@ row's tiles is skipped.
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,7 @@ VISIBLE, ALTERED, ALIVE = 1, 2, 4
 _MOST_AT_ONCE = 1 << 28  # flags
 _LARGEST_CONSTANT = 1 << 16  # entries of a table that is worked out while compiling
 MOST_SPLIT_TILES = 32  # the bits of a word
+_MOST_EDGES = 4
 _LEAST_SHARING = 8  # of a bias among heads, for reading it once more to be worth the tiles that it may hide
 
 
@@ -115,18 +117,29 @@ def plain_scale(program: Program, result: int = SCORE) -> float | None:
     return scale if step == start and 0 < scale < math.inf else None
 
 
-def diagonals(problem: Attention) -> np.ndarray | None:
-    """If the flags depend only on a query's index less a key's: those of each such offset, from the least."""
-    program = mask_of(problem.program, problem.dtype).flags
-    slopes: list[int] = []  # how each step grows when both indices grow by 1
+def _crossings(program: Program, growing: Collection[int]) -> dict[tuple[int, ...], int] | None:
+    """If only sums and comparisons read these indices: the sides of each comparison that they move.
+
+    Each pair has how much its difference grows when the indices grow by 1.
+    """
+    slopes, found = list[int](), dict[tuple[int, ...], int]()
     for step in program.steps:
         args = [slopes[arg] for arg in step.args]
         if step.op in ("add", "sub"):
             slopes.append(args[0] + args[1] if step.op == "add" else args[0] - args[1])
-        elif step.input >= D_SCORE or (args[0] != args[1] if step.op in COMPARISONS else any(args)):
+        elif any(args) and step.op not in COMPARISONS:
             return None
         else:
-            slopes.append(int(step.op == "input"))
+            found |= {step.args: args[0] - args[1]} if len({*args}) > 1 else {}
+            slopes.append(int(step.op == "input" and step.input in growing))
+    return found
+
+
+def diagonals(problem: Attention) -> np.ndarray | None:
+    """If the flags depend only on a query's index less a key's: those of each such offset, from the least."""
+    program, indices = mask_of(problem.program, problem.dtype).flags, {QUERY_INDEX, KEY_INDEX}
+    if not {*program.inputs} <= indices or _crossings(program, indices) != {}:
+        return None
     offsets = np.arange(1 - problem.sizes[KEYS], problem.sizes[QUERIES])
     (flags,) = on_host.evaluate(program, [offsets, np.zeros_like(offsets)])
     return np.broadcast_to(flags, offsets.shape).astype(np.uint8)
@@ -183,26 +196,20 @@ def visits(
 def split_visits(problem: Attention, arrays: Mapping[Any, Any], width: int, splits: int) -> Visits:
     """For one tile of queries whose keys are shared out: split s has tiles s, s + splits, and so on.
 
-    The splits are the table's last label. Each has words with a bit for each of its tiles. So the table
-    takes XLA three small kernels, and a long cache no more than a short one.
+    The splits are the table's last label. Each has words with a bit for each of its tiles, so a long cache
+    takes XLA no more kernels than a short one.
     """
     program, keys = mask_of(problem.program, problem.dtype).flags, problem.sizes[KEYS]
     own = {i: problem.given[i].labels for i in program.inputs if i in problem.given}
     labels = tuple(x for x in problem.batch if any(x in y for y in own.values()))
     has_rows = QUERY_INDEX in program.inputs or any(QUERIES in x for x in own.values())
     rows, most = problem.sizes[QUERIES] if has_rows else 1, ceil_div(ceil_div(keys, width), splits)
-    j = lax.iota("int32", most * splits * width)
     inputs = {i: aligned(arrays[i], x, (*labels, QUERIES, KEYS)) for i, x in own.items()}
-    inputs = {i: _taken(x, j, -1) for i, x in inputs.items()}
-    inputs |= {QUERY_INDEX: lax.iota("int32", rows)[:, None], KEY_INDEX: j}
-    (flags,) = program.evaluate(jnp.zeros((*problem.shape(labels), rows, len(j)), "float32"), inputs)
-    flags = jnp.where(j < keys, flags, ALTERED).astype("uint32")
-    by_tile = jnp.unstack(_any(flags.reshape(*flags.shape[:-1], most, splits, width), -1), axis=-2)
-    visible, altered, alive = (
-        functools.reduce(operator.or_, ((x >> flag & 1) << bit for bit, x in enumerate(by_tile)))
-        for flag in range(3)
+    inputs |= {QUERY_INDEX: lax.iota("int32", rows)[:, None]}
+    has_runs = all(KEYS not in x for x in own.values()) and _run_edges(program) is not None
+    visible, altered, is_hidden = (_words_of_runs if has_runs else _words_of_keys)(
+        program, inputs, jnp.zeros((*problem.shape(labels), rows, 1), "float32"), keys, width, splits
     )
-    is_hidden = functools.reduce(operator.or_, jnp.unstack(alive, axis=-1))[..., None] == 0
     counts = np.bincount(np.arange(ceil_div(keys, width)) % splits)
     visited = _any(jnp.where(is_hidden, np.uint32(2**counts - 1), visible), -2)[..., None]
     visited = jnp.where(visited == 0, 1, visited)
@@ -215,6 +222,56 @@ def split_visits(problem: Attention, arrays: Mapping[Any, Any], width: int, spli
         number >= 0, tiles, jnp.where(number == -1, _count(visited), first_clear * (number == -2))
     )
     return Visits(table[..., None, :], (*labels, len(problem.sizes)), most, True)
+
+
+def _words_of_keys(
+    program: Program, given: Mapping[int, Any], rows: jax.Array, keys: int, width: int, splits: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each row and split, its visible and its altered tiles; and whether the row is hidden."""
+    j = lax.iota("int32", round_up(keys, splits * width))
+    inputs = {i: _taken(x, j, -1) for i, x in given.items()} | {KEY_INDEX: j}
+    (flags,) = program.evaluate(jnp.broadcast_to(rows, (*rows.shape[:-1], len(j))), inputs)
+    flags = jnp.where(j < keys, flags, ALTERED).astype("uint32")
+    by_tile = jnp.unstack(_any(flags.reshape(*flags.shape[:-1], -1, splits, width), -1), axis=-2)
+    visible, altered, alive = (
+        _joined((x >> flag & 1) << bit for bit, x in enumerate(by_tile)) for flag in range(3)
+    )
+    return visible, altered, _joined(jnp.unstack(alive, axis=-1))[..., None] == 0
+
+
+def _run_edges(program: Program) -> Program | None:
+    """If the flags change only at a few keys, as at a length or a window's ends: those, given key 0."""
+    crossings, builder = _crossings(program, [KEY_INDEX]), Builder()
+    if crossings is None or len(crossings) > _MOST_EDGES or any(abs(x) > 1 for x in crossings.values()):
+        return None
+    sides = (builder.copy(replace(program, results=x[::-slope])) for x, slope in crossings.items())
+    return builder.finish(builder.integer(0), *(builder.apply("sub", *x) for x in sides))
+
+
+def _words_of_runs(
+    program: Program, given: Mapping[int, Any], rows: jax.Array, keys: int, width: int, splits: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same, from one key of each run of equal flags. That spares XLA the kernel of a reduction."""
+
+    def tiles(start: Any, end: Any) -> jax.Array:
+        rounding = splits - 1 - lax.iota("int32", splits)
+        counts = (lax.div(x + rounding, jnp.int32(splits)) for x in (start // width, (end - 1) // width + 1))
+        return functools.reduce(operator.xor, ((1 << x.astype("uint32")) - 1 for x in counts))
+
+    first, *edges = _run_edges(program).evaluate(rows, {**given, KEY_INDEX: jnp.int32(0)})  # type: ignore[union-attr]
+    starts = [first, *(jnp.clip(x + after, 0, keys - 1) for x in edges for after in (0, 1))]
+    ends = (functools.reduce(jnp.minimum, (jnp.where(y > x, y, keys) for y in starts)) for x in starts)
+    flags = [program.evaluate(rows, {**given, KEY_INDEX: x})[0].astype("int32") for x in starts]
+    words = [*map(tiles, starts, ends)]
+    visible, altered = (
+        _joined(jnp.where(x & flag > 0, y, 0) for x, y in zip(flags, words, strict=True))
+        for flag in (VISIBLE, ALTERED)
+    )
+    return visible, altered | tiles(keys - 1, keys) * (keys % width > 0), _joined(flags) & ALIVE == 0
+
+
+def _joined(words: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.or_, words)
 
 
 def _count(words: jax.Array) -> jax.Array:

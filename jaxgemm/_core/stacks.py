@@ -16,6 +16,8 @@ from jax.interpreters import mlir
 from jaxgemm._jax.equations import name_of
 from jaxgemm._jax.internals import open_jaxpr
 
+SQUARED_ROWS = 8  # the most whose squares a kernel sums for itself: each of its blocks reads them all
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -50,6 +50,20 @@ class Placing(Tail):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class PartialNorms(Tail):
+    """One more result, from a few rows: the norms of their runs, which have the rows' own sums of squares."""
+
+    result: int = field(metadata=_STATIC)  # of which they are taken
+
+    RUN = 32  # columns
+
+    def apply(self, results: Sequence[jax.Array]) -> list[jax.Array]:
+        x = results[self.result].astype(np.float32)
+        return [*results, jnp.linalg.norm(x.reshape(x.shape[-2], -1, self.RUN), axis=-1)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class RowStatistics(Tail):
     """They follow the results that are stored."""
 

@@ -105,6 +105,12 @@ class Call:
         return not is_expanded and all(x.is_plain for x in (*self.fusion.stored, *self.read))
 
     @property
+    def stores_in_order(self) -> bool:
+        """Whether its results have their elements as the kernel stores them, which a tail needs."""
+        op, frames = self.fusion.op, (frame for _, frame in self.fusion.stored.values())
+        return all(x.order == op.out for x in frames) and op.lies_in_order(self.sizes)
+
+    @property
     def wanted(self) -> Any:
         """The results' sharding."""
         return sharding.explicit(list(self.fusion.stored)[-1].aval)

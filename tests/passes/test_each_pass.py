@@ -224,6 +224,14 @@ def test_segments_alone(monkeypatch):
         check(segments.cut_into_segments, graph, *case)
 
 
+def test_partial_norms_alone():
+    x, w = (y / 4 for y in normal((9, 64), (64, 64)))
+    case = (lambda x, w: normed(x @ w, w)), [x, w], of_calls(lambda call: bool(call.tail)), 0, 1
+    with jax.default_device(jax.devices("cpu")[0]):
+        graph = norms.move_norm_scales(views.find_slices(graph_of(*case[:2])))
+        check(norms.store_partial_norms, select_kernels(graph), *case)
+
+
 def test_regions_alone(opencl):
     case = (lambda x, w: jax.nn.softmax(x @ w) @ w), [X, W], count("region"), 0, 1
     with jax.default_device(jax.devices("cpu")[0]):
@@ -236,6 +244,7 @@ def test_no_pass_lacks_a_case():
         *AFTER_SLICES,
         *AFTER_PRODUCTS,
         form_regions,
+        norms.store_partial_norms,
         segments.cut_into_segments,
     }
 

@@ -1,23 +1,28 @@
 """Moves the scale of an RMS norm past the products of a few rows that read it.
 
 `(x * r * gain) @ w` is `r * ((x * gain) @ w)`. The gain then joins the epilogue that makes x, and r that of
-the product. Up to 8 rows, its kernel sums the squares while it waits for its weights, so the norm needs no
-launch.
+the product. Its kernel sums the squares while it waits for its weights, so the norm needs no launch. Above 8
+rows that would take too long, and the kernel that makes x does most of it.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxgemm._core.problem import BF16, F32, FEW_ROWS
+from jaxgemm._core.stacks import SQUARED_ROWS
+from jaxgemm._core.tails import PartialNorms
+from jaxgemm._dispatch import registry
 from jaxgemm._ir.graph import Graph, steps_before
 from jaxgemm._ir.names import CAST, ELEMENTWISE, RESHAPES
 from jaxgemm._ir.nodes import Node, Squares, Substitute, Value
 from jaxgemm._ops.labels import align
 from jaxgemm._ops.matmul import label_dot
 from jaxgemm._passes import canonicalize
+from jaxgemm._passes.calls import Call, calls_of, launch
 
 
 class _Norm(NamedTuple):
@@ -101,3 +106,46 @@ def _moved(product: Node) -> Substitute:
         ]
 
     return Substitute.of_values(moved, inputs)
+
+
+def store_partial_norms(graph: Graph) -> Graph:
+    readers: dict[Value, list[tuple[Node, Value]]] = {}
+    for node in graph.nodes:
+        for x in (x for call in calls_of(node) for x in call.read):
+            if isinstance(x.view_of, Squares) and x.aval.size > SQUARED_ROWS:
+                readers.setdefault(x.view_of.rows, []).append((node, x))
+    changed: dict[Node, Sequence[Call]] = {}
+    for rows, found in readers.items():
+        calls = changed.get(rows.producer, calls_of(rows.producer)) if rows.producer else ()
+        if len(calls) == 1 and (call := _with_norms(calls[0], rows, graph)):
+            changed = {node: calls_of(node) for node, _ in found} | changed | {call.node: [call]}
+            for _, x in found:
+                x.view_of = Squares([*call.fusion.stored][-1])
+    for calls in changed.values():
+        launch(graph, calls)
+    return graph.commit()
+
+
+@dataclass
+class _Norms:
+    result: int
+    read = ()
+
+    def operand(self, given: Sequence[jax.Array]) -> PartialNorms:
+        return PartialNorms(self.result)
+
+
+def _with_norms(call: Call, rows: Value, graph: Graph) -> Call | None:
+    op, stored, problem, plan = call.fusion.op, call.fusion.stored, call.problem, call.plans[-1]
+    if not (problem and call.is_on_a_kernel and call.is_ordinary and call.stores_in_order):
+        return None
+    with call.node.eqn.ctx.manager:
+        is_taken = registry.open_backend(plan.backend, graph.context.target()).takes_norms(
+            problem, plan.config
+        )
+    if not is_taken or rows.aval.shape[-1] != problem.n or problem.n % PartialNorms.RUN or op.epilogue.parts:
+        return None
+    result, frame = stored[rows]
+    shape = (*rows.aval.shape[:-1], problem.n // PartialNorms.RUN)
+    stored = stored | {Value(rows.aval.update(shape=shape, dtype=F32)): (len(problem.result_dtypes), frame)}
+    return replace(call, fusion=replace(call.fusion, stored=stored), tail=_Norms(result))

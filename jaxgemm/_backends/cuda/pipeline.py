@@ -40,6 +40,7 @@ def passes(graph: Graph) -> Passes:
         siblings.share_launches,
         overwriting.alias_buffers,
         tails.fuse_tails,
+        norms.store_partial_norms,
         barriers.add_barriers,
         segments.cut_into_segments,
     )

@@ -38,8 +38,7 @@ def _with_statistics(call: Call, x: Value, graph: Graph) -> Call | None:
     (op, stored), plan, problem = (call.fusion.op, call.fusion.stored), call.plans[0], call.problem
     assert problem is not None
     config = registry.open_backend(plan.backend, graph.context.target()).statistics_config(problem)
-    is_in_order = all(frame.order == op.out for _, frame in stored.values()) and op.lies_in_order(call.sizes)
-    if config is None or not is_in_order or x.aval.shape != (problem.m, problem.n):
+    if config is None or not call.stores_in_order or x.aval.shape != (problem.m, problem.n):
         return None
     nodes: dict[int, Node] = {}  # by their number of operands
     for node in x.users:

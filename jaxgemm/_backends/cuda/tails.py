@@ -94,14 +94,13 @@ class _Steps:
 
 
 def _steps_after(call: Call) -> _Steps | None:
-    (start, (_, frame)), *others = call.fusion.stored.items()
+    start, *others = call.fusion.stored
     op = call.fusion.op
     if (
         others
         or op.epilogue.gated
         or op.epilogue.parts
-        or frame.order != op.out
-        or not op.lies_in_order(call.sizes)
+        or not call.stores_in_order
         or start.aval.dtype not in _FLOATS
     ):
         return None

@@ -213,6 +213,9 @@ class HopperBackend(Backend):
     def takes_placing(self, problem: Product, config: Config) -> bool:
         return problem.has_few_rows and isinstance(config, FewRowsConfig | WeightOnlyConfig)
 
+    def takes_norms(self, problem: Product, config: Config) -> bool:
+        return problem.has_few_rows and isinstance(config, FewRowsConfig)
+
     def statistics_config(self, problem: Product) -> Config | None:
         is_plain = problem.batch_size == 1 and not (problem.is_quantized or problem.grouped or problem.gated)
         return (

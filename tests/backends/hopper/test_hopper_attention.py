@@ -15,6 +15,8 @@ from problems import hopper, needs_kernels, on_hopper
 import jaxgemm
 from jaxgemm._backends.cuda.cudnn import CudnnConfig
 from jaxgemm._backends.hopper.config import AttentionConfig
+from jaxgemm._core import masks
+from jaxgemm._core.attention import FIRST_ARRAY
 from jaxgemm._core.blocks import INT8
 from jaxgemm._dispatch.registry import open_backend
 
@@ -136,3 +138,16 @@ def test_equal_layers_lower_one_kernel_and_memory_follows_the_length():
     assert text.count("custom_call @mosaic_gpu") == 3
     assert "128000x128000" not in text
     assert len(text) < 10e6
+
+
+@pytest.mark.parametrize("mask", ["", "causal", "lengths"])
+@pytest.mark.parametrize(("keys", "width", "splits"), [(1000, 16, 3), (512, 16, 1)])
+def test_runs_of_equal_flags_give_the_table_that_all_keys_give(mask, keys, width, splits, monkeypatch):
+    problem = attention(3, keys, 8, heads=(9, 1, 1), mask=mask)
+    arrays = {FIRST_ARRAY: np.int32([-(2**31), -1, 0, 1, 16, 17, keys - 1, keys, 2**31 - 1])}
+    assert masks._run_edges(masks.mask_of(problem.program, problem.dtype).flags)
+    by_runs = jax.jit(lambda: masks.split_visits(problem, arrays, width, splits).table)()
+    monkeypatch.setattr(masks, "_MOST_EDGES", -1)
+    np.testing.assert_array_equal(
+        by_runs, jax.jit(lambda: masks.split_visits(problem, arrays, width, splits).table)()
+    )

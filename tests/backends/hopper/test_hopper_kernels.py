@@ -506,7 +506,7 @@ def test_every_piece_of_inline_code_is_compared_with_its_stand_in():
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.FunctionDef) and any("interpret" in x.arg for x in node.args.kwonlyargs)
     }
-    assert with_stand_ins == set(PIECES)
+    assert with_stand_ins == {*PIECES, "sums_of_warps"}  # which needs a tail, and has its test among those
     assert [x.name for x in kernels.glob("[!i]*/*.py") if re.search("inline_mgpu|mlir", x.read_text())] == []
 
 

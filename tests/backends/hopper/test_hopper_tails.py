@@ -12,7 +12,7 @@ from problems import hopper, needs_kernels, product, quantized, run, sum_error
 import jaxgemm
 from jaxgemm._backends.hopper.config import FewRowsConfig, GemmConfig, WeightOnlyConfig
 from jaxgemm._core.blocks import INT8
-from jaxgemm._core.tails import Placing, RowStatistics
+from jaxgemm._core.tails import PartialNorms, Placing, RowStatistics
 
 pytestmark = needs_kernels
 SEQUENCES, LENGTH = 2, 144
@@ -142,6 +142,16 @@ def test_the_kernels(partner, config, capfd):
     x = np.float64(plain).ravel()
     cache[1, places[places >= 0]] = (x * weights[0] + x[np.arange(m * n) ^ partner] * weights[1])[places >= 0]
     assert_close(found, cache)
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+def test_partial_norms_are_those_of_the_stored_result(capfd):
+    problem, config = product(9, 96, 264, c=(9, 96)), FewRowsConfig(cols=64, cluster=2, stages=1)
+    given = random_arguments(problem)
+    launch = jax.jit(lambda *own: hopper().launch_horizontal([problem], config, [own]))
+    ((result, norms),) = jax.device_get(launch(*given, PartialNorms(0)))
+    assert_right(problem, given, [result.reshape(9, 96)], sum_error(hopper(), problem))
+    assert_close(norms, np.linalg.norm(np.float64(result).reshape(-1, 32), axis=1))
     assert "RACE DETECTED" not in capfd.readouterr().out
 
 

@@ -132,6 +132,25 @@ def warp_sum(values: jax.Array, limit: int, layout: Any, *, interpret: bool) -> 
     return add(values)
 
 
+def sums_of_warps(values: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
+    """Gives each element of an f32 vector the sum of its 32, which are one register of a warp."""
+    if interpret:
+        return values.reshape(-1, 32).sum(1).repeat(32)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout)
+    )
+    def add(_: Any, values: Any) -> Any:
+        totals = values.registers
+        for distance in 1, 2, 4, 8, 16:
+            totals = np.frompyfunc(lambda x, d: arith.addf(x, mgpu.utils.shfl_bfly(x, d)), 2, 1)(
+                totals, distance
+            )
+        return mgpu.FragmentedArray(_registers=totals, _layout=values.layout, _is_signed=None)
+
+    return add(values)
+
+
 def meet(stand_in: Sequence[Ref], *, interpret: bool) -> None:
     """All of a block's threads. The interpreter needs an mbarrier, which a short kernel is slow to set up."""
     if interpret:

@@ -94,9 +94,7 @@ class _Job(Job):
         loop.start()
         loaded = self.load(share, operands)
         if self.squares is not None:
-            sum_squares(
-                share, inputs_gmem[self.squares], loop.first, ring.steps * ring.step, smem, self.pitch
-            )
+            sum_squares(share, inputs_gmem[self.squares], smem, self.pitch)
         shape = WGMMA_ROWS, ring.rows
         col, row = (
             plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=wgmma.ACC_LAYOUT) for axis in (0, 1)

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.choice.quantized import joined_product
 from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, input_type
-from jaxgemm._backends.hopper.inline.memory import fill, gather, patch_layout, scatter
+from jaxgemm._backends.hopper.inline.memory import fill, gather, patch_layout, scatter, sums_of_warps
 from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.launch import (
@@ -30,15 +29,14 @@ from jaxgemm._backends.hopper.kernels.launch import (
     matrix_index,
     when,
 )
-from jaxgemm._core.layout import ceil_div
+from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import F32, Input, Operand, Product
-from jaxgemm._core.stacks import SliceView, SquareSums, through
-from jaxgemm._core.tails import Placing
+from jaxgemm._core.stacks import SQUARED_ROWS, SliceView, SquareSums, through
+from jaxgemm._core.tails import PartialNorms, Placing, Tail
 
 WARPS = 4  # in a warpgroup
 PADDING = 4  # of a row of sums in shared memory, so that a warp's stores fall into different banks
 _LOADS_IN_FLIGHT = 8
-_MOST_SQUARED_ROWS = 8  # every block sums them all, so more cost less in a kernel of XLA's
 
 
 class Job(ABC):
@@ -47,9 +45,11 @@ class Job(ABC):
     blocks: int  # or clusters of them
 
     def __init__(
-        self, problem: Product, arguments: Sequence[Any], tail: Placing | None, splits: int, interpret: bool
+        self, problem: Product, arguments: Sequence[Any], given: Tail | None, splits: int, interpret: bool
     ) -> None:
+        tail = given if isinstance(given, Placing) else None
         self.tail, self.partner, self.is_cached = tail, tail.partner if tail else 0, bool(tail and tail.cache)
+        self.norms = given if isinstance(given, PartialNorms) else None
         self.problem, self.arguments, self.splits, self.interpret = problem, arguments, splits, interpret
         self.in_kernel = problem if splits == 1 else replace(problem.without_epilogue(), result_dtypes=(F32,))
         self.arithmetic = Arithmetic.of(self.in_kernel.program, self.in_kernel.result_dtypes)
@@ -57,19 +57,19 @@ class Job(ABC):
         self.out_type = [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.in_kernel.result_dtypes]
         if tail:
             self.out_type = [jax.ShapeDtypeStruct(tail.cache[0].shape if tail.cache else shape, tail.dtype)]
+        if self.norms:
+            self.out_type.append(jax.ShapeDtypeStruct((shape[1] // self.norms.RUN,), F32))
+        self.result_count = len(self.out_type)
         inputs = zip(problem.sort(arguments)[2], self.in_kernel.inputs, strict=False)
         # The input that the kernel works out from a norm's rows, if any.
         self.squares = next((i for i, (x, like) in enumerate(inputs) if self._sums_squares(x, like)), None)
 
     def _sums_squares(self, x: Any, like: Input) -> bool:
-        problem = self.problem
-        is_own = (
-            isinstance(x, SquareSums)
-            and x.rows.shape == (problem.m, problem.k)
-            and like.shape[-2] == problem.m
-        )
-        is_own &= problem.m <= _MOST_SQUARED_ROWS
-        return is_own and problem.k * x.rows.dtype.itemsize % TMA_ALIGNMENT == 0 and not problem.grouped
+        if not isinstance(x, SquareSums) or self.problem.grouped:
+            return False
+        (rows, width), m = x.rows.shape, self.problem.m
+        is_short = rows * width <= SQUARED_ROWS * self.problem.k
+        return rows == m == like.shape[-2] and is_short and width * x.rows.dtype.itemsize % TMA_ALIGNMENT == 0
 
     @abstractmethod
     def factors(self, a: jax.Array, *b: jax.Array) -> tuple[jax.Array, list[list[jax.Array]]]:
@@ -147,10 +147,15 @@ class Job(ABC):
             share.store(
                 target.at[share.tile.batch * self.splits + share.tile.split * (self.splits > 1)], result
             )
+        if self.norms:
+            stored = plgpu.layout_cast(results[self.norms.result], share.layout)
+            share.store_norms(gmem[len(results)], stored.astype(gmem[self.norms.result].dtype))
 
     def finish(self, stored: Sequence[jax.Array]) -> Sequence[jax.Array]:
         inputs = self.problem.sort(self.arguments)[2]
-        results = stored if self.is_cached else gather_results(self.problem, self.splits, stored, inputs)
+        results = stored
+        if not (self.is_cached or self.norms):
+            results = gather_results(self.problem, self.splits, stored, inputs)
         # XLA would move the reshape of a flat result into a following norm, and make two kernels of that.
         return results if self.splits > 1 else lax.optimization_barrier(results)
 
@@ -206,7 +211,7 @@ def launch_jobs(name: str, jobs: Sequence[Job], **options: Any) -> list[Sequence
         interpret=jobs[0].interpret,
         **options,
     )
-    return [job.finish(own[: len(job.in_kernel.results)]) for job, own in zip(jobs, results, strict=True)]
+    return [job.finish(own[: job.result_count]) for job, own in zip(jobs, results, strict=True)]
 
 
 @dataclass
@@ -262,29 +267,35 @@ class Share:
         result = plgpu.layout_cast(result, self.layout).astype(gmem.dtype)
         scatter(gmem, targets, result, self.layout, interpret=self.interpret)
 
+    def store_norms(self, gmem: Ref, result: jax.Array) -> None:
+        """A warp holds a run in each register."""
+        (row, col), n, run = self._places(), self.problem.n, PartialNorms.RUN
+        norms = jnp.sqrt(sums_of_warps(jnp.square(result.astype(F32)), self.layout, interpret=self.interpret))
+        col = self.column(col)
+        is_first = (row < self.rows) & (col < n) & (col & run - 1 == 0)
+        targets = jnp.where(is_first, (row * n + col) >> run.bit_length() - 1, -1)
+        scatter(gmem, targets, norms, self.layout, interpret=self.interpret)
 
-def sum_squares(share: Share, gmem: Ref, first: Any, length: int, smem: Ref, pitch: int) -> None:
-    """Of `length` elements of each row, from `first` on. Each goes at the end of its row of sums."""
-    (m, k), width, interpret = (
-        (share.problem.m, share.problem.k),
-        TMA_ALIGNMENT // gmem.dtype.itemsize,
-        share.interpret,
-    )
-    shape, layout = (WARPS, 32 * width), patch_layout((1, 32), width)
+
+def sum_squares(share: Share, gmem: Ref, smem: Ref, pitch: int) -> None:
+    """Of the share's part of each row. Each goes at the end of its row of sums."""
+    m, width, interpret = share.problem.m, TMA_ALIGNMENT // gmem.dtype.itemsize, share.interpret
+    shape, layout, k = (WARPS, 32 * width), patch_layout((1, 32), width), gmem.shape[0] // m
     warp, column = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in (0, 1))
     own_row = plgpu.broadcasted_iota(jnp.int32, (WARPS,), 0, layout=layout.reduce(1))
+    length, tops = round_up(ceil_div(k, share.parts), width), range(0, share.rows, WARPS)
+    first, steps = share.part * length, ceil_div(length, shape[1])
+    starts = [jnp.minimum(share.tile.row + top + warp, m - 1) * k for top in tops]
 
-    @pl.loop(0, share.rows, step=WARPS)
-    def _(top: jax.Array) -> None:
-        start, end = jnp.minimum(share.tile.row + top + warp, m - 1) * k, jnp.minimum(first + length, k)
+    def add(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        is_inside = (along := first + step * shape[1] + column) < jnp.minimum(first + length, k)
+        places = (jnp.where(is_inside, start + along, 0) for start in starts)
+        loaded = [gather(gmem, x, layout, interpret=interpret).astype(F32) for x in places]
+        return [total + jnp.where(is_inside, x * x, 0.0) for total, x in zip(totals, loaded, strict=True)]
 
-        def add(step: jax.Array, total: jax.Array) -> jax.Array:
-            along = first + step * shape[1] + column
-            x = gather(gmem, jnp.where(along < end, start + along, 0), layout, interpret=interpret).astype(
-                F32
-            )
-            return total + jnp.where(along < end, x * x, 0.0)
-
-        steps, zeros = ceil_div(length, shape[1]), plgpu.layout_cast(jnp.zeros(shape, F32), layout)
-        total = lax.fori_loop(0, steps, add, zeros, unroll=math.gcd(steps, _LOADS_IN_FLIGHT))
+    zeros = [plgpu.layout_cast(jnp.zeros(shape, F32), layout)] * len(tops)
+    totals = lax.fori_loop(
+        0, steps, add, zeros, unroll=math.gcd(steps, ceil_div(_LOADS_IN_FLIGHT, len(tops)))
+    )
+    for top, total in zip(tops, totals, strict=True):
         fill(smem, (top + own_row + 1) * pitch - 1, total.sum(1), layout.reduce(1), interpret=interpret)

@@ -131,10 +131,7 @@ class _Job(Job):
             )
             early = share.length <= 2 * THREADS and self.load(share, operands)  # while there are registers
             if self.squares is not None:
-                length = round_up(ceil_div(problem.k, config.warpgroups), 8)
-                sum_squares(
-                    share, inputs_gmem[self.squares], warpgroup * length, length, smem.at[warpgroup], pitch
-                )
+                sum_squares(share, inputs_gmem[self.squares], smem.at[warpgroup], pitch)
             block.share_out(multiply(block), smem, met)
             total = functools.partial(block.total, smem)
             self.store(share, early or self.load(share, operands), total, pitch, tail, results_gmem)
