@@ -1,7 +1,8 @@
 // Reads an operand as floats, WIDTH neighbours in a stored row at a time: `values * scale + offset`.
 //
 // For each of LHS_ and RHS_:
-//   FORMAT                   i4 (two to a byte, the first in the low half), i8, e4m3, e5m2, or a float format
+//   FORMAT                   i4 (two to a byte, the first in the low half), t4 (the same, for TABLE), i8, e4m3, e5m2,
+//                            or a float format
 //   BITS                     of one value
 //   SCALES                   0, 1 for a scale, or 2 for a scale and an offset
 //   SHIFTS_FIRST             1: it is `(values + offset) * scale`, which is exactly 0 at a zero point
@@ -9,6 +10,7 @@
 //   BLOCK_ROWS, BLOCK_COLS   the stored rows and columns that share a scale; 0 for all of them
 //   ALIGNED                  1: a row is whole loads of 16 bytes
 // and INTEGER_SUMS           1: both are bare i8, and SUM is int
+//     TABLE                  the values of the 16 codes, if an operand is t4
 
 typedef VECTOR(float, WIDTH) Floats;
 
@@ -45,6 +47,29 @@ typedef VECTOR(float, WIDTH) Floats;
 // Each lane moves its own nibble to the top of a word, and back down with its sign.
 #define values_i4(lanes, aligned, p, col) \
     CONVERT(float, lanes, REINTERPRET(int, lanes, JOIN(nibbles_, lanes)((p) + (col) / 2, col)) >> 28)
+#ifdef TABLE
+__constant float table[16] = {TABLE};
+#define values_t4(lanes, aligned, p, col) JOIN(look_up_, lanes)(JOIN(nibbles_, lanes)((p) + (col) / 2, col) >> 28)
+INLINE float look_up_1(const uint code) { return table[code]; }
+INLINE float4 look_up_4(const uint4 codes) { return (float4)(table[codes.x], table[codes.y], table[codes.z], table[codes.w]); }
+INLINE float8 look_up_8(const uint8 codes)
+{
+#if USE_CLANG && defined(__AVX2__)
+    const int8 index = as_int8(codes);
+    return index > 7 ? __builtin_ia32_permvarsf256(((float16)(TABLE)).hi, index) : __builtin_ia32_permvarsf256(((float16)(TABLE)).lo, index);
+#else
+    return (float8)(look_up_4(codes.lo), look_up_4(codes.hi));
+#endif
+}
+INLINE float16 look_up_16(const uint16 codes)
+{
+#if USE_CLANG && defined(__AVX512F__)
+    return __builtin_ia32_permvarsf512((float16)(TABLE), as_int16(codes));
+#else
+    return (float16)(look_up_8(codes.lo), look_up_8(codes.hi));
+#endif
+}
+#endif
 #define TO_TOP 28, 24, 20, 16, 12, 8, 4, 0
 #define WORD_AT(p) as_uint(READ_UNALIGNED(uchar, 4, p))
 #define nibbles_1(p, col) ((uint)(p)[0] << ((col) & 1 ? 24 : 28))

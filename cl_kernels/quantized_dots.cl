@@ -8,6 +8,7 @@
 //   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
 //   WORD_LANES     1: a step is one vector of words from each line of B, each word eight 4-bit values of one block
 //   STEP_BLOCKS    that such a step spans
+//   RHS_TABLE      1: B is t4
 //   MOST_STEPS     of those, in k
 //   PARTIAL_LANES  of each sum: WIDTH on a CPU, 1 on a GPU
 //   KHR_DOT        1: Khronos's integer dot product is an instruction, and not emulated
@@ -44,7 +45,9 @@ INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
 // nibbles stay in the top of their bytes, as 16 times their values.
 INLINE Floats from_word(const uint word, const int quad)
 {
-#if RHS_BITS == 4
+#if RHS_TABLE
+    return 16 * look_up_4((uint4)(word >> 16 * quad) >> (uint4)(0, 4, 8, 12) & 15);
+#elif RHS_BITS == 4
     const float4 even = AS_FLOATS(word << 4 & 0xf0f0f0f0u), odd = AS_FLOATS(word & 0xf0f0f0f0u);
     return quad ? (float4)(even.z, odd.z, even.w, odd.w) : (float4)(even.x, odd.x, even.y, odd.y);
 #else
@@ -59,7 +62,9 @@ typedef VECTOR(uint, WIDTH) Words;
 
 INLINE Floats from_nibbles(const Words words, const int nibble)
 {
-#if USE_CLANG && WIDTH == 16 && defined(__AVX512F__)  // a permutation reads only the low four bits of an index
+#if RHS_TABLE
+    return JOIN(look_up_, WIDTH)(words >> 4 * nibble & 15);
+#elif USE_CLANG && WIDTH == 16 && defined(__AVX512F__)  // a permutation reads only the low four bits of an index
     return __builtin_ia32_permvarsf512((float16)(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1),
                                        as_int16(words >> 4 * nibble));
 #else

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgemm import Quantized
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
-from jaxgemm._core.formats import ZERO_POINT
+from jaxgemm._core.formats import TABLES, ZERO_POINT
 from jaxgemm._core.program import PREDICATES, ROUNDINGS
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
@@ -88,7 +88,8 @@ def random_arguments(problem, seed=0):
             own[0] = rng.integers(0, 256, own[0].shape, np.uint8).view(likes[0].dtype)
         else:
             own[0] = (own[0] * np.exp2(rng.integers(-9, 2, own[0].shape))).astype(x.dtype).view(np.uint8)
-        for entries, spread in zip(own[1:], ({INT4: 5, INT8: 74}.get(x.dtype, 1), 1), strict=False):
+        codes = np.std(TABLES[x.format.table]) if x.format.table else {INT4: 5, INT8: 74}.get(x.dtype, 1)
+        for entries, spread in zip(own[1:], (codes, 1), strict=False):
             entries *= size / spread
         if x.format == ZERO_POINT:  # zero points, half of them whole
             own[2] = np.round(own[2] / size * 6) / 2
@@ -113,6 +114,7 @@ def expanded(x, arrays, lines, k):
     if x.dtype == INT4:
         nibbles = np.stack([values << 4, values], -1).view(np.int8) >> 4
         values = nibbles.reshape(*values.shape[:-1], -1)[..., :cols]
+        values = np.float32(TABLES[x.format.table])[values & 15] if x.format.table else values
     values = wide(values.view(x.dtype) if x.dtype != INT4 else values)
     values, terms = values if x.k_major else values.mT, []
     for entries in arrays[1:]:

@@ -10,11 +10,12 @@ import oracle
 import pytest
 
 from jaxgemm._backends.hopper.backend import HopperBackend, open_backend
+from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.codegen.gemm import sum_type
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
-from jaxgemm._core.formats import AFFINE, ZERO_POINT
+from jaxgemm._core.formats import AFFINE, TABLES, ZERO_POINT, Scaled
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import (
     BF16,
@@ -191,6 +192,7 @@ QUANTIZED = {
         product(3, 19, 160, "bf16", "nt", "relu", (1, 19)), (INT4, 1, 64, F16, AFFINE)
     ),
     "int4 with zero points": quantized(product(3, 19, 256, "bf16", "nt"), (INT4, 1, 128, F32, ZERO_POINT)),
+    "a table": quantized(product(3, 19, 128, "bf16", "nt"), (INT4, 1, 64, F32, Scaled("nf4"))),
     "fp8 in blocks": quantized(product(5, 20, 200, "bf16", "nt"), (E4M3, 128, 128), (E4M3, 1, 128)),
     "int8 with rows' and columns' scales": quantized(
         product(9, 21, 70, c=(1, 21)), (INT8, 1, None), (INT8, 1, None)
@@ -202,13 +204,12 @@ def draw_quantized(draw, largest):
     problem = draw_product(draw, largest)
     if draw.random() < 0.55:
         lines, k = draw.choice([1, 1, 1, 128, 5, None]), draw.choice([None, 128, 128, 64, 32, 96, 16, 7, 1])
-        offset = draw.choice([(), (), (), (AFFINE,), (ZERO_POINT,)])
-        block = lines, k, draw.choice([F32, F16, BF16]), *offset
-        m = min(problem.m, draw.choice([1, 3, 8, 16, 23, 70]))
+        dtype, forms = draw.choice([INT4, INT4, INT8, E4M3, E5M2]), [Scaled()] * 3 + [AFFINE, ZERO_POINT]
+        form = draw.choice(forms + [*map(Scaled, TABLES)] * (dtype == INT4))
+        block = lines, k, draw.choice([F32, F16, BF16]), form
+        m = min(problem.m, draw.choice([1, 3, 8, 16, 23, 70, 300, problem.m]))
         inputs = tuple(x._replace(shape=(*x.batch, min(x.shape[-2], m), x.shape[-1])) for x in problem.inputs)
-        return quantized(
-            replace(problem, m=m, inputs=inputs), (draw.choice([INT4, INT4, INT8, E4M3, E5M2]), *block)
-        )
+        return quantized(replace(problem, m=m, inputs=inputs), (dtype, *block))
     a, b = draw.choice([(INT8, INT8), (INT8, INT8), (E4M3, E4M3), (E4M3, E4M3), (E5M2, E4M3), (INT4, E5M2)])
     if a == b == INT8 and draw.random() < 0.3:
         return quantized(replace(problem.without_epilogue(), result_dtypes=(INT32,)), (b,), (a,))
@@ -280,20 +281,25 @@ def run(backend, problem, config, arguments):
     return jax.device_get(jax.jit(lambda *arrays: backend.launch(problem, config, *arrays))(*arguments))
 
 
-def sum_error(backend, problem):
+def sum_error(backend, problem, config=None):
     f16_accumulation = (
         isinstance(backend, OpenCLBackend) and sum_type(problem, backend.runtime.description) == F16
     )
-    return oracle.sum_error(
-        problem, tensor_cores=isinstance(backend, HopperBackend), f16_accumulation=f16_accumulation
-    )
+    on_tensor_cores = isinstance(backend, HopperBackend)
+    error = oracle.sum_error(problem, tensor_cores=on_tensor_cores, f16_accumulation=f16_accumulation)
+    if on_tensor_cores and problem.b.scales and problem.dtype in (F16, BF16):
+        expands = isinstance(backend.choose(problem, config).config, GemmConfig)
+        if problem.b.format.table == "nf4" or (expands and problem.with_scales_in_epilogue().b.scales):
+            roundings = (problem.b.format.table == "nf4") + 2 * expands  # the table; the scale and the weight
+            error += roundings * float(jnp.finfo(problem.dtype).eps) / 2
+    return error
 
 
 def check_horizontal(backend, problems, config):
     arguments = [oracle.random_arguments(x, seed) for seed, x in enumerate(problems)]
     results = jax.device_get(jax.jit(lambda x: backend.launch_horizontal(problems, config, x))(arguments))
     for problem, own, found in zip(problems, arguments, results, strict=True):
-        oracle.assert_right(problem, own, found, sum_error(backend, problem))
+        oracle.assert_right(problem, own, found, sum_error(backend, problem, config))
 
 
 def check(backend, problem, config=None, seed=0):
@@ -301,7 +307,7 @@ def check(backend, problem, config=None, seed=0):
     if isinstance(problem, Product):
         arguments = oracle.random_arguments(problem, seed)
         results = run(backend, problem, config, arguments)
-        return oracle.assert_right(problem, arguments, results, sum_error(backend, problem))
+        return oracle.assert_right(problem, arguments, results, sum_error(backend, problem, config))
     rng = np.random.default_rng(seed)
     if isinstance(problem, Addition):  # on halves of small integers, so that it is exact
         a, b, beta = ((rng.integers(-6, 7, x.shape) / 2).astype(x.dtype) for x in problem.arguments)

@@ -22,7 +22,7 @@ from jaxgemm._core import affine, checks, groups
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError
 from jaxgemm._core.blocks import INT4, INT8, Shape
-from jaxgemm._core.formats import FORMATS
+from jaxgemm._core.formats import FORMATS, look_up
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import F32, INT32, Addition, Operand, Problem, Product, Rearrangement
 from jaxgemm._core.target import Target
@@ -187,6 +187,7 @@ def _expand(x: Operand, refs: Sequence[Any], batch: Sequence[jax.Array], rows: A
         values = jnp.where((cols.start + jnp.arange(cols.size))[None] % 2 == 0, values << 4, values) >> 4
     if x.scales is None:
         return values
+    values = look_up(values, table) if (table := x.scales.format.table) else values
     block = (x.scales.lines, x.scales.k)[:: 1 if x.k_major else -1]
     return x.scales.format.decode(
         values.astype(F32), *(each_element(ref, *block).astype(F32) for ref in refs[1:])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._core.formats import AFFINE, BARE, SCALED, ZERO_POINT, Format
+from jaxgemm._core.formats import AFFINE, BARE, ZERO_POINT, Format, Scaled, look_up_p
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._jax.internals import bitcast, nibbles_p
 
@@ -184,12 +184,13 @@ class Values:
     def array(self) -> jax.Array:
         return lax.transpose(from_bytes(self.data, self.dtype, self.stored_shape[-1]), self.order)
 
-    def astype(self, dtype: np.dtype) -> jax.Array:
+    def astype(self, dtype: np.dtype, table: str = "") -> jax.Array:
         """XLA is never given int4 to cast: see `nibbles_p`."""
         if self.dtype != INT4:
             return self.array().astype(dtype)
         values = _in_rows(nibbles_p.bind(self.data), self.stored_shape[-1])
-        return lax.transpose(values, self.order).astype(dtype)
+        values = lax.transpose(values, self.order)
+        return (look_up_p.bind(values, table=table) if table else values).astype(dtype)
 
     def in_order(self) -> "Values":
         """Stored as the axes are ordered, which may take a copy."""
@@ -243,18 +244,22 @@ class BlockScaled:
     def expand(self, dtype: np.dtype) -> jax.Array:
         """Rounded once. `_passes/dequantization.py` recognises these steps, as it does a model's own."""
         in_one_step = self.offset is None and (self.scale is None or self.scale.entries.dtype == dtype)
-        exact = dtype if in_one_step or dtype == np.float64 else np.dtype(np.float32)
+        exact = (
+            dtype if (in_one_step and not self.format.table) or dtype == np.float64 else np.dtype(np.float32)
+        )
         stored = self.as_stored()  # so that XLA can leave the transposition to the product
         entries = (x.astype(exact).broadcastable() for x in (stored.scale, stored.offset) if x)
-        x = self.format.decode(stored.values.astype(exact), *entries)
+        x = self.format.decode(stored.values.astype(exact, self.format.table), *entries)
         return lax.transpose(x.astype(dtype), self.values.order)
 
     def as_stored(self) -> "BlockScaled":
         return self.transpose([self.values.order.index(axis) for axis in range(len(self.shape))])
 
     def uniform(self) -> "BlockScaled":
-        """With a scale wherever there is an offset, and one block and one float type for both."""
+        """With a scale wherever there is an offset or a table, and one block and one float type for both."""
         scale, offset = self.scale, self.offset
+        if self.format.table and not scale:
+            return self.times(Blocks.of(jnp.float32(1)).broadcast(self.shape, ()))
         if offset:
             scale = scale or replace(offset, entries=jnp.ones_like(offset.entries))
             scale, offset = scale.matching(offset), offset.matching(scale)
@@ -266,14 +271,19 @@ class BlockScaled:
         scale = self.scale.combine(jnp.multiply, factor) if self.scale else factor
         if self.offset and self.format == AFFINE:
             return replace(self, scale=scale, offset=self.offset.combine(jnp.multiply, factor))
-        return replace(self, scale=scale, format=self.format if self.offset else SCALED)
+        return replace(self, scale=scale, format=self.format if self.offset else Scaled(self.format.table))
 
     def plus(self, term: Blocks) -> "BlockScaled":
         """Only `uniform` gives an offset the scale that its format needs."""
-        if self.format == ZERO_POINT and self.scale:  # it would take two offsets
+        if self.format.table or (self.format == ZERO_POINT and self.scale):  # that would take two offsets
             raise NeedsExpanding
         offset = self.offset.combine(jnp.add, term) if self.offset else term
         return replace(self, offset=offset, format=AFFINE if self.scale else ZERO_POINT)
+
+    def looked_up(self, table: str) -> "BlockScaled":
+        if self.format != BARE or self.values.dtype != INT4:
+            raise NeedsExpanding
+        return replace(self, format=Format(table))
 
     def negated(self) -> "BlockScaled":
         return self.times(Blocks.of(jnp.float32(-1)).broadcast(self.shape, ()))

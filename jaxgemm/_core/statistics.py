@@ -13,6 +13,8 @@ OF_ROWS = "top", "total", "argmax"
 # The value in the label's column, or 0 if there is none; the sum of all others.
 OF_LABELS = "picked", "others"
 MOST_COLUMNS = 1 << 24  # which f32 counts exactly
+OF_NO_COLUMNS = {"top": -np.inf, "argmax": MOST_COLUMNS}  # the others are 0
+SHARES = 16
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -63,14 +65,28 @@ def of_matrix(names: Sequence[str], x: jax.Array, labels: Any, width: int) -> di
     return of_parts(names, [(x.astype("float32"), column)], labels, width if width < x.shape[1] else None)
 
 
-def merged(
-    parts: Mapping[str, jax.Array], reduce: Any = lambda op, x: getattr(x, op)(0)
-) -> dict[str, jax.Array]:
-    """From those of several parts of the same rows. `total` and `argmax` need `top`."""
-    found = {x: reduce("max" if x == "top" else "sum", parts[x]) for x in ("top", *OF_LABELS) if x in parts}
-    if "total" in parts:
-        found["total"] = reduce("sum", parts["total"] * jnp.exp(shift(parts["top"]) - shift(found["top"])))
-    if "argmax" in parts:
-        has_top = (parts["top"] == found["top"]) | jnp.isnan(parts["top"])
-        found["argmax"] = reduce("min", jnp.where(has_top, parts["argmax"], MOST_COLUMNS))
-    return found
+def merged(parts: Mapping[str, jax.Array], *, in_shares: bool = False) -> dict[str, jax.Array]:
+    """From those of parts of the same rows, along the first axis. `total` and `argmax` need `top`.
+
+    `in_shares` needs a multiple of `SHARES` parts.
+    """
+
+    def join(*pair: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        found = {x: pair[0][x] + pair[1][x] for x in OF_LABELS if x in parts}
+        found |= {"top": lax.max(*(x["top"] for x in pair))} if "top" in parts else {}
+        if "total" in parts:
+            found["total"] = lax.add(
+                *(x["total"] * jnp.exp(shift(x["top"]) - shift(found["top"])) for x in pair)
+            )
+        if "argmax" in parts:
+            has_top = ((x["top"] == found["top"]) | jnp.isnan(x["top"]) for x in pair)
+            found["argmax"] = lax.min(
+                *map(jnp.where, has_top, (x["argmax"] for x in pair), [MOST_COLUMNS] * 2)
+            )
+        return found
+
+    neutral = {name: np.float32(OF_NO_COLUMNS.get(name, 0)) for name in parts}
+    if in_shares:  # XLA gives one block all the parts of its rows, and would leave the card idle
+        shares = {name: x.reshape(-1, SHARES, x.shape[1]) for name, x in parts.items()}
+        parts = lax.optimization_barrier(lax.reduce(shares, neutral, join, [0]))
+    return lax.reduce({**parts}, neutral, join, [0])

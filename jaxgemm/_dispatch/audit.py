@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._core.formats import AFFINE, SCALED
+from jaxgemm._core.formats import AFFINE, Scaled
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import INT32, Input, Major, Operand, Patches, Product, Scales, Storage
 from jaxgemm._core.reasons import Cause, Reason
@@ -110,7 +110,12 @@ def _product(*, m: int, n: int, k: int, dtype: str, **usual: Any) -> Product:
         lines, along = form["block"]
         return replace(
             x,
-            scales=Scales(jnp.dtype(form["scale_dtype"]), lines, along, AFFINE if form["offset"] else SCALED),
+            scales=Scales(
+                jnp.dtype(form["scale_dtype"]),
+                lines,
+                along,
+                AFFINE if form["offset"] else Scaled(form.get("table", "")),
+            ),
         )
 
     problem = Product(

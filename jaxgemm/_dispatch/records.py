@@ -174,6 +174,7 @@ def describe(problem: Problem) -> dict[str, Any]:
             "block": [x.scales.lines, x.scales.k],
             "scale_dtype": x.scales.dtype.name,
             "offset": x.scales.format.has_offset,
+            **({"table": x.scales.format.table} if x.scales.format.table else {}),
         }
         optional[field] = x.is_quantized and {"dtype": x.dtype.name, **(scales or {})}
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "dtype": problem.dtype.name}

@@ -13,16 +13,26 @@ from jaxgemm._core.blocks import VALUE_TYPES
 from jaxgemm._core.problem import F32, FEW_ROWS, HALF_TYPES
 from jaxgemm._core.weights import Origin, is_tracked
 from jaxgemm._ir import patterns
-from jaxgemm._ir.names import BITCASTS, CAST, ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS, RESHAPES, UPDATES
+from jaxgemm._ir.names import (
+    BITCASTS,
+    CAST,
+    ELEMENTWISE,
+    IDENTITIES,
+    LOOK_UP,
+    MOVES,
+    REDUCTIONS,
+    RESHAPES,
+    UPDATES,
+)
 from jaxgemm._ir.nodes import Node, Slice, Squares, Unpacking, Value
 from jaxgemm._jax.internals import open_jaxpr
 from jaxgemm._ops.rearrange import rearrange_p
 
 _KEEP_QUANTIZED = (
-    IDENTITIES | RESHAPES | {CAST, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
+    IDENTITIES | RESHAPES | {CAST, LOOK_UP, "add", "sub", "mul", "div", "transpose", "slice", "dynamic_slice"}
 )
 _FOLDABLE = (ELEMENTWISE | IDENTITIES | MOVES | BITCASTS | REDUCTIONS.keys()) | {
-    *("dynamic_slice", "gather", "iota", "rem", "shift_left", "shift_right_arithmetic"),
+    *(LOOK_UP, "dynamic_slice", "gather", "iota", "rem", "shift_left", "shift_right_arithmetic"),
 }
 _LARGEST_FOLDED_BROADCAST, _LONGEST_FOLDED_CHAIN = 4096, 100
 # With x64 on, arithmetic on Python scalars is traced in f64, however narrow the array that it then meets.

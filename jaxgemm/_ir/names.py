@@ -8,7 +8,7 @@ WINDOWS, ITERATION = "jaxgemm_windows", "jaxgemm_iteration"
 CAST, RAGGED_DOT, CONVOLUTION = "convert_element_type", "ragged_dot_general", "conv_general_dilated"
 ATTENTION, KEEPING = "jaxgemm_attention", "jaxgemm_keeping"
 LOSS = "jaxgemm_loss: "  # starts the name of the scope around a loss's products, for profiles and `explain`
-BARRIER, STATISTICS = "optimization_barrier", "jaxgemm_statistics"
+BARRIER, STATISTICS, LOOK_UP = "optimization_barrier", "jaxgemm_statistics", "jaxgemm_look_up"
 
 OWN_PRODUCTS = frozenset({"jaxgemm_gemm", "jaxgemm_grouped"})
 PRODUCTS = OWN_PRODUCTS | {"dot_general", RAGGED_DOT}

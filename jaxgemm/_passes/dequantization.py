@@ -17,7 +17,7 @@ from jaxgemm._core import stacks
 from jaxgemm._core.blocks import INT4, VALUE_TYPES, Blocks, BlockScaled, NeedsExpanding, Quantization, Values
 from jaxgemm._core.groups import as_int32
 from jaxgemm._core.problem import F32, HALF_TYPES
-from jaxgemm._ir.names import BITCASTS, CAST, IDENTITIES
+from jaxgemm._ir.names import BITCASTS, CAST, IDENTITIES, LOOK_UP
 from jaxgemm._ir.nodes import Node, Value
 from jaxgemm._jax import internals
 
@@ -99,7 +99,7 @@ def _continuation(node: Node) -> int | None:
         is_shift = node.name in ("add", "sub") and made.dtype == np.int32  # a zero point
         fits = given.shape == made.shape and (index == 0 or node.name != "div")
         return index if fits and (is_float or is_shift) else None
-    return 0 if index == 0 and _is_move(node) else None
+    return 0 if index == 0 and (_is_move(node) or node.name == LOOK_UP) else None
 
 
 def _is_move(node: Node) -> bool:
@@ -148,11 +148,10 @@ def _attempt(start: Value, steps: Sequence[tuple[Node, int]]) -> Dequantization 
         else:
             x = BlockScaled(Values.of(data))
         for node, index in steps:
-            x = (
-                _combined(x, node.name, index, _blocks(*sides[node], arrays, x.shape))
-                if node in sides
-                else _moved(x, node, arrays)
-            )
+            if node in sides:
+                x = _combined(x, node.name, index, _blocks(*sides[node], arrays, x.shape))
+            else:
+                x = x.looked_up(node.params["table"]) if node.name == LOOK_UP else _moved(x, node, arrays)
         return x
 
     found = []

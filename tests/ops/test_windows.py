@@ -148,14 +148,25 @@ def by_scaled_int8(x, w, sizes):
     [
         (lax.ragged_dot, 8192, 2048, "float32", None, True),
         (input_gradient, 8192, 2047, "bfloat16", None, True),
-        (input_gradient, 512, 2048, "bfloat16", int4, True),
-        (jaxgemm.ragged_dot, 65536, 2048, "bfloat16", int4, True),
-        (by_scaled_int8, 512, 2048, "bfloat16", lambda w: (w.astype("int8"), w[:, :1]), True),
+        (input_gradient, 512, 2048, "float32", int4, True),
+        (jaxgemm.ragged_dot, 65536, 2048, "float32", int4, True),
+        (by_scaled_int8, 512, 2048, "float32", lambda w: (w.astype("int8"), w[:, :1]), True),
         (input_gradient, 8192, 2048, "bfloat16", None, False),
         (lax.ragged_dot, 8192, 2047, "bfloat16", None, False),
         (jaxgemm.ragged_dot, 512, 2048, "bfloat16", int4, False),
+        (input_gradient, 65536, 2048, "bfloat16", int4, False),
     ],
-    ids=["split", "padded", "expanded gradient", "expanded", "transposed", "gradient", "odd", "int4"],
+    ids=[
+        "split",
+        "padded",
+        "expanded gradient",
+        "expanded",
+        "transposed",
+        "gradient",
+        "odd",
+        "int4",
+        "int4 gradient",
+    ],
 )
 @pytest.mark.slow
 def test_hopper_copies_no_more_experts_than_a_window_holds(function, rows, n, dtype, stored, is_copied):

@@ -176,15 +176,17 @@ def test_a_models_own_dequantization_stays_outside_a_loop_that_no_kernel_reads()
 
 @needs_kernels
 @pytest.mark.parametrize("is_unrolled", [False, True])
-def test_hopper_expands_a_stack_a_layer_at_a_time_for_many_rows(is_unrolled):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_hopper_expands_a_stack_a_layer_at_a_time_for_many_f32_rows_and_else_never(is_unrolled, dtype):
     def model(x, stack):
         return functools.reduce(layer, stack, x) if is_unrolled else over_layers(x, stack)
 
-    stack = jax.eval_shape(lambda: quantize(jnp.zeros((3, 4096, 4096), "bfloat16"), "int8", block=(None, 1)))
-    text = lowered_for(H100, accelerate(model), jax.ShapeDtypeStruct((512, 4096), "bfloat16"), stack)
+    stack = jax.eval_shape(lambda: quantize(jnp.zeros((3, 4096, 4096), dtype), "int8", block=(None, 1)))
+    text = lowered_for(H100, accelerate(model), jax.ShapeDtypeStruct((512, 4096), dtype), stack)
     assert "jaxgemm_gemm" in text
-    assert "3x4096x4096xbf16" not in text
-    assert text.count("optimization_barrier") == 3 * is_unrolled  # XLA would join the three expansions
+    assert not re.search("3x4096x4096xf32" if dtype == "float32" else "4096x4096xbf16", text)
+    # XLA would join the three expansions.
+    assert text.count("stablehlo.optimization_barrier") == 3 * (is_unrolled and dtype == "float32")
 
 
 def test_heads_that_a_model_cuts_out_of_one_matrix():

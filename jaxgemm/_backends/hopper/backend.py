@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxgemm._backends.hopper.chip import Chip, find_chip
-from jaxgemm._backends.hopper.choice import attention, few_rows, grouped, heuristics, quantized
+from jaxgemm._backends.hopper.choice import attention, expansion, few_rows, grouped, heuristics, quantized
 from jaxgemm._backends.hopper.config import (
     AttentionConfig,
     FewRowsConfig,
@@ -84,10 +84,11 @@ def _check_quantized(
     hopper: "HopperBackend", problem: Product, config: GemmConfig | WeightOnlyConfig
 ) -> None:
     _check_indices(hopper, problem, config)
-    if why := quantized.refusal(problem):
+    expands = isinstance(config, GemmConfig) and not problem.a.is_quantized
+    if why := (expansion if expands else quantized).refusal(problem):
         raise UnsupportedError(why)
     if isinstance(config, GemmConfig):
-        _check_product(hopper, quantized.as_read(problem), config)
+        _check_product(hopper, quantized.as_multiplied(problem), config)
     elif problem.gated and config.splits > 1:
         raise ValueError(f"{config} does not fit this product: a gated one takes no splits")
 
@@ -98,10 +99,12 @@ def _check_attention(hopper: "HopperBackend", problem: Attention, config: Attent
 
 
 def _quantized_candidates(hopper: "HopperBackend", problem: Product) -> Iterable[Config]:
-    if why := quantized.refusal(problem):
+    why, expanded = quantized.refusal(problem), expansion.candidates(problem, hopper.chip)
+    if why and not expanded:
         raise UnsupportedError(why)
     offer = heuristics.gemm_candidates if problem.a.is_quantized else quantized.weight_only_candidates
-    return offer(quantized.as_read(problem), hopper.chip)
+    others = [] if why else [*offer(quantized.as_read(problem), hopper.chip)]
+    return [*expanded, *others] if expansion.is_default(problem, hopper.chip) else [*others, *expanded]
 
 
 def _function(module: str, name: str) -> Any:
@@ -168,6 +171,14 @@ class HopperBackend(Backend):
             **_QUANTIZED,
         ),
         _kernel(
+            "hopper_expanding",
+            Product,
+            "gemm",
+            config_type=GemmConfig,
+            selects=lambda p, _: not p.a.is_quantized,
+            **_QUANTIZED,
+        ),
+        _kernel(
             "hopper_8bit",
             Product,
             "gemm",
@@ -198,7 +209,7 @@ class HopperBackend(Backend):
         if isinstance(problem, Attention):
             return attention.beats_xla(problem)
         if isinstance(problem, Product) and problem.is_quantized:
-            return quantized.beats_xla(problem)
+            return expansion.is_default(problem, self.chip) or quantized.beats_xla(problem)
         if isinstance(problem, Product) and problem.grouped:
             return problem.groups > 1  # XLA multiplies every row by every group's matrix
         return (isinstance(problem, Product) and few_rows.is_default(problem)) or heuristics.beats_xla(
@@ -208,7 +219,7 @@ class HopperBackend(Backend):
     def gates(self, problem: Product) -> bool:
         if not problem.is_quantized:
             return few_rows.is_default(problem) or heuristics.gates(problem, self.chip)
-        return not quantized.refusal(problem) and self.shared_config([problem]) is not None
+        return self.shared_config([problem]) is not None
 
     def takes_placing(self, problem: Product, config: Config) -> bool:
         return problem.has_few_rows and isinstance(config, FewRowsConfig | WeightOnlyConfig)
@@ -230,7 +241,9 @@ class HopperBackend(Backend):
             return next(
                 few_rows.candidates(problems[0], self.chip, sum(x.n for x in problems), partner), None
             )
-        if any(x.grouped or x.a.is_quantized or not x.is_quantized for x in problems):
+        if any(x.grouped or x.a.is_quantized or not x.is_quantized or quantized.refusal(x) for x in problems):
+            return None
+        if any(expansion.is_default(x.without_epilogue(), self.chip) for x in problems):
             return None
         joined = quantized.as_read(quantized.joined_product(problems))
         config = next(quantized.weight_only_candidates(joined, self.chip))
@@ -245,14 +258,16 @@ class HopperBackend(Backend):
         return _function(module, f"{module}_horizontal")(self, problems, config, arguments)
 
     def copies_b(self, problem: Product, config: Config | None) -> bool:
-        if problem.is_quantized and not problem.b.k_major:
-            return True
         if isinstance(config, GemmConfig):
-            return Geometry(problem, config, self.chip).copies_b
-        return problem.is_quantized and problem.k % quantized.step_length(problem) != 0
+            seen = quantized.as_multiplied(problem) if problem.is_quantized else problem
+            return seen.b.storage != problem.b.storage or Geometry(seen, config, self.chip).copies_b
+        return problem.is_quantized and (
+            not problem.b.k_major or problem.k % quantized.step_length(problem) != 0
+        )
 
     def caveats(self, problem: Product) -> Iterable[Reason]:
-        return [Cause.TRANSPOSED()] * (problem.is_quantized and not problem.b.k_major)
+        is_transposed = problem.is_quantized and not problem.b.k_major
+        return [Cause.TRANSPOSED()] * (is_transposed and not expansion.is_default(problem, self.chip))
 
     def obstacle(self, problem: Problem, config: Config, purpose: Purpose) -> str | None:
         """A later JAX may not take the kernel. Only `explain` needs a trial: a real lowering finds out."""

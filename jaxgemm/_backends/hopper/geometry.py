@@ -1,5 +1,6 @@
 """What a config implies for a product: tile counts, and how registers and shared memory are spent."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from jaxgemm._backends.hopper.bf16x6 import TERM_PAIRS, Order
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import GemmConfig
-from jaxgemm._core.blocks import INT8
+from jaxgemm._core.blocks import INT4, INT8, byte_shape
 from jaxgemm._core.groups import most_tiles
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import BF16, BOOL, F32, HALF_TYPES, INT32, Input, Major, Product
@@ -86,7 +87,7 @@ class Geometry:
     """With `config.splits` the kernel writes bare partial sums, whatever the problem's epilogue.
 
     A gated product is swapped. A consumer's first 64 rows are lines of b, and its other 64 the same lines of
-    the gate's matrix, so each thread has both sums of an element.
+    the gate's matrix, so each thread has both sums of an element. A product that `expands` is swapped too.
     """
 
     original: Product
@@ -100,12 +101,32 @@ class Geometry:
         """Every m, n, a and b here is this product's. Results and matrix inputs stay stored as they were."""
         m, n = self.original.m, self.original.n
         # A vector is the same bytes transposed or not, and K-major it needs no padding.
-        problem = self.original.stored_as(Major.K if m == 1 else None, Major.K if n == 1 else None)
+        problem = self.original.stored_as(
+            Major.K if m == 1 else None, Major.K if n == 1 and not self.expands else None
+        )
         return _swapped(problem) if self.config.swap else problem
 
     @property
     def exact(self) -> bool:
         return is_exact_f32(self.problem)
+
+    @property
+    def expands(self) -> bool:
+        """Whether consumers expand quantized weights in registers, to multiply them by floats."""
+        return self.original.is_quantized and not self.original.a.is_quantized
+
+    @property
+    def scale_run(self) -> int:
+        """Of such weights: how much of a step's k shares its scales. 0 if that is less than a wgmma's 16."""
+        scales = self.problem.a.scales
+        run = math.gcd(scales.k if scales and scales.k < self.problem.k else 0, self.step_k)
+        return run if run >= 16 else 0
+
+    @property
+    def code_block(self) -> tuple[int, int]:
+        """The bytes of 64 of their lines in one step, as they are stored."""
+        rows, cols = (WGMMA_ROWS, self.step_k)[:: 1 if self.a_k_major else -1]
+        return rows, cols // 2 if self.problem.a.dtype == INT4 else cols
 
     @property
     def promotes(self) -> bool:
@@ -126,7 +147,7 @@ class Geometry:
 
     @property
     def dtype(self) -> np.dtype:
-        return BF16 if self.exact else self.problem.dtype
+        return BF16 if self.exact else self.original.dtype if self.expands else self.problem.dtype
 
     @property
     def a_in_registers(self) -> bool:
@@ -135,7 +156,7 @@ class Geometry:
     @property
     def a_k_major(self) -> bool:
         """wgmma transposes only 16-bit types, and TMA starts a group on any row only if k is contiguous."""
-        if self.problem.grouped == "m":
+        if self.problem.grouped == "m" and not self.config.swap:
             return True
         return not self.problem.transpose_a or (self.problem.dtype == F32 and not self.a_in_registers)
 
@@ -197,6 +218,9 @@ class Geometry:
             return Staged(self._in_whole_tiles(row), transposed=False)
 
         a = staged(problem.m, self.block_k, self.a_k_major, not problem.transpose_a)
+        if self.expands:
+            rows, cols = byte_shape(problem.a_shape[-2:], problem.a.dtype)
+            a = Staged((rows, aligned_row(cols, 1)), transposed=False)
         if self.threads_load_b:
             return a, Staged((problem.k, problem.n), transposed=False)
         return a, staged(problem.n, self.loaded_cols // self.b_strips, self.b_k_major, problem.transpose_b)
@@ -210,9 +234,8 @@ class Geometry:
     @property
     def copied(self) -> tuple[bool, bool]:
         """Of a and b: whether XLA makes a transposed, padded or rounded copy."""
-        sides = zip(
-            self.operands, (self.problem.a_shape, self.problem.b_shape), self.rounded_first, strict=True
-        )
+        shapes = (byte_shape(self.problem.a_shape, self.problem.a.dtype), self.problem.b_shape)
+        sides = zip(self.operands, shapes, self.rounded_first, strict=True)
         a, b = (rounded or x.transposed or x.shape != shape[-2:] for x, shape, rounded in sides)
         return a, b
 
@@ -262,15 +285,19 @@ class Geometry:
     def cluster_size(self) -> int:
         return self.config.cluster_m * self.config.cluster_n
 
+    def _tiles_along(self, size: int, tile: int, has_rows: bool) -> int:
+        """Counted in clusters, as are `tiles`. Where groups divide the rows, at most so many."""
+        return most_tiles(size, self.problem.groups if self.problem.grouped == "m" and has_rows else 0, tile)
+
     @property
     def tiles_m(self) -> int:
-        """Counted in clusters, as are `tiles_n` and `tiles`. With groups along m, at most so many."""
-        problem, height = self.problem, self.tile_height * self.config.cluster_m
-        return most_tiles(problem.m, problem.groups if problem.grouped == "m" else 0, height)
+        return self._tiles_along(
+            self.problem.m, self.tile_height * self.config.cluster_m, not self.config.swap
+        )
 
     @property
     def tiles_n(self) -> int:
-        return ceil_div(self.problem.n, self.config.tile_n * self.config.cluster_n)
+        return self._tiles_along(self.problem.n, self.config.tile_n * self.config.cluster_n, self.config.swap)
 
     @property
     def tiles(self) -> int:
@@ -344,13 +371,13 @@ class Geometry:
         return {i: x for i, x in read if x.kind in kinds and self.config.splits == 1}
 
     @property
-    def direct_columns(self) -> dict[int, Input]:
+    def direct_vectors(self) -> dict[int, Input]:
         """Those that threads load, since TMA cannot start a vector on a group's first row."""
-        return self.inputs("column") if self.problem.grouped == "m" else {}
+        return self.inputs("row" if self.config.swap else "column") if self.problem.grouped == "m" else {}
 
     @property
     def staged_vectors(self) -> dict[int, Input]:
-        return {i: x for i, x in self.inputs("row", "column").items() if i not in self.direct_columns}
+        return {i: x for i, x in self.inputs("row", "column").items() if i not in self.direct_vectors}
 
     def vector_size(self, x: Input) -> int:
         """Of a row or column in shared memory. Copies move whole multiples of 128 bytes."""
@@ -424,8 +451,10 @@ class Geometry:
         free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
         for x in self.staged_vectors.values():
             free -= round_up(self.consumers * self.vector_size(x) * input_type(x).itemsize, _SHARED_ALIGNMENT)
-        stage_bytes = (self.config.tile_m + self.loaded_cols) * SWIZZLE * self.config.depth
-        return min(_MAX_STAGES, free // stage_bytes)
+        a_lines = self.config.tile_m // ((4 if self.problem.a.dtype == INT4 else 2) if self.expands else 1)
+        stage_bytes = (a_lines + self.loaded_cols) * SWIZZLE * self.config.depth
+        # What the stages leave is L1, which must hold the scales of quantized weights.
+        return min(self.config.stages if self.expands else _MAX_STAGES, free // stage_bytes)
 
     @cached_property
     def slots(self) -> int:
@@ -438,13 +467,25 @@ class Geometry:
     def stages(self) -> int:
         return self._stages_beside(self.slots)
 
+    def _expansion_misfit(self) -> str | None:
+        config, scales = self.config, self.original.b.scales
+        if not config.swap or config.threads_load_b or self.original.gated or config.tile_n > WGMMA_COLS:
+            return f"quantized weights need swap, tile_n up to {WGMMA_COLS}, rows by TMA, and no gate"
+        if self.code_block[1] > SWIZZLE or (scales and 8 * (self.scale_run or 16) < self.step_k):
+            return f"a step may have {SWIZZLE} bytes of each line of weights, and 8 runs of scales"
+        if self.problem.grouped and (self.cluster_size > 1 or config.tile_n % 16):
+            return "quantized experts take no clusters, and a tile_n that is a multiple of 16"
+        return None
+
     def misfit(self) -> str | None:
         """The rule that the config breaks for this problem, if any."""
         config, side = self.config, self.problem.grouped
-        if side and (config.swap or config.splits > 1 or (config.a_in_registers and side == "k")):
-            return (
-                "a grouped product takes neither swap nor splits, and with groups along k no a_in_registers"
-            )
+        if self.expands and (why := self._expansion_misfit()):
+            return why
+        if side and (
+            config.swap != self.expands or config.splits > 1 or (config.a_in_registers and side == "k")
+        ):
+            return "groups take no splits, no swap unless they are quantized, and along k no a_in_registers"
         if side == "k" and (self.consumers_per_tile > 1 or self.threads_load_b or config.tile_n > WGMMA_COLS):
             return f"groups along k need one consumer for a tile, tile_n up to {WGMMA_COLS}, and b by TMA"
         if self.original.gated and (
@@ -456,6 +497,8 @@ class Geometry:
         registers = self.consumer_rows * config.tile_n // 128 * (2 if self.exact else 1)
         if self.a_in_registers:
             registers += self.consumer_rows * self.block_k // 128
+        if self.expands:  # two parts of the weights, a third on its way, and two steps' scales
+            registers += 64
         if self.promotes:  # one wgmma's sums, and the scales of this block and the next
             registers += config.tile_n // 2 + (0 if self.has_one_scale(1) else config.tile_n // 2)
         if registers > (most := self.consumer_registers - _SPARE_REGISTERS):
@@ -470,7 +513,7 @@ class Geometry:
             return f"tile_n={config.tile_n} must be a multiple of {self.tile_n_step} for these operands"
         if config.tile_n > WGMMA_COLS and (self.b_k_major or self.inputs("row")):
             return f"tile_n above {WGMMA_COLS} needs a 16-bit b with n contiguous, and no input that is a row"
-        if self.problem.dtype == INT8 and config.tile_n > 32 and config.tile_n % 16:
+        if self.dtype == INT8 and config.tile_n > 32 and config.tile_n % 16:
             return "with int8, a tile_n above 32 must be a multiple of 16"
         if config.tile_n < 32 and not config.swap:
             return "tile_n below 32 needs swap"

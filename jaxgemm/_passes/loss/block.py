@@ -168,7 +168,7 @@ class Block:
         if not axes:
             return found
         found |= {"argmax": found["argmax"] + self._first_column} if positions is None else {}
-        return statistics.merged(found, lambda op, x: getattr(lax, f"p{op}")(x, axes))
+        return statistics.merged(lax.all_gather(found, axes))
 
     def _form(self, term: Term, *allowed: Shape, with_labels: bool = False) -> tuple[Term, shapes.Form]:
         """Failing that, the term is its own base."""

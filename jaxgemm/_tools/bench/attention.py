@@ -121,8 +121,11 @@ def case(layer: Layer, backend: str | None, *, with_gradients: bool) -> Case:
     def work(
         implementation: Any, extra: jax.Array, d_out: jax.Array, *qkv: jax.Array
     ) -> tuple[jax.Array, ...]:
-        out, backward = jax.vjp(functools.partial(layer.attend, implementation, extra=extra), *qkv)
-        return (out, *backward(d_out)) if with_gradients else (out,)
+        attend = functools.partial(layer.attend, implementation, extra=extra)
+        if not with_gradients:
+            return (attend(*qkv),)
+        out, backward = jax.vjp(attend, *qkv)
+        return out, *backward(d_out)
 
     def check(inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> Error:
         """Of the first sequence, and the heads that share the first keys."""

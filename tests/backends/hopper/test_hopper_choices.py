@@ -114,12 +114,23 @@ def test_a_product_with_an_epilogue_is_swapped_to_fit_its_waves_only_while_its_r
     assert not H100.choose(product(16384, 3072, 768, activation="gelu", c=(1, 3072))).config.swap
 
 
-def test_int8_weights_come_here_with_more_rows_where_xla_would_write_them_out_expanded():
-    many, columns, whole = product(128, 3000, 5120, "bf16", "nt"), (INT8, 1, None), (INT8, None, None)
-    assert H100.beats_xla(quantized(many, columns))
-    assert not H100.beats_xla(quantized(many, whole))
-    assert not H100.beats_xla(quantized(many, (INT8,)))
-    assert not H100.beats_xla(quantized(product(1024, 3000, 5120, "bf16", "nt"), columns))
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [
+        (product(16, 13824, 5120, "bf16", "nt"), "hopper_weight_only"),
+        (product(32, 2048, 2048, "bf16", "nt"), "hopper_weight_only"),
+        (product(32, 13824, 5120, "bf16", "nt"), "hopper_expanding"),
+        (product(4096, 3000, 5120, "f16", "nt"), "hopper_expanding"),
+        (product(1, 13824, 5120), "hopper_expanding"),
+        (product(128, 13824, 5120, "tf32", "nt"), "hopper_weight_only"),
+    ],
+    ids=lambda x: getattr(x, "summary", ""),
+)
+def test_quantized_weights_are_read_for_any_number_of_16_bit_rows(problem, expected):
+    for side in (INT8, 1, None), (INT4, 1, 128):
+        if problem.dtype.itemsize == 2 or side[0] == INT4:
+            assert H100.beats_xla(quantized(problem, side))
+        assert H100.choose(quantized(problem, side)).kernel.removesuffix("_split_k") == expected
 
 
 def test_a_few_rows_by_int4_keep_enough_loads_in_flight_while_blocks_are_few():

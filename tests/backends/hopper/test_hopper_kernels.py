@@ -458,6 +458,10 @@ def with_default(*sides):
     return problem, hopper().choose(problem).config
 
 
+def expanding(transposes, side):
+    return quantized(product(20, 80, 160, "bf16", transposes, out_dtype=F32), side), config(64, 24, swap=True)
+
+
 def with_groups(name):
     return GROUPED[name], hopper().choose(GROUPED[name]).config
 
@@ -494,6 +498,11 @@ PIECES = {
     "start_sum": lambda: weighted_by_products("float32"),
     "meet_blocks": lambda: case("few rows, a cluster along k, the ring wraps"),
     "gather_from_blocks": lambda: case("few rows, a cluster along k, the ring wraps"),
+    "load_codes": lambda: expanding("nt", (INT4, 1, 32)),
+    "as_floats": lambda: expanding("nn", (INT8,)),
+    "multiply_add": lambda: expanding("nt", (INT4, 1, 32, BF16, AFFINE)),
+    "repeat_columns": lambda: expanding("nt", (INT8, 1, 16)),
+    "repeat_rows": lambda: expanding("nn", (INT4, 16, 1)),
     "start_afresh": lambda: with_default((INT8, 1, 128), (INT8, 1, 128)),
 }
 

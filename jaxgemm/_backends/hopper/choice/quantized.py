@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import WeightOnlyConfig
-from jaxgemm._backends.hopper.geometry import SWIZZLE
+from jaxgemm._backends.hopper.geometry import SWIZZLE, is_exact_f32
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
 from jaxgemm._core.formats import ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
@@ -21,12 +21,21 @@ def as_read(problem: Product) -> Product:
     return problem.stored_as(Major.K, Major.K).with_scales_in_epilogue()
 
 
+def as_multiplied(problem: Product) -> Product:
+    """The same for wgmma, whose threads can expand weights that lie either way."""
+    return (
+        as_read(problem) if problem.a.is_quantized else problem.stored_as(Major.K).with_scales_in_epilogue()
+    )
+
+
 def refusal(problem: Product) -> str | None:
     a, b, k = problem.a, problem.b, problem.k
     if not a.is_quantized:
         shortest = 4 * _values_per_word(problem)
         if b.format == ZERO_POINT and b.dtype in (E4M3, E5M2):
             return "the Hopper kernel takes zero points only with integer weights"
+        if b.scales and b.scales.format.table == "nf4" and is_exact_f32(problem):
+            return "the Hopper kernel keeps 16 bits of NF4's values, and the product asks for more"
         if b.scales and b.scales.k < k and b.scales.k % shortest:
             return f"the Hopper kernel for {b.dtype} weights needs blocks along k in multiples of {shortest}"
         largest = max(problem.m * problem.n, round_up(k, shortest) * max(problem.m, problem.n))

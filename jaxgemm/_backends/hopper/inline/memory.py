@@ -167,21 +167,29 @@ def meet(stand_in: Sequence[Ref], *, interpret: bool) -> None:
 
 
 def store_transposed(
-    values: jax.Array, gmem: Ref, matrix: jax.Array, row: jax.Array, col: jax.Array, *, interpreter_smem: Ref
+    values: jax.Array,
+    gmem: Ref,
+    matrix: jax.Array,
+    row: jax.Array,
+    col: jax.Array,
+    end: jax.Array | None,
+    *,
+    interpreter_smem: Ref,
 ) -> None:
-    """`gmem[matrix, row:, col:] = values.T` from wgmma's layout, where eight lanes fill a sector of f32."""
+    """`gmem[matrix, row:end, col:] = values.T` from wgmma's layout, where eight lanes fill 32 bytes."""
     cols, rows = values.shape
     if interpreter_smem is not None:
         interpreter_smem[...] = values.T
         plgpu.commit_smem()
-        store_chunk(interpreter_smem, gmem, matrix, row, col, interpret=True)
+        store_chunk(interpreter_smem, gmem, matrix, row, col, end, interpret=True)
         plgpu.commit_smem_to_gmem_group()
         plgpu.wait_smem_to_gmem(0)
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR, SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), *[SCALAR] * 4))
     def store(_: Any, values: Any, target: Any, *position: Any) -> None:
-        matrix, row, col = (index(x.registers.item()) for x in position)
+        matrix, row, col, *ends = (index(x.registers.item()) for x in position)
+        ends.append(gmem.shape[2])
         last = arith.addi(row, index(rows - 1)), arith.addi(col, index(cols - 1))
         quad, pair = thread_position(4)
         # Each warp has 16 rows of the values, and a thread has two of them, 8 apart.
@@ -189,7 +197,7 @@ def store_transposed(
         row = arith.addi(row, arith.muli(pair, index(2)))
         start = _address(target, matrix, row, col)
 
-        @unchecked_if(arith.andi(*map(below, last, gmem.shape[1:])))
+        @unchecked_if(arith.andi(*map(below, last, ends)))
         def store_all(checked: bool) -> None:
             for (eighth, half), register in np.ndenumerate(values.registers.reshape(-1, 2)):
                 for i in range(2):
@@ -197,12 +205,12 @@ def store_transposed(
                     where = arith.addi(row, index(down)), arith.addi(col, index(across))
                     if checked:
                         offset = (down * gmem.shape[2] + across) * gmem.dtype.itemsize
-                        inside = arith.andi(*map(below, where, gmem.shape[1:]))
+                        inside = arith.andi(*map(below, where, ends))
                         store_global(element(register, i), start, offset, inside)
                     else:
                         memref.store(element(register, i), target, [matrix, *where])
 
-    store(values, gmem, matrix, row, col)
+    store(values, gmem, matrix, row, col, jnp.int32(gmem.shape[1]) if end is None else end)
 
 
 def gather(ref: Ref, offsets: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:

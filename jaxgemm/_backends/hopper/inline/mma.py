@@ -18,11 +18,20 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
-from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref, address_of, element, ptx, read_only
-from jaxgemm._core.blocks import E4M3, INT4, INT8, from_bytes
-from jaxgemm._core.problem import F16, F32, INT32
+from jaxgemm._backends.hopper.inline import pairs
+from jaxgemm._backends.hopper.inline.mosaic import (
+    PER_THREAD,
+    THREADS,
+    Ref,
+    address_of,
+    element,
+    ptx,
+    read_only,
+)
+from jaxgemm._core.blocks import INT4, INT8, from_bytes
+from jaxgemm._core.formats import select_by_bits
+from jaxgemm._core.problem import F32, INT32
 
-PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 Words = Sequence[jax.Array]  # consecutive bytes, as int32
 
 
@@ -125,6 +134,7 @@ def multiply(
     terms: int,
     row_sums: bool,
     shifts: Sequence[jax.Array] = (),
+    table: str = "",
     interpret: bool,
 ) -> list[list[list[jax.Array]]]:
     """The f32 sums over a quad's stretch of k, as `[line of weights][line of rows][2]`.
@@ -132,19 +142,24 @@ def multiply(
     Those are the sums of a lane's own line of weights with rows `2 t` and `2 t + 1` of the eight. `weights`
     has an even length. `row_sums` adds two lines of ones to it. f32 rows go as `terms` bf16 parts.
     `shifts` has a whole f32 number from -128 to 128 for each line of integer weights, which is added to them.
+    A `table`'s values are rounded to the rows' type, or go as two bf16 parts for f32 rows.
     """
     lines = len(weights) + 2 * row_sums
     if interpret:
-        return _stand_in(weights, rows, value_dtype, row_dtype, row_sums, shifts)
+        return _stand_in(weights, rows, value_dtype, row_dtype, row_sums, shifts, table)
     count, words = 2 * lines * len(rows), [word for line in (*weights, *rows) for word in line]
     words += [lax.bitcast_convert_type(x, np.int32) for x in shifts]
+    words += [pairs.table_in_lanes(table, row_dtype)] if table else []
 
     @plgpu.inline_mgpu(arg_types=(PER_THREAD,) * len(words), return_type=_types(count, F32))
     def run(_: Any, *arrays: Any) -> Any:
         names = iter(f"${i}" for i in range(count + len(words)))
         sums = [[[next(names), next(names)] for _ in rows] for _ in range(lines)]
         weight_names, row_names = ([[next(names) for _ in line] for line in side] for side in (weights, rows))
-        text = " ".join(_instructions(sums, weight_names, row_names, [*names], value_dtype, row_dtype, terms))
+        shift_names, entry = [next(names) for _ in shifts], next(names, "")
+        text = " ".join(
+            _instructions(sums, weight_names, row_names, shift_names, entry, value_dtype, row_dtype, terms)
+        )
         return _run(text, ",".join("r" * len(words)), [*map(_register, arrays)], count, F32, arrays[0])
 
     flat = iter(run(*words))
@@ -158,6 +173,7 @@ def _stand_in(
     row_dtype: np.dtype,
     row_sums: bool,
     shifts: Sequence[jax.Array],
+    table: str,
 ) -> list[list[list[jax.Array]]]:
     def stretches(lines: Sequence[Words], dtype: np.dtype) -> jax.Array:
         words = jnp.stack([jnp.stack(line, -1) for line in lines])
@@ -167,6 +183,11 @@ def _stand_in(
         return (from_bytes(values, INT4, 2 * values.shape[-1]) if dtype == INT4 else values).astype(F32)
 
     b = stretches(weights, value_dtype)
+    b = (
+        select_by_bits(b.astype(INT32), pairs.table_parts(table, row_dtype).astype(F32).sum(1))
+        if table
+        else b
+    )
     b += jnp.stack(shifts).reshape(len(b), 4, 8, 4)[..., :1] if shifts else 0
     b = jnp.concatenate([b, jnp.ones_like(b[:2])]) if row_sums else b
     sums = jnp.einsum("lwgk,rwik->lrwgi", b, stretches(rows, row_dtype), precision="highest")
@@ -183,66 +204,44 @@ def _instructions(
     weights: list[list[str]],
     rows: list[list[str]],
     shifts: list[str],
+    entry: str,
     value_dtype: np.dtype,
     row_dtype: np.dtype,
     terms: int,
 ) -> Iterator[str]:
-    kind, in_word = "f16" if row_dtype == F16 else "bf16", 4 if value_dtype == INT4 else 2  # pairs
+    kind, in_word = pairs.kind_for(row_dtype), 4 if value_dtype == INT4 else 2  # pairs
     # How far apart in k the two values of a pair are.
     apart = in_word if value_dtype in (INT4, INT8) else 1
-    yield f"{{ .reg .b32 a<4>, t<4>, b<{2 * len(rows) * terms}>; .reg .b16 h<2>; .reg .pred p;"
+    yield f"{{ .reg .b32 a<8>, b<{2 * len(rows) * terms}>; .reg .pred p; {pairs.declarations(kind)}"
     for line, shift in enumerate(shifts):
         yield f".reg .b32 z{line}; cvt.rn.{kind}x2.f32 z{line}, {shift}, {shift};"
     yield from (f"mov.f32 {name}, 0f00000000;" for line in sums for pair in line for name in pair)
     for step in range(len(weights[0]) * in_word // 2):
-        pairs = 2 * step, 2 * step + 1
+        both = 2 * step, 2 * step + 1
         for i, words in enumerate(rows):
-            for side, pair in enumerate(pairs):
+            for side, pair in enumerate(both):
                 first = pair // apart * 2 * apart + pair % apart
                 targets = [f"b{(i * terms + term) * 2 + side}" for term in range(terms)]
                 yield from _pair_of_rows(targets, words, first, first + apart, row_dtype)
         for line in range(0, len(sums), 2):
-            for register, (pair, half) in enumerate((pair, half) for pair in pairs for half in (0, 1)):
-                if line < len(weights):
-                    word = weights[line + half][pair // in_word]
-                    yield _pair_of_weights(f"a{register}", word, pair % in_word, value_dtype, kind)
-                    yield f"add.rn.{kind}x2 a{register}, a{register}, z{line + half};" * bool(shifts)
+            for register, (pair, half) in enumerate((pair, half) for pair in both for half in (0, 1)):
+                if line >= len(weights):
+                    yield f"mov.b32 a{register}, one;"
+                    continue
+                word = weights[line + half][pair // in_word]
+                if entry:
+                    yield pairs.from_table(f"a{register}", f"a{register + 4}", word, pair % in_word, entry)
                 else:
-                    yield f"mov.b32 a{register}, {'0x3c003c00' if kind == 'f16' else '0x3f803f80'};"
-            for i, term in np.ndindex(len(rows), terms):
+                    yield pairs.from_codes(f"a{register}", word, pair % in_word, value_dtype, kind)
+                yield f"fma.rn.{kind}x2 a{register}, a{register}, one, z{line + half};" * bool(shifts)
+            for i, term, part in np.ndindex(len(rows), terms, 2 if entry and row_dtype == F32 else 1):
                 total, b = _braces(sums[line][i] + sums[line + 1][i]), (i * terms + term) * 2
+                a = _braces(f"a{4 * part + j}" for j in range(4))
                 yield (
                     f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
-                    f"{total}, {{a0,a1,a2,a3}}, {{b{b},b{b + 1}}}, {total};"
-                )
+                    f"{total}, {a}, {{b{b},b{b + 1}}}, {total};"
+                ) * (term + part < max(terms, 2))
     yield "}"
-
-
-_AND_XOR, _LOW_HALVES, _HIGH_HALVES = "0x6a", "0x5410", "0x7632"  # for lop3 and prmt
-
-
-def _pair_of_weights(target: str, word: str, pair: int, dtype: np.dtype, kind: str) -> str:
-    """Exactly, as two 16-bit floats. An integer fills the mantissa of a power of two, less that power."""
-    if dtype not in (INT4, INT8):
-        source = "e4m3" if dtype == E4M3 else "e5m2"
-        text = f"mov.b32 {{h0,h1}}, {word}; cvt.rn.f16x2.{source}x2 {target}, h{pair};"
-        if kind == "f16":
-            return text
-        widened = f"mov.b32 {{h0,h1}}, {target}; cvt.f32.f16 t0, h0; cvt.f32.f16 t1, h1;"
-        return f"{text} {widened} prmt.b32 {target}, t0, t1, {_HIGH_HALVES};"
-
-    def twice(half: int) -> str:
-        return f"{half * 0x10001:#x}"
-
-    bits, power = 4 if dtype == INT4 else 8, 0x6400 if kind == "f16" else 0x4300  # 1024, or 128
-    text = f"shr.u32 t0, {word}, {pair * bits};"
-    if bits == 8 and kind == "bf16":  # its mantissa has 7 bits. The sign makes the subtrahend 256 instead
-        text += f" lop3.b32 t1, t0, {twice(0x7F)}, {twice(power)}, {_AND_XOR};"
-        text += f" lop3.b32 t2, t0, {twice(0x80)}, {twice(power)}, {_AND_XOR};"
-    else:  # with its sign flipped, it is unsigned
-        zero = twice(power + 2 ** (bits - 1))
-        text += f" lop3.b32 t1, t0, {twice(2**bits - 1)}, {zero}, {_AND_XOR}; mov.b32 t2, {zero};"
-    return f"{text} sub.rn.{kind}x2 {target}, t1, t2;"
 
 
 def _pair_of_rows(
@@ -252,12 +251,12 @@ def _pair_of_rows(
         if second == first + 1:
             yield f"mov.b32 {targets[0]}, {line[first // 2]};"
         else:
-            halves = _HIGH_HALVES if first % 2 else _LOW_HALVES
+            halves = pairs.HIGH_HALVES if first % 2 else pairs.LOW_HALVES
             yield f"prmt.b32 {targets[0]}, {line[first // 2]}, {line[second // 2]}, {halves};"
         return
     yield f"mov.b32 t0, {line[first]}; mov.b32 t1, {line[second]};"
     for target in targets[:-1]:
-        yield f"prmt.b32 {target}, t0, t1, {_HIGH_HALVES};"
+        yield f"prmt.b32 {target}, t0, t1, {pairs.HIGH_HALVES};"
         for rest in "t0", "t1":  # an infinity leaves 0, and not NaN
             yield f"and.b32 t2, {rest}, 0xffff0000; setp.eq.f32 p, {rest}, t2; sub.f32 t2, {rest}, t2;"
             yield f"selp.b32 {rest}, 0, t2, p;"

@@ -17,6 +17,7 @@ from jaxgemm._core.problem import INT32
 
 Ref = Any  # Pallas has no public type for a reference with transforms
 THREADS = 128  # in a warpgroup
+PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 SCALAR = plgpu.Layout.WG_SPLAT(())
 # JAX's annotations make these two look abstract.
 Swizzle: Any = plgpu.SwizzleTransform

@@ -273,10 +273,13 @@ def start_product(
     return start(a_smem, b_smem)
 
 
-def start_sum(sums: jax.Array, a: jax.Array, b_smem: Ref, *, interpret: bool) -> jax.Array:
+def start_sum(
+    sums: jax.Array, a: jax.Array, b_smem: Ref, first_k: int | None = None, *, interpret: bool
+) -> jax.Array:
     """Starts to add `a @ b` as one group, for an a in registers and a b in strips.
 
     An f32 a is rounded to TF32. Its b is transposed, and has the even places of each eight along k first.
+    With `first_k`, a 16-bit b is transposed too, and is read from there on.
     """
     is_f32, (_, k), (_, cols) = a.dtype == jnp.float32, a.shape, sums.shape
     if interpret and is_f32:
@@ -284,7 +287,8 @@ def start_sum(sums: jax.Array, a: jax.Array, b_smem: Ref, *, interpret: bool) ->
             lax.reduce_precision(a, 8, 10).reshape(-1, 4, 2).mT.reshape(a.shape), _joined(b_smem).T
         )
     if interpret:
-        return sums + jnp.dot(a.astype(jnp.float32), _joined(b_smem)[:, :cols])
+        b = _joined(b_smem) if first_k is None else _joined(b_smem).T[first_k : first_k + k]
+        return sums + jnp.dot(a.astype(jnp.float32), b[:, :cols])
 
     @plgpu.inline_mgpu(
         arg_types=(ACC_LAYOUT, plgpu.Layout.WGMMA, read_only(Swizzle(SWIZZLE))),
@@ -297,11 +301,10 @@ def start_sum(sums: jax.Array, a: jax.Array, b_smem: Ref, *, interpret: bool) ->
             if is_f32:
                 words = [arith.bitcast(word, rounded_to_tf32(element(x, j))) for j in (0, 1) for x in pairs]
                 return words, _along_rows(b, i), "1, 1, 1"
-            return (
-                [llvm.bitcast(word, x) for x in pairs],
-                _descriptor(b, i * _HALF_K * SWIZZLE, k * SWIZZLE),
-                "1, 1, 1, 1",
-            )
+            words = [llvm.bitcast(word, x) for x in pairs]
+            if first_k is not None:
+                return words, _along_rows(b, first_k // _HALF_K + i), "1, 1, 1, 0"
+            return words, _descriptor(b, i * _HALF_K * SWIZZLE, k * SWIZZLE), "1, 1, 1, 1"
 
         steps = itertools.starmap(step, enumerate(a.registers.reshape(-1, 2 if is_f32 else 4)))
         return _one_group(sums.registers, _KINDS[str(b.type.element_type)], steps)

@@ -13,11 +13,12 @@ from jax import lax
 
 from jaxgemm._backends.pallas import EMULATED
 from jaxgemm._core.problem import BF16, F16, F32
-from jaxgemm._core.program import OPERATIONS, Builder, Inputs, Program, Step
+from jaxgemm._core.program import OPERATIONS, PREDICATES, ROUNDINGS, Builder, Inputs, Program, Step
 
 # Mosaic switches all approximate instructions on together. These ones can lose more than 16-bit rounding
 # does: near a root, for large arguments, or on subnormals.
 _POOR_APPROXIMATIONS = frozenset({"log", "log1p", "pow", "sin", "cos", "sqrt", "rsqrt"})
+_ALWAYS_EXACT = PREDICATES | ROUNDINGS | {"add", "sub", "mul", "neg", "select", "max", "min"}
 _EXPONENTIAL = frozenset({"exp", "logistic", "tanh"})
 
 
@@ -140,6 +141,11 @@ class Arithmetic:
     def approximating(cls, program: Program) -> "Arithmetic":
         """For scores, of which only the absolute error counts."""
         return cls(_Rewriter(approximate=True).rewrite(program), approximate=True)
+
+    @property
+    def allows_approximation(self) -> bool:
+        """In the rest of its kernel. Its own steps then want that too, or have no approximate instruction."""
+        return self.approximate or all(x.op in _ALWAYS_EXACT for x in self.program.steps if x.args)
 
     def __call__(self, accumulator: jax.Array, inputs: Inputs = ()) -> list[jax.Array]:
         return self.program.evaluate(accumulator, inputs, _OPERATIONS)

@@ -15,8 +15,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, WGMMA_ROWS, Geometry, aligned_row, input_type
 from jaxgemm._backends.hopper.inline.chunks import load_staged, stage
-from jaxgemm._backends.hopper.inline.memory import store_chunk, store_transposed
+from jaxgemm._backends.hopper.inline.memory import gather, store_chunk, store_transposed
 from jaxgemm._backends.hopper.inline.mosaic import Ref, Swizzle
+from jaxgemm._backends.hopper.inline.wgmma import ACC_LAYOUT
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.launch import Tile, matrix_index, when
 from jaxgemm._core.problem import F32, INT32, Input
@@ -37,7 +38,7 @@ def prepare_inputs(geometry: Geometry, arrays: Sequence[jax.Array]) -> dict[int,
         array, (rows, cols) = arrays[i].astype(input_type(x)), arrays[i].shape[-2:]
         if x.kind == "matrix":
             prepared[i] = pad_last(array.reshape(-1, rows, cols), aligned_row(cols, array.dtype.itemsize))
-        elif i in geometry.direct_columns:  # a tile may start on the last row
+        elif i in geometry.direct_vectors:  # a tile may start on the last row
             prepared[i] = pad_last(
                 array.reshape(-1, rows), rows + geometry.config.tile_m * geometry.config.cluster_m
             )
@@ -158,7 +159,13 @@ class Epilogue:
             staged = self._staged(self.inputs_smem[i], chunk)
             return load_staged(staged, self.geometry.config.swap, interpret=self.interpret)
         axis, shape = int(x.kind == "row"), (WGMMA_ROWS, place.cols)
-        if i in self.geometry.direct_columns:
+        if i in self.geometry.direct_vectors and axis:  # Pallas would load pairs, which may be misaligned
+            cols = plgpu.broadcasted_iota(INT32, shape, 1, layout=ACC_LAYOUT) + tile.col + place.col
+            gmem, cols = self.inputs_gmem[i].at[self._matrix(tile, x)], jnp.minimum(cols, x.shape[-1] - 1)
+            return plgpu.layout_cast(
+                gather(gmem, cols, ACC_LAYOUT, interpret=self.interpret).astype(F32), wgmma
+            )
+        if i in self.geometry.direct_vectors:
             part = self.inputs_gmem[i].at[self._matrix(tile, x), self._window(tile, chunk)[0]]
         else:
             part = self.inputs_smem[i].at[self.consumer, pl.ds(place[axis], shape[axis])]
@@ -172,7 +179,9 @@ class Epilogue:
         if self.geometry.stores_directly:
             for i, (result, gmem) in enumerate(zip(results, self.results_gmem, strict=True)):
                 stand_in = self._staged(self.results_smem[i], chunk) if self.interpret else None
-                store_transposed(result, gmem, matrix, rows.start, cols.start, interpreter_smem=stand_in)
+                store_transposed(
+                    result, gmem, matrix, rows.start, cols.start, tile.end, interpreter_smem=stand_in
+                )
             if self.inputs_smem:
                 plgpu.commit_smem()
             return

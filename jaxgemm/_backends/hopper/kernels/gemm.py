@@ -5,7 +5,7 @@ consumers multiply the stages by wgmma, and hand their accumulators to epilogue.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import bf16x6
-from jaxgemm._backends.hopper.choice.quantized import as_read
+from jaxgemm._backends.hopper.choice.quantized import as_multiplied
 from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry, aligned_row
 from jaxgemm._backends.hopper.inline import wgmma
@@ -26,6 +26,7 @@ from jaxgemm._backends.hopper.inline.transposing import load_transposed
 from jaxgemm._backends.hopper.kernels import epilogue
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.block_scales import BlockScales, prepare_scales
+from jaxgemm._backends.hopper.kernels.expansion import Expansion, prepare_entries
 from jaxgemm._backends.hopper.kernels.launch import divide, gather_results, launch, when
 from jaxgemm._backends.hopper.kernels.scheduler import (
     CLUSTER_M,
@@ -36,7 +37,7 @@ from jaxgemm._backends.hopper.kernels.scheduler import (
 )
 from jaxgemm._backends.hopper.kernels.split_f32 import split_operands
 from jaxgemm._backends.hopper.kernels.statistics import TileStatistics
-from jaxgemm._core.blocks import INT8, from_bytes
+from jaxgemm._core.blocks import INT4, INT8, byte_shape, byte_type, from_bytes, to_bytes
 from jaxgemm._core.problem import INT32, Product
 from jaxgemm._core.stacks import through
 from jaxgemm._core.tails import Tail
@@ -48,8 +49,8 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
     arguments, tail = Tail.apart(operands)
     if (given := problem).is_quantized:
         problem, arguments = (
-            as_read(problem),
-            through(lambda *x: given.arguments_for(as_read(given), x), arguments),
+            as_multiplied(problem),
+            through(lambda *x: given.arguments_for(as_multiplied(given), x), arguments),
         )
     geometry, interpret = Geometry(problem, config, hopper.chip), hopper.interpret
     arithmetic = Arithmetic.of(geometry.program, geometry.result_dtypes)
@@ -93,6 +94,9 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
                 )
                 if geometry.promotes:
                     sums = main_loop.sum_promoted(work, first_row, BlockScales(geometry, tile, scales_gmem))
+                elif geometry.expands:
+                    expansion = Expansion(geometry, work, tile.row, scales_gmem, interpret)
+                    sums = main_loop.sum_expanded(work, first_row, expansion)
                 else:
                     sums = [main_loop.multiply(work, first_row)]
                 output.finish(tile, sums, scalars, labels)
@@ -109,7 +113,9 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
         return [
             *_prepare_operands(geometry, (a, b), interpret),
             [_prepare_operands(geometry, (a, x), interpret)[0] for (x,) in gate],
-            prepare_scales(geometry, (a_scale, b_scale)),
+            prepare_entries(geometry, b_scale)
+            if geometry.expands
+            else prepare_scales(geometry, (a_scale, b_scale)),
             [inputs[0].reshape(-1)] if problem.grouped else [],
             epilogue.prepare_inputs(geometry, inputs),
         ]
@@ -136,7 +142,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
         cluster_names=(CLUSTER_M, CLUSTER_N),
         num_threads=geometry.consumers + 1,
         thread_name=WARPGROUP_AXIS,
-        approximate=arithmetic.approximate,
+        approximate=arithmetic.allows_approximation if statistics else arithmetic.approximate,
         reduces_only_rows=True,
         interpret=interpret,
     )
@@ -148,7 +154,12 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
 def _prepare_operands(geometry: Geometry, arrays: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
     """a and b as TMA and wgmma can read them, with one batch axis. Only those that need it are copied."""
     problem, (a, b) = geometry.problem, arrays[:: -1 if geometry.config.swap else 1]
-    stacks = [a.reshape(-1, *problem.a_shape[-2:]), b.reshape(-1, *problem.b_shape[-2:])]
+    stacks = [
+        a.reshape(-1, *byte_shape(problem.a_shape[-2:], problem.a.dtype)),
+        b.reshape(-1, *problem.b_shape[-2:]),
+    ]
+    if geometry.expands and a.dtype not in (np.uint8, INT8):
+        stacks[0] = to_bytes(stacks[0])
     if problem.is_quantized:  # fp8 may come as bytes
         stacks = [
             from_bytes(x, own.dtype, problem.k) for x, own in zip(stacks, (problem.a, problem.b), strict=True)
@@ -185,8 +196,14 @@ def _scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     arrivals = geometry.a_copies * config.depth + (
         1 if geometry.threads_load_b else geometry.b_strips * config.depth
     )
+    if geometry.expands:
+        bands, block = config.tile_m // WGMMA_ROWS, geometry.code_block
+        shape, arrivals = (geometry.stages * bands, *block), bands + config.depth
+        a_ring = [plgpu.SMEM(shape, byte_type(geometry.problem.a.dtype), transforms=(Swizzle(block[1]),))]
+    else:
+        a_ring = _ring(geometry, a_dtype, config.tile_m, geometry.a_strips, geometry.a_k_major, interpret)
     return {
-        "a_ring": _ring(geometry, a_dtype, config.tile_m, geometry.a_strips, geometry.a_k_major, interpret),
+        "a_ring": a_ring,
         "b_ring": _ring(
             geometry, b_dtype, geometry.loaded_cols, geometry.b_strips, geometry.b_k_major, interpret
         ),
@@ -260,10 +277,13 @@ class MainLoop:
         )
         rows, cols = geometry.loaded_rows // geometry.a_copies, geometry.loaded_cols // geometry.b_strips
         a_ring, b_ring = self.destinations
+        if geometry.expands:
+            self._load_codes(a_gmem[0], tile.row, k, stage, done)
+            a_gmem = ()
         for block in range(config.depth):
             ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
             place = stage * config.depth + block
-            strips = itertools.product(a_gmem, range(geometry.a_copies // len(a_gmem)))
+            strips = itertools.product(a_gmem, range(geometry.a_copies // geometry.original.accumulators))
             for copy, (gmem, strip) in enumerate(strips):
                 lines = _lines(tile.row + strip * rows, rows, geometry.problem.m)
                 plgpu.copy_gmem_to_smem(
@@ -287,6 +307,22 @@ class MainLoop:
             load_transposed(blocks, b_gmem, k, tile.col, interpret=self.interpret)
             plgpu.commit_smem()
             plgpu.barrier_arrive(done)
+
+    def _load_codes(
+        self, gmem: Ref, first_line: jax.Array, k: jax.Array, stage: jax.Array, done: Ref
+    ) -> None:
+        """A whole step in each row, since TMA is no faster for a short one."""
+        geometry, bands = self.geometry, self.geometry.config.tile_m // WGMMA_ROWS
+        (rows, cols), is_nibbles = geometry.code_block, geometry.problem.a.dtype == INT4
+        for band in range(bands):
+            line = _lines(first_line + band * WGMMA_ROWS, WGMMA_ROWS, geometry.problem.m).start
+            row, col = (line, k)[:: 1 if geometry.a_k_major else -1]
+            plgpu.copy_gmem_to_smem(
+                gmem.at[pl.ds(row, rows), pl.ds(col >> int(is_nibbles), cols)],
+                self.destinations[0].at[stage * bands + band],
+                done,
+                collective_axes=CLUSTER_N if geometry.config.cluster_n > 1 else None,
+            )
 
     def _wait(self, work: Work, step: jax.Array, stage: jax.Array) -> None:
         """Until the stage is full. Other groups' terms leave both operands, since 0 * NaN is NaN."""
@@ -402,30 +438,68 @@ class MainLoop:
     def _sum_inline(self, work: Work, first_row: jax.Array | int) -> jax.Array:
         """An a in registers goes by half blocks, so that one half is loaded while the other is multiplied."""
         geometry, config = self.geometry, self.geometry.config
-        parts = 2 if geometry.a_in_registers else 1
+
+        def start(sums: list[jax.Array], _: Any, stage: jax.Array) -> Iterator[None]:
+            for block, part in itertools.product(range(config.depth), range(1 + geometry.a_in_registers)):
+                sums[0] = self._start_inline(sums[0], first_row, stage * config.depth + block, part)
+                yield
+
+        return self._overlapped(work, geometry.consumer_rows, start)[0]
+
+    def sum_expanded(self, work: Work, first_row: jax.Array | int, expansion: Expansion) -> list[jax.Array]:
+        """`multiply`, by 64 lines. One part of the weights is expanded while the last is multiplied."""
+        geometry, config, (a_ring, b_ring) = self.geometry, self.geometry.config, self.destinations
+        bands, first_band = geometry.consumer_rows // WGMMA_ROWS, divide(jnp.int32(first_row), WGMMA_ROWS)[0]
+
+        def start(sums: list[jax.Array], terms: Any, stage: jax.Array) -> Iterator[None]:
+            first = stage * (config.tile_m // WGMMA_ROWS) + first_band
+            b = b_ring.at[pl.ds(stage * config.depth, config.depth)]
+            for k, band, a in expansion.parts([a_ring.at[first + i] for i in range(bands)], terms):
+                sums[band] = wgmma.start_sum(sums[band], a, b, k, interpret=self.interpret)
+                yield
+
+        return self._overlapped(work, WGMMA_ROWS, start, expansion)
+
+    def _overlapped(
+        self,
+        work: Work,
+        height: int,
+        start: Callable[..., Iterator[None]],
+        expansion: Expansion | None = None,
+    ) -> list[jax.Array]:
+        """The sums, in parts of `height` rows. `start(sums, terms, stage)` yields after each group."""
+        geometry, config = self.geometry, self.geometry.config
+
+        load = expansion.load if expansion else lambda _: []
 
         def release(stage: jax.Array, predicate: Any) -> None:
+            # Expanded weights have all been through a wgmma by now. A fence would wait for their scales.
             if geometry.a_in_registers or self.interpret:
                 plgpu.commit_smem()  # orders the threads' reads before TMA's next write
             plgpu.barrier_arrive(self.emptied.at[stage], predicate=predicate)
 
-        def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            acc, previous, stage = state
+        def step(i: jax.Array, state: Any) -> Any:
+            (*sums,), loaded, previous, stage = state
+            terms = [*map(expansion.terms, loaded)] if expansion else []
+            following = load(i + 1)  # into the registers that are now free, or a move would wait for the load
             self._wait(work, i, stage)
-            for block, part in itertools.product(range(config.depth), range(parts)):
-                acc = self._start_inline(acc, first_row, stage * config.depth + block, part)
+            for group, _ in enumerate(start(sums, terms, stage)):
                 plgpu.wgmma_wait(1)
-                if block == part == 0:
+                if group == 0:
                     release(previous, predicate=i > 0)
-            return acc, stage, self._next(stage)
+            return sums, following, stage, self._next(stage)
 
-        zeros = jnp.zeros((geometry.consumer_rows, config.tile_n), jnp.float32)
         # These barriers keep the compiler from touching the accumulator while a wgmma runs.
-        zeros = lax.optimization_barrier(plgpu.layout_cast(zeros, wgmma.ACC_LAYOUT))
-        acc, last, _ = lax.fori_loop(0, work.k_steps, step, (zeros, work.stage, work.stage))
+        zeros = [
+            lax.optimization_barrier(
+                plgpu.layout_cast(jnp.zeros((height, config.tile_n), jnp.float32), wgmma.ACC_LAYOUT)
+            )
+            for _ in range(0, geometry.consumer_rows, height)
+        ]
+        sums, _, last, _ = lax.fori_loop(0, work.k_steps, step, (zeros, load(0), work.stage, work.stage))
         plgpu.wgmma_wait(0)
         release(last, predicate=self._has_steps(work))
-        return plgpu.layout_cast(lax.optimization_barrier(acc), plgpu.Layout.WGMMA)
+        return [plgpu.layout_cast(lax.optimization_barrier(x), plgpu.Layout.WGMMA) for x in sums]
 
     def _sum_run(
         self, work: Work, first_row: jax.Array | int, first: jax.Array, done: Any, steps: Any

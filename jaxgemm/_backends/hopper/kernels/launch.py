@@ -108,6 +108,10 @@ def divide(index: jax.Array, size: int | jax.Array) -> tuple[jax.Array, jax.Arra
     return lax.div(index, size), lax.rem(index, size)
 
 
+def quotient(index: jax.Array, size: int) -> jax.Array:
+    return index >> size.bit_length() - 1 if size.bit_count() == 1 else lax.div(index, jnp.int32(size))
+
+
 def matrix_index(index: jax.Array, batch: tuple[int, ...], operand_batch: tuple[int, ...]) -> jax.Array:
     """The matrix that an operand supplies at a flat batch index."""
     result, stride = jnp.int32(0), 1

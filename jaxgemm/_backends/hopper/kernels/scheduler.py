@@ -57,14 +57,15 @@ class TileScheduler:
 
     def _corner(self, index: jax.Array, tiles_m: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         """Rasterization: tiles in flight together form a compact patch, whose operands stay in L2."""
-        config, tiles_n = self.geometry.config, self.geometry.tiles_n
+        config, is_turned = self.geometry.config, self.geometry.config.swap and self.geometry.problem.grouped
+        tiles_n = self.geometry.tiles_m if is_turned else self.geometry.tiles_n  # a group's rows come first
         tallest = min(config.group, tiles_m) if isinstance(tiles_m, int) else config.group
         band, index = divide(index, tallest * tiles_n)
         is_even = isinstance(tiles_m, int) and tiles_m % tallest == 0
         j, i = divide(index, tallest if is_even else jnp.minimum(tallest, tiles_m - band * tallest))
         # Odd bands run backwards, so each starts on the columns that the last one left in L2.
         j = jnp.where((band & 1) == 1, tiles_n - 1 - j, j)
-        i = band * tallest + i
+        i, j = (band * tallest + i, j)[:: -1 if is_turned else 1]
         if config.cluster_m > 1:
             i = i * config.cluster_m + lax.axis_index(CLUSTER_M)
         if config.cluster_n > 1:
@@ -85,7 +86,12 @@ class GroupScheduler(TileScheduler):
     def for_each(self, visit: Callable[[Work], None], consumer: jax.Array | None = None) -> jax.Array:
         geometry, problem, config = self.geometry, self.geometry.problem, self.geometry.config
         along_m, groups, stages = problem.grouped == "m", problem.groups, geometry.stages
-        length, shape = problem.m if along_m else problem.k, (*problem.batch[:-1], groups)
+        length, shape = geometry.original.m if along_m else problem.k, (*problem.batch[:-1], groups)
+        height, across = (
+            (config.tile_n, geometry.tiles_m)
+            if config.swap
+            else (config.tile_m * config.cluster_m, geometry.tiles_n)
+        )
 
         def visit_group(position: jax.Array, state: Any) -> Any:
             end, first, wave, earlier, stage = state
@@ -97,13 +103,13 @@ class GroupScheduler(TileScheduler):
                 jnp.where(group == groups, length, jnp.maximum(size, 0)), length - start
             )
             if along_m:
-                tiles_m, first_k = _parts(end - start, config.tile_m * config.cluster_m), jnp.int32(0)
+                tiles_m, first_k = _parts(end - start, height), jnp.int32(0)
                 k_steps = jnp.where(group == groups, 0, geometry.k_steps)
             else:  # a copy starts anywhere, except along the contiguous side
                 tiles_m, is_aligned = geometry.tiles_m, geometry.a_k_major or geometry.b_k_major
                 first_k = start & -geometry.block_k if is_aligned else start
                 k_steps = jnp.where(end == start, 0, _parts(end - first_k, geometry.step_k))
-            tiles, steps = tiles_m * geometry.tiles_n, k_steps * geometry.passes
+            tiles, steps = tiles_m * across, k_steps * geometry.passes
             count, stride = self._share(first, tiles), divide(steps, stages)[1]
 
             def after(taken: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -117,7 +123,8 @@ class GroupScheduler(TileScheduler):
                 row, col = self._corner(first + taken * geometry.clusters, tiles_m)
                 a, b = (matrix_index(matrix, shape, x.batch) for x in (problem.a, problem.b))
                 if along_m:
-                    tile, terms = Tile(batch, jnp.int32(0), start + row, col, end), None
+                    corner = (row, start + col) if config.swap else (start + row, col)
+                    tile, terms = Tile(batch, jnp.int32(0), *corner, end), None
                 else:
                     tile, terms = Tile(matrix, jnp.int32(0), row, col), (start, end)
                 visit(Work(tile, a, b, first_k, k_steps, *after(taken), terms))

@@ -30,8 +30,7 @@ from jaxgemm._backends.hopper.config import WeightOnlyConfig
 from jaxgemm._backends.hopper.geometry import is_exact_f32
 from jaxgemm._backends.hopper.inline import mma
 from jaxgemm._backends.hopper.inline.memory import fill, gather, meet, warp_sum
-from jaxgemm._backends.hopper.inline.mma import PER_THREAD
-from jaxgemm._backends.hopper.inline.mosaic import THREADS, Ref
+from jaxgemm._backends.hopper.inline.mosaic import PER_THREAD, THREADS, Ref
 from jaxgemm._backends.hopper.kernels.epilogue import pad_last
 from jaxgemm._backends.hopper.kernels.jobs import (
     PADDING,
@@ -46,6 +45,7 @@ from jaxgemm._backends.hopper.kernels.launch import (
     Tile,
     divide,
     matrix_index,
+    quotient,
     when,
 )
 from jaxgemm._core.blocks import INT4
@@ -211,14 +211,14 @@ class Block:
         block_n, block_k = (
             (problem.b.scales.lines, problem.b.scales.k) if problem.b.scales else (1, problem.k)
         )
-        scale_starts = [_quotient(col, block_n) * ceil_div(problem.k, block_k) for col in cols]
+        scale_starts = [quotient(col, block_n) * ceil_div(problem.k, block_k) for col in cols]
 
         def step_of(iteration: Any) -> jax.Array:
             return first + iteration * warps if is_even else jnp.minimum(first + iteration * warps, steps - 1)
 
         def fetch(iteration: Any) -> Any:
             step = step_of(iteration)
-            group = _quotient(step, ceil_div(block_k, length))
+            group = quotient(step, ceil_div(block_k, length))
             once = words > 1 and problem.typical_group().m <= config.rows
             return (
                 [
@@ -259,6 +259,7 @@ class Block:
                 terms=3 if is_exact_f32(problem) else 2 if problem.dtype == F32 else 1,
                 row_sums=problem.b.format in (AFFINE, ZERO_POINT),
                 shifts=shifts,
+                table=problem.b.scales.format.table if problem.b.scales else "",
                 interpret=interpret,
             )
             lines, added = [[x for pair in line for x in pair] for line in parts], list[jax.Array]()
@@ -303,7 +304,7 @@ class Block:
         lane, firsts = 4 * self.g + self.t, range(0, self.rows, 32 // _CHUNKS)
         along = k + (lane & _CHUNKS - 1) * (16 // self.problem.dtype.itemsize)
         places = [self._staged(lane) + 4 * _CHUNKS * row for row in firsts]
-        offsets = [self._row_start(row + _quotient(lane, _CHUNKS)) + along for row in firsts]
+        offsets = [self._row_start(row + quotient(lane, _CHUNKS)) + along for row in firsts]
         mma.start_copies(stage.at[self.warpgroup], places, gmem, offsets, interpret=self.interpret)
 
     def _read_stage(self, stage: Ref) -> list[mma.Words]:
@@ -340,7 +341,3 @@ class Block:
             for warp in range(warps)
         ]
         return sum(parts[1:], parts[0])
-
-
-def _quotient(index: jax.Array, size: int) -> jax.Array:
-    return index >> size.bit_length() - 1 if size.bit_count() == 1 else lax.div(index, jnp.int32(size))

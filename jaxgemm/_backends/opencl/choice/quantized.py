@@ -14,6 +14,7 @@ from jaxgemm._backends.opencl.codegen.quantized import (
     QuantizedConfig,
     local_bytes,
     schedule_quantized,
+    tables_of,
     width,
 )
 from jaxgemm._backends.opencl.description import Description
@@ -30,6 +31,8 @@ _MOST_ROWS = 512  # beside which XLA's expanding the weights still counts
 def check(problem: Product, config: QuantizedConfig, device: Description) -> None:
     if any(x.size * x.dtype.itemsize >= 2**32 for x in problem.arguments[:2]):
         raise UnsupportedError("the quantized OpenCL kernels take operands under 4 GiB. Split it")
+    if len(tables_of(problem)) > 1:
+        raise UnsupportedError("the quantized OpenCL kernels take only one table")
     if isinstance(config, BlockedConfig):
         if not device.is_cpu or local_bytes(config, device) > device.local_memory:
             raise ValueError(f"{config} needs a CPU with {local_bytes(config, device)} bytes of local memory")

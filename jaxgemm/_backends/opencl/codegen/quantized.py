@@ -16,7 +16,7 @@ from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core import checks
 from jaxgemm._core.blocks import INT4
-from jaxgemm._core.formats import ZERO_POINT
+from jaxgemm._core.formats import TABLES, ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import INT32, Major, Operand, Product
 
@@ -130,6 +130,7 @@ def _dots(
         "WIDE_LOADS": is_wide,
         "WORD_LANES": in_words,
         "STEP_BLOCKS": ceil_div(step, block),
+        "RHS_TABLE": bool(b.format and b.format.table),
         "MOST_STEPS": most_steps if in_words else None,
         "PARTIAL_LANES": lanes if device.is_cpu else 1,
         "INDEX": "size_t" if device.is_cpu else "uint",
@@ -173,6 +174,10 @@ def _blocked(
     )
 
 
+def tables_of(problem: Product) -> set[str]:
+    return {x.format.table for x in (problem.a, problem.b) if x.format and x.format.table}
+
+
 def _bits(x: Operand) -> int:
     return 4 if x.dtype == INT4 else 8 * x.dtype.itemsize
 
@@ -182,6 +187,8 @@ def _defines(problem: Product, device: Description, lanes: int, swap: bool) -> d
     defines |= {"FORMAT": "f32", "INTEGER_SUMS": problem.has_integer_sums}
     defines["SUM"] = "int" if problem.has_integer_sums else "float"
     defines["REAL"] = "int" if problem.result_dtypes == (INT32,) else "float"
+    for table in tables_of(problem):
+        defines["TABLE"] = ", ".join(f"{float(x).hex()}f" for x in TABLES[table])
     sides = [(problem.a, problem.m), (problem.b, problem.n)][:: -1 if swap else 1]
     for side, (x, lines) in zip(("LHS", "RHS"), sides, strict=True):
         defines |= _operand_defines(side, x, lines, problem.k, device)
@@ -194,7 +201,7 @@ def _operand_defines(side: str, x: Operand, lines: int, k: int, device: Descript
         0 if block == size else block for block, size in zip(form.block[-2:], form.shape[-2:], strict=True)
     )
     return {
-        f"{side}_FORMAT": FORMATS[x.dtype.name],
+        f"{side}_FORMAT": "t4" if form.format.table else FORMATS[x.dtype.name],
         f"{side}_BITS": _bits(x),
         f"{side}_SCALES": form.format.entries,
         f"{side}_SHIFTS_FIRST": form.format == ZERO_POINT,

@@ -1,0 +1,203 @@
+"""Quantized weights on their way from shared memory into wgmma's layout, and the scales that they meet.
+
+There, lane `4 g + t` of a warp has rows g and g + 8 of the warp's 16, and columns 2 t and 2 t + 1 of each 8.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import llvm
+
+from jaxgemm._backends.hopper.geometry import WGMMA_ROWS
+from jaxgemm._backends.hopper.inline import pairs
+from jaxgemm._backends.hopper.inline.mosaic import (
+    PER_THREAD,
+    Ref,
+    Swizzle,
+    address_of,
+    element,
+    ptx,
+    read_only,
+)
+from jaxgemm._backends.hopper.inline.wgmma import ACC_LAYOUT
+from jaxgemm._core.blocks import INT4, INT8
+from jaxgemm._core.formats import look_up
+from jaxgemm._core.problem import F32, INT32
+
+_WGMMA = plgpu.Layout.WGMMA
+
+
+def _word(value: int) -> Any:
+    return mgpu.c(value, ir.IntegerType.get_signless(32))
+
+
+def _thread_bits(first: int, count: int) -> Any:
+    return arith.andi(arith.shrui(mgpu.thread_idx(), _word(first)), _word(2**count - 1))
+
+
+def _matrix_type(cols: int, dtype: np.dtype) -> Any:
+    return plgpu.ShapeDtypeStruct((WGMMA_ROWS, cols), dtype, _WGMMA)
+
+
+def _matrix(words: Iterable[Any], dtype: np.dtype) -> Any:
+    """Of 16-bit floats. Each 8 columns are two words: in row g, and in row g + 8."""
+    pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+    registers = np.array([llvm.bitcast(pair, x) for x in words])
+    shape = mgpu.WGMMA_LAYOUT.registers_shape((WGMMA_ROWS, 4 * len(registers)))
+    return mgpu.FragmentedArray(
+        _registers=registers.reshape(shape), _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+    )
+
+
+def _words(x: Any) -> list[Any]:
+    return [llvm.bitcast(ir.IntegerType.get_signless(32), pair) for pair in x.registers.flat]
+
+
+def load_codes(smem: Ref, ks: range, dtype: np.dtype, k_major: bool, *, interpret: bool) -> jax.Array:
+    """Of 64 lines, from bytes in rows of one swizzle: for each code, a word that holds it for `as_floats`."""
+    width, per_byte = smem.shape[1], 1 + (dtype == INT4)
+    if interpret:
+        x = smem[...].astype(INT32).repeat(per_byte, 1)
+        return (x if k_major else x.T)[:, ks.start : ks.stop]
+
+    @plgpu.inline_mgpu(
+        arg_types=(read_only(Swizzle(width)),),
+        return_type=plgpu.ShapeDtypeStruct((WGMMA_ROWS, len(ks)), INT32, ACC_LAYOUT),
+    )
+    def load(_: Any, source: Any) -> Any:
+        line = arith.addi(arith.muli(_thread_bits(5, 2), _word(16)), _thread_bits(2, 3))
+        row, col = (line, arith.muli(_thread_bits(0, 2), _word(2)))[:: 1 if k_major else -1]
+        own = arith.addi(arith.muli(row, _word(width)), arith.divui(col, _word(per_byte)))
+        own = arith.xori(own, arith.andi(arith.shrui(own, _word(3)), _word(width - 16)))  # the swizzle
+        start = arith.addi(arith.trunci(own.type, address_of(source)), own)
+
+        @functools.cache
+        def read(row: int, col: int) -> Any:
+            chunk, rest = divmod(col // per_byte, 16)
+            text = f"ld.shared.u{16 // per_byte if k_major else 8} $0, [$1+{row * width + rest}];"
+            word = ptx(text, "=r,r", [arith.xori(start, _word(16 * chunk))], own.type)
+            return vector.broadcast(ir.VectorType.get((1,), own.type), word)
+
+        places = itertools.product(ks[::8], (0, 8), (0, 1))
+        words = [read(line, k) if k_major else read(k + i, line) for k, line, i in places]
+        layout = ACC_LAYOUT.to_mgpu()
+        registers = np.array(words).reshape(layout.registers_shape((WGMMA_ROWS, len(ks))))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=True)
+
+    return load(smem)
+
+
+def as_floats(
+    loaded: jax.Array,
+    code_dtype: np.dtype,
+    k_major: bool,
+    dtype: np.dtype,
+    table: str,
+    entries: Sequence[jax.Array],
+    zero: jax.Array | None,
+    *,
+    interpret: bool,
+) -> jax.Array:
+    """The values of those codes in a 16-bit type, plus any whole numbers `zero`.
+
+    For a table, `entries` has `pairs.table_in_lanes`.
+    """
+    if zero is not None and (interpret or code_dtype != INT4):
+        return as_floats(loaded, code_dtype, k_major, dtype, table, entries, None, interpret=interpret) + zero
+    if interpret and code_dtype != INT4:
+        return lax.bitcast_convert_type(loaded.astype(np.uint8), code_dtype).astype(F32).astype(dtype)
+    if interpret:
+        nibbles = loaded >> lax.broadcasted_iota(INT32, loaded.shape, int(k_major)) % 2 * 4 & 15
+        return (look_up(nibbles, table) if table else (nibbles ^ 8) - 8).astype(dtype)
+    kind, is_integer = pairs.kind_for(dtype), code_dtype in (INT4, INT8)
+    if not k_major:  # a byte each, of which the odd lines have the upper half
+        joining = f"mad.lo.u32 w, $2, {1 << (16 if is_integer else 8)}, $1; shr.u32 w, w, $3;"
+    else:
+        joining = (
+            "shl.b32 w, $1, 12; add.u32 w, w, $1;"
+            if code_dtype == INT4
+            else f"prmt.b32 w, $1, 0, {0x4140 if is_integer else 0x4410};"
+        )
+    values = (
+        pairs.from_table("$0", "t2", "w", 0, "$4")
+        if table
+        else pairs.from_codes("$0", "w", 0, code_dtype, kind, "" if zero is None else "$4")
+    )
+    text = f"{{ .reg .b32 w; {pairs.declarations(kind)} {joining} {values} }}"
+
+    zeros = [] if zero is None else [zero]
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT, *[PER_THREAD] * len(entries), *[_WGMMA] * len(zeros)),
+        return_type=_matrix_type(loaded.shape[1], dtype),
+    )
+    def convert(_: Any, loaded: Any, *more: Any) -> Any:
+        shift = arith.muli(_thread_bits(2, 1), _word(4 * (code_dtype == INT4)))
+        others = [itertools.repeat(element(x.registers.item(), 0)) if table else _words(x) for x in more]
+        operands = (
+            [element(x, 0), element(y, 0), shift, *own]
+            for (x, y), *own in zip(loaded.registers.reshape(-1, 2), *others, strict=False)
+        )
+        return _matrix((ptx(text, "=r" + ",r" * len(x), x, shift.type) for x in operands), dtype)
+
+    return convert(loaded, *entries, *zeros)
+
+
+def multiply_add(x: jax.Array, factor: jax.Array, term: jax.Array, *, interpret: bool) -> jax.Array:
+    """Of 16-bit floats, with one rounding."""
+    if interpret:
+        return (x.astype(F32) * factor.astype(F32) + term.astype(F32)).astype(x.dtype)
+
+    @plgpu.inline_mgpu(arg_types=(_WGMMA,) * 3, return_type=_matrix_type(x.shape[1], x.dtype))
+    def fused(_: Any, *arrays: Any) -> Any:
+        text = f"fma.rn.{pairs.kind_for(x.dtype)}x2 $0, $1, $2, $3;"
+        return _matrix(
+            (ptx(text, "=r,r,r,r", y, y[0].type) for y in zip(*map(_words, arrays), strict=True)), x.dtype
+        )
+
+    return fused(x, factor, term)
+
+
+def _from_lane(word: Any, lane: Any) -> Any:
+    return ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [word, lane], word.type)
+
+
+def repeat_columns(x: jax.Array, first: int, times: int, *, interpret: bool) -> list[jax.Array]:
+    """Of 64 x 8 16-bit floats: an even column and the next, each as a matrix of its own."""
+    if interpret:
+        return [x[:, first + i, None].repeat(times, 1) for i in (0, 1)]
+
+    @plgpu.inline_mgpu(arg_types=(_WGMMA,), return_type=[_matrix_type(times, x.dtype)] * 2)
+    def repeat(_: Any, given: Any) -> Any:
+        lane = arith.ori(arith.andi(mgpu.thread_idx(), _word(28)), _word(first // 2))
+        words = [_from_lane(word, lane) for word in _words(given)]
+        texts = (f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{i}, h{i}}}; }}" for i in (0, 1))
+        return [
+            _matrix([ptx(text, "=r,r", [y], y.type) for y in words] * (times // 8), x.dtype) for text in texts
+        ]
+
+    return repeat(x)
+
+
+def repeat_rows(x: jax.Array, rows: range, *, interpret: bool) -> jax.Array:
+    """Of 64 x 8 16-bit floats: those of each warp's 16 rows, side by side, in all 16."""
+    if interpret:
+        return x.reshape(4, 16, 8)[:, rows.start : rows.stop].reshape(4, -1).repeat(16, 0)
+
+    @plgpu.inline_mgpu(arg_types=(_WGMMA,), return_type=_matrix_type(8 * len(rows), x.dtype))
+    def repeat(_: Any, given: Any) -> Any:
+        words = [
+            _from_lane(_words(given)[i // 8], arith.ori(_thread_bits(0, 2), _word(i % 8 * 4))) for i in rows
+        ]
+        return _matrix((word for word in words for _ in range(2)), x.dtype)
+
+    return repeat(x)

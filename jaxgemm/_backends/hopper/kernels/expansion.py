@@ -1,0 +1,165 @@
+"""Quantized weights as gemm.py multiplies them by float rows: expanded in registers, as wgmma's a.
+
+The arithmetic is on pairs of 16-bit floats, and each step of it holds up the tensor cores. So a scale is
+rounded to the rows' type. An offset goes as a whole zero point, which is exact, and a small rest.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends.hopper.geometry import WGMMA_ROWS, Geometry
+from jaxgemm._backends.hopper.inline import codes, pairs
+from jaxgemm._backends.hopper.inline.memory import gather
+from jaxgemm._backends.hopper.inline.mosaic import Ref
+from jaxgemm._backends.hopper.inline.wgmma import ACC_LAYOUT
+from jaxgemm._backends.hopper.kernels.launch import quotient
+from jaxgemm._backends.hopper.kernels.scheduler import Work
+from jaxgemm._core.blocks import INT4, INT8
+from jaxgemm._core.formats import ZERO_POINT
+from jaxgemm._core.layout import ceil_div
+from jaxgemm._core.problem import F16, F32, INT32
+
+_F16_UNITS = {"int4": 2.0**-3, "int8": 2.0**-7, "iq4_nl": 2.0**-7, "float8_e4m3fn": 2.0**-8}
+_LARGEST_ZERO = 120  # so that its sum with any code is exact
+_AHEAD = 32  # of k, whose loads from shared memory are under way
+
+
+class Terms(NamedTuple):
+    """A weight is `(code * unit + zero) * scale + rest`. Any may be absent."""
+
+    scale: Any = None
+    rest: Any = None
+    zero: Any = None
+    unit: Any = None
+
+
+def _has_lines_first(geometry: Geometry) -> bool:
+    """Of the scales. Neighbouring lanes must read neighbouring ones, if each k has its own."""
+    return geometry.a_k_major or not geometry.scale_run
+
+
+def prepare_entries(geometry: Geometry, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    is_transposed = _has_lines_first(geometry) != geometry.a_k_major
+    return [(x.mT if is_transposed else x).reshape(-1, x.shape[-2] * x.shape[-1]) for x in arrays]
+
+
+@dataclass
+class Expansion:
+    """Of one consumer's lines of a tile. A warp's lanes share out the loads of a step's scales."""
+
+    geometry: Geometry
+    work: Work
+    first_line: jax.Array
+    gmem: Sequence[Ref]
+    interpret: bool
+
+    def __post_init__(self) -> None:
+        self.weights, self.dtype = self.geometry.problem.a, self.geometry.dtype
+        self.table = self.weights.scales.format.table if self.weights.scales else ""
+        self.table_entries = [pairs.table_in_lanes(self.table, self.dtype)] if self.table else []
+
+    def load(self, step: Any) -> list[list[jax.Array]]:
+        """For each 64 lines, their scales and any offsets as 64 x 8.
+
+        A column is a run of k. If each k has its own, a warp's 16 rows hold them one after the other.
+        """
+        geometry, problem, scales = self.geometry, self.geometry.problem, self.weights.scales
+        line, column = (plgpu.broadcasted_iota(INT32, (WGMMA_ROWS, 8), i, layout=ACC_LAYOUT) for i in (0, 1))
+        if geometry.scale_run:
+            k = jnp.minimum(column * geometry.scale_run, geometry.step_k - 1)
+        else:
+            line, k = line & -16, (line & 15) * 8 + column & geometry.step_k - 1
+        k = jnp.minimum(self.work.first_k + step * geometry.step_k + k, problem.k - 1)
+
+        def entries(gmem: Ref, top: int) -> jax.Array:
+            assert scales is not None
+            down, across = (
+                quotient(jnp.minimum(self.first_line + top + line, problem.m - 1), scales.lines),
+                quotient(k, scales.k),
+            )
+            offsets = (
+                down * ceil_div(problem.k, scales.k) + across
+                if _has_lines_first(geometry)
+                else across * ceil_div(problem.m, scales.lines) + down
+            )
+            return gather(gmem.at[self.work.a_matrix], offsets, ACC_LAYOUT, interpret=self.interpret)
+
+        return [
+            [entries(gmem, top) for gmem in self.gmem] for top in range(0, geometry.consumer_rows, WGMMA_ROWS)
+        ]
+
+    def terms(self, loaded: Sequence[jax.Array]) -> Terms:
+        if not loaded:
+            return Terms()
+        scale, *offsets = (plgpu.layout_cast(x, plgpu.Layout.WGMMA).astype(F32) for x in loaded)
+        found: dict[str, Any] = {}
+        if self.dtype == F16 != loaded[0].dtype:  # a small scale would be subnormal long before its weights
+            found["unit"] = jnp.where(
+                jnp.abs(scale) < 1, _F16_UNITS.get(self.table or self.weights.dtype.name, 1.0), 1.0
+            )
+        unit = found.get("unit", 1.0)
+        zero: Any = 0.0
+        found["scale"] = lax.optimization_barrier((scale / unit if found else scale).astype(self.dtype))
+        for offset in offsets:
+            is_zero_point, rounded = self.weights.format == ZERO_POINT, found["scale"].astype(F32) * unit
+            if self.weights.dtype in (INT4, INT8):  # a true division would take a branch
+                steps = (
+                    offset
+                    if is_zero_point
+                    else offset * jnp.sign(scale) * jnp.square(lax.rsqrt(jnp.maximum(jnp.abs(scale), 1e-30)))
+                )
+                zero = jnp.round(jnp.clip(steps, -_LARGEST_ZERO, _LARGEST_ZERO))
+            found["rest"] = (offset - zero) * scale if is_zero_point else offset - zero * rounded
+        if "unit" in found or not isinstance(zero, float):
+            found["zero"] = zero * unit
+        return Terms(**{name: lax.optimization_barrier(x.astype(self.dtype)) for name, x in found.items()})
+
+    def parts(self, smem: Sequence[Ref], terms: Sequence[Terms]) -> Iterator[tuple[int, int, jax.Array]]:
+        """A step's weights, a part at a time: each with its place along k, and which 64 lines it has."""
+        geometry, interpret, run = self.geometry, self.interpret, self.geometry.scale_run
+        form = self.weights.dtype, geometry.a_k_major
+        part = 32 if geometry.config.tile_n <= 64 and run % 32 == 0 else 16  # a narrow wgmma is soon over
+
+        @functools.cache
+        def two_runs(first: int, band: int) -> list[Any]:
+            return [
+                x if x is None else codes.repeat_columns(x, first, part, interpret=interpret)
+                for x in terms[band]
+            ]
+
+        def load(k: int, band: int) -> tuple[jax.Array, Terms]:
+            loaded, rows = (
+                codes.load_codes(smem[band], range(k, k + part), *form, interpret=interpret),
+                range(k // 8, (k + part) // 8),
+            )
+            if run:
+                return loaded, Terms(*(x and x[k // run % 2] for x in two_runs(k // run & -2, band)))
+            return loaded, jax.tree.map(
+                lambda x: codes.repeat_rows(x, rows, interpret=interpret), terms[band]
+            )
+
+        places = [*itertools.product(range(0, geometry.step_k, part), range(len(smem)))]
+        loads = itertools.starmap(load, places)
+        waiting = [*itertools.islice(loads, _AHEAD // part)]
+        for place in places:
+            waiting += itertools.islice(loads, 1)
+            loaded, own = waiting.pop(0)
+            yield *place, self._decoded(loaded, own)
+
+    def _decoded(self, loaded: jax.Array, terms: Terms) -> jax.Array:
+        form, interpret = (self.weights.dtype, self.geometry.a_k_major, self.dtype), self.interpret
+        zero = terms.zero if terms.unit is None else None
+        x = codes.as_floats(loaded, *form, self.table, self.table_entries, zero, interpret=interpret)
+        if terms.unit is not None:
+            x = codes.multiply_add(x, terms.unit, terms.zero, interpret=interpret)
+        if terms.rest is not None:
+            return codes.multiply_add(x, terms.scale, terms.rest, interpret=interpret)
+        return x if terms.scale is None else x * terms.scale
