@@ -1,8 +1,11 @@
 """`explain`: the plan of every product in a function, without running it."""
 
+import contextlib
+import functools
+import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,7 +26,7 @@ from jaxgemm._ir.nodes import Node, Scope
 from jaxgemm._ir.scope import scope_p
 from jaxgemm._jax import internals
 from jaxgemm._jax.equations import name_of
-from jaxgemm._ops import grouped, matmul
+from jaxgemm._ops import grouped, matmul, partitioning
 from jaxgemm._ops.attention import Attend
 from jaxgemm._ops.convolution import Convolution
 from jaxgemm._ops.operation import Operation, plan_for, usual_promotion
@@ -73,8 +76,9 @@ class Plans(tuple[Plan, ...]):
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
     """Which kernel each matrix product in `fn(*args, **kwargs)` gets, and why, in program order.
 
-    Nothing is compiled or run, so arguments may be `jax.ShapeDtypeStruct`s. Only arrays are traced: other
-    arguments stay static. Each plan has `backend`, `kernel`, `config`, `fused` and `reason`.
+    Nothing is run, so arguments may be `jax.ShapeDtypeStruct`s, and only for an automatic mesh is anything
+    compiled. Only arrays are traced: other arguments stay static. Each plan has `backend`, `kernel`,
+    `config`, `fused` and `reason`.
     """
     arrays, rebuild = split_arrays((args, kwargs), hold=Packed._is_worth_naming)
 
@@ -83,7 +87,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
         return split_arrays(fn(*args, **kwargs))[0]
 
     jaxpr, consts = internals.as_jit_lowers(of_arrays, arrays)
-    survey = _Survey({(x.size, x.dtype) for x in arrays if weights.is_tracked(x)})
+    prepacked = {(x.size, x.dtype) for x in arrays if weights.is_tracked(x)}
+    survey = _Survey(prepacked, functools.cache(lambda: _findings_on_shards(of_arrays, arrays)))
     context = _context_for(jaxpr, [*arrays, *consts])
     is_jitted = [eqn.primitive.name for eqn in jaxpr.eqns] == ["jit"]  # then that is the program
     for eqn in (jaxpr.eqns[0].params["jaxpr"] if is_jitted else jaxpr).eqns:
@@ -92,6 +97,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans:
     plans.totals, plans.regions, plans._moves = survey.totals, tuple(survey.regions), tuple(survey.moves)
     plans._unlisted = tuple(survey.unlisted)
     return plans
+
+
+def _findings_on_shards(function: Callable[..., Any], arrays: Sequence[Any]) -> dict[Any, Iterator[Any]]:
+    """Nothing, if the mesh has no devices."""
+    with partitioning.surveying() as found, contextlib.suppress(ValueError, RuntimeError, TypeError):
+        jax.jit(lambda *x: function(*x)).lower(*arrays).compile()
+    return {subject: itertools.cycle(own) for subject, own in found.items()}
 
 
 def _context_for(jaxpr: Any, arrays: Sequence[Any]) -> LoweringContext:
@@ -122,6 +134,8 @@ def _devices_in(jaxpr: Any) -> int:
 @dataclass
 class _Survey:
     prepacked: set[tuple[int, Any]]  # the sizes and types of the arguments that a device keeps a copy of
+    on_shards: Callable[[], dict[Any, Iterator[Any]]]
+    gates: dict[Any, Any] = field(default_factory=dict)  # the shards' plans that a second product awaits
     plans: list[Plan] = field(default_factory=list)
     moves: list[Plan] = field(default_factory=list)
     unlisted: list[Plan] = field(default_factory=list)
@@ -134,6 +148,8 @@ class _Survey:
         if eqn.primitive is scope_p:
             with eqn.ctx.manager:
                 self._scope(nested.Body(eqn.params["call_jaxpr"], eqn.params["scope"]), context, times)
+        elif eqn.primitive is partitioning.partitioned_p:
+            self._partitioned(eqn.params["work"].work, context, times)
         elif isinstance(op := eqn.params.get("op"), Operation):
             context = replace(context, is_offloaded=internals.is_offloaded(eqn.ctx))
             with eqn.ctx.manager:
@@ -147,6 +163,36 @@ class _Survey:
         elif eqn.primitive.name != "pallas_call":
             for inner in (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns):
                 nested.inside(eqn, self.equation)(inner, _inside(eqn, context), times * _iterations(eqn))
+
+    def _partitioned(self, work: Any, context: LoweringContext, times: int) -> None:
+        """A loss. Its shard's function is a scope of its own."""
+        if work.subject not in self.on_shards():
+            return self._product(replace(on_xla(Cause.UNKNOWN_SHARDS()), product="loss"), times)
+        (collectives, traced, mesh), first = next(self.on_shards()[work.subject]), len(self.plans)
+
+        def survey() -> None:
+            for eqn in traced.eqns:
+                self.equation(eqn, replace(context, devices=1), times)
+
+        jax.make_jaxpr(survey, axis_env=mesh.shape_tuple)()
+        self.plans[first] = self.plans[first]._noting(*[Cause.COLLECTIVES(collectives)] * bool(collectives))
+
+    def _of_shard(self, plan: Plan) -> Plan:
+        """Equal products may be split in different ways, and then get those in turn."""
+        if plan._whole not in self.on_shards():
+            return plan._noting(Cause.UNKNOWN_SHARDS())
+        is_gated = plan._has(Cause.GATED)  # then two plans are about one launch
+        own = self.gates.pop(plan._whole, None) if is_gated else None
+        if own is None:
+            own = next(self.on_shards()[plan._whole]).details
+            self.gates |= {plan._whole: own} if is_gated else {}
+        if not is_gated:
+            return own
+        is_fused, single = own._problem.gated, own._problem.without_epilogue()
+        own = replace(
+            own, fused=own.fused or is_fused, product=single.summary, epilogue=plan.epilogue, _problem=single
+        )
+        return own._noting(*[Cause.GATED()] * is_fused)
 
     def _scope(self, body: nested.Body, context: LoweringContext, times: int) -> None:
         scope: Scope = body.scope
@@ -174,7 +220,7 @@ class _Survey:
         self.loss = loss
 
     def _product(self, plan: Plan, times: int) -> None:
-        self._note(plan, times)
+        self._note(plan := self._of_shard(plan) if plan._whole else plan, times)
         is_callback = any(x.runs_on_host for x in registry.named(plan.backend))
         if is_callback and isinstance(problem := plan._problem, Product):
             a, b, *others = problem.arguments

@@ -1,5 +1,6 @@
 """`Quantized`, and the ways to make one."""
 
+import math
 import operator
 import sys
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class _Format(NamedTuple):
             max(1, min(side or size, size)) for side, size in zip(self.block, self.matrix, strict=True)
         )
 
-    def stored(self, pair: Shape) -> Shape:
+    def stored(self, pair: tuple[Any, ...]) -> tuple[Any, ...]:
         return pair[:: -1 if self.transposed else 1]
 
     @property
@@ -169,6 +170,22 @@ class Quantized(StandIn):
     def dequantize(self) -> jax.Array:
         """The array that this stands for."""
         return jnp.zeros(self.shape, self.dtype) if 0 in self.shape else self._parts().expand(self.dtype)
+
+    def to_device(self, device: Any, /) -> "Quantized":
+        """As `jax.Array.to_device`. A sharding is that of the array that this stands for."""
+        if not isinstance(device, jax.NamedSharding):
+            return jax.device_put(self, device)
+        device.shard_shape(self.shape)  # which refuses what it would refuse of that array
+        *batch, rows, cols = (*device.spec, *[None] * self.ndim)[: self.ndim]
+        axes = (*batch, *self._format.stored((rows, cols)))
+
+        def placed(leaf: Any) -> jax.Array:
+            """Blocks that devices would have to share are kept whole on each."""
+            parts = (math.prod(device.mesh.shape[name] for name in jax.tree.leaves(x)) for x in axes)
+            own = (None if size % n else x for x, size, n in zip(axes, leaf.shape, parts, strict=True))
+            return jax.device_put(leaf, device.update(spec=jax.P(*own)))
+
+        return jax.tree.map(placed, self)
 
     def __jax_array__(self) -> jax.Array:
         return self.dequantize()

@@ -30,6 +30,8 @@ class Cause(enum.Enum):
     ROTATED = "with its rotation"
     INTO_CACHE = "stored straight into the cache"
     STATISTICS = "with the statistics of its rows, for a loss{}"
+    COLLECTIVES = "with {}"
+    UNKNOWN_SHARDS = "these are the whole arrays' sizes, since the function cannot be compiled here"
     # Of what is slower than it need be.
     UNFUSED = "{}"
     UNFUSED_ATTENTION = "this attention is not one kernel: {}"

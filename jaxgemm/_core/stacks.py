@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxgemm._jax.equations import name_of
-from jaxgemm._jax.internals import open_jaxpr
+from jaxgemm._jax.internals import devices_of, open_jaxpr
 
 SQUARED_ROWS = 8  # the most whose squares a kernel sums for itself: each of its blocks reads them all
 
@@ -106,8 +106,8 @@ def row_major(x: jax.Array) -> jax.Array:
 
 
 def constrain_layout(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
-    """How `row_major_p` lowers on a platform that needs it. An export cannot hold the constraint."""
-    if ctx.module_context.lowering_parameters.for_export:
+    """How `row_major_p` lowers on a platform that needs it. Exports and meshes cannot hold it."""
+    if ctx.module_context.lowering_parameters.for_export or devices_of(ctx)[0] > 1:
         return [x]
     order = layout.Layout(tuple(range(x.type.rank)))
     return mlir.lower_fun(lambda x: [layout.with_layout_constraint(x, order)])(ctx, x)

@@ -67,6 +67,7 @@ class Plan:
     epilogue: str = ""
     _problem: Problem | None = None  # None: no kernel could ever run it
     _request: Request = field(default=Request())
+    _whole: Problem | None = None  # on an automatic mesh, where only compiling tells a shard's own plan
     _flops: int = 0  # where they are not the problem's
 
     @classmethod

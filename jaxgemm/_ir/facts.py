@@ -128,9 +128,7 @@ def _is_stack(x: Value) -> bool:
     """Not one that XLA would have to compute in full for the sake of one slice."""
     x = x.before_reshapes
     is_stored = x.producer is None or x.producer.reads_memory or x.producer.name in UPDATES
-    return (
-        is_stored and not x.aval.sharding.mesh.explicit_axes and not jax.export.is_symbolic_dim(x.aval.size)
-    )
+    return is_stored and x.is_array and not any(x.aval.sharding.spec.partitions[:1])
 
 
 def _fixed_slice(stack: Value, index: int) -> Slice:

@@ -98,12 +98,22 @@ class Value:
         return self.folded_steps is not None
 
     @property
-    def is_plain(self) -> bool:
-        """An ordinary array with elements, whole on its device."""
+    def is_array(self) -> bool:
+        """An ordinary one with elements. An explicit mesh may split it, unless that is partly manual."""
         aval = self.aval
         if type(aval) is not jax.core.ShapedArray or self.unpacking or jax.export.is_symbolic_dim(aval.size):
             return False
-        return isinstance(aval.dtype, np.dtype) and aval.size > 0 and not aval.sharding.mesh.explicit_axes
+        mesh = aval.sharding.mesh
+        return (
+            isinstance(aval.dtype, np.dtype)
+            and aval.size > 0
+            and not (mesh.explicit_axes and mesh.manual_axes)
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        """Such an array that its type does not split, so that any step may be applied to it."""
+        return self.is_array and not self.aval.sharding.mesh.explicit_axes
 
     @property
     def last_product(self) -> int:

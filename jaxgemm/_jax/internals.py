@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
@@ -53,6 +54,15 @@ _cudnn_forward, _cudnn_backward, _CudnnMask, _CudnnLayout = _of_cudnn = [
         "_dot_product_attention_bwd_p",
         "MaskType",
         "AttentionLayout",
+    )
+]
+_partitioners, _Partitioner, _rule_as_attribute, _parse_sharding = _of_partitioning = [
+    _private(name)
+    for name in (
+        "custom_partitioning:_sharding_callbacks",
+        "custom_partitioning:_ShardingCallbackInfo",
+        "custom_partitioning:sdy_sharding_rule_to_mlir",
+        "sharding_impls:parse_flatten_op_sharding",
     )
 ]
 HAS_CUDNN_ATTENTION = None not in _of_cudnn
@@ -225,6 +235,52 @@ def devices_of(ctx: mlir.LoweringRuleContext) -> tuple[int, Sequence[Any]]:
     if _ShardingContext and isinstance(context, _ShardingContext):
         return context.num_devices, tuple(context.device_assignment or ())
     return 1, ()
+
+
+def can_partition() -> bool:
+    return None not in _of_partitioning and jax.config.values.get("jax_use_shardy_partitioner", True)
+
+
+def mesh_of(ctx: mlir.LoweringRuleContext) -> Any:
+    """That of the program's shardings, if they name one."""
+    return ctx.module_context.axis_context.abstract_mesh  # type: ignore[union-attr]
+
+
+def call_partitioned(
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    rule: Any,
+    mesh: Any,
+    key: str,
+    partition: Callable[..., Any],
+) -> Sequence[Any]:
+    """As `custom_partitioning` lowers, for a flat function. `key` must say all that `partition` depends on.
+
+    JAX's own needs the devices, and puts an address in the program, so that no cache ever has it. A sharding
+    that the mesh cannot express is given as none.
+    """
+
+    def parsed(sharding: Any, _: int) -> Any:
+        try:
+            return jax.NamedSharding(mesh, _parse_sharding(sharding, mesh)[0])
+        except Exception:
+            return jax.NamedSharding(mesh, jax.P())
+
+    fields = {"partition": partition, "to_mesh_pspec_sharding": parsed, "mesh": mesh, "static_args": ()}
+    fields |= {"in_tree": jax.tree.structure((0,) * len(args)), "module_context": ctx.module_context}
+    fields |= {"out_tree": jax.tree.structure((0,) * len(ctx.avals_out))}
+    made = _Partitioner(*map(fields.get, inspect.signature(_Partitioner).parameters))
+    ctx.module_context.add_keepalive(_partitioners.setdefault(key.encode(), made))
+    types = [ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in ctx.avals_out]  # type: ignore[attr-defined]
+    call = hlo.CustomCallOp(
+        types,
+        [*args],
+        call_target_name=ir.StringAttr.get("CustomSPMDPartitioning"),
+        backend_config=ir.StringAttr.get(key),
+        api_version=mlir.i32_attr(2),
+    )
+    call.attributes["sdy.sharding_rule"] = _rule_as_attribute(rule, [x.type for x in args], types)
+    return call.results
 
 
 def mosaic_gpu_calls(function: Any) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ from jaxgemm._core.problem import Addition, accumulator_type
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.plans import Plan, Request
-from jaxgemm._ops import operation
+from jaxgemm._ops import operation, primitives
 from jaxgemm._ops.labels import Labels, Sizes, align, among, insert_label, new_label, shape_of, sum_to
 
 
@@ -77,7 +77,7 @@ class Add(operation.Operation):
         )
 
 
-add_p = operation.define("add")
+add_p = primitives.define("add")
 
 
 def add(a: jax.Array, b: jax.Array, beta: Any, request: Request) -> jax.Array:

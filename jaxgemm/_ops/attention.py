@@ -4,7 +4,9 @@ Neither has a derivative of its own. JAX always differentiates attention as the 
 `_passes/attention/` recognises the outcome.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,19 +17,33 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgemm._core.attention import KEYS, QUERIES, QUERY_INDEX, VALUE_WIDTH, WIDTH, Attention, Tensor
+from jaxgemm._core.attention import (
+    FIRST_ARRAY,
+    KEY_INDEX,
+    KEYS,
+    QUERIES,
+    QUERY_INDEX,
+    VALUE_WIDTH,
+    WIDTH,
+    Attention,
+    Tensor,
+)
 from jaxgemm._core.backend import launch_once
 from jaxgemm._core.blocks import Shape
+from jaxgemm._core.masks import aligned
+from jaxgemm._core.problem import INT32
+from jaxgemm._core.program import Builder
+from jaxgemm._core.stacks import take
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.plans import Plan, Request
-from jaxgemm._ops import operation, sharding
+from jaxgemm._ops import operation, primitives, sharding
 from jaxgemm._ops.labels import Labels, Sizes, insert_label, without
+from jaxgemm._ops.operation import Launcher
 
-_WHOLE = 1 << 62  # a unit in which nothing can be shared out
 _MOST_BIAS_TERMS = 1 << 28  # that are stored at once
 
-attention_p = operation.define("attention")
+attention_p = primitives.define("attention")
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,6 @@ class Attend(operation.Operation):
     problem: Attention
     request: Request
     planned: Plan | None = None
-    split: tuple[tuple[int, sharding.MeshAxes], ...] = ()  # once this describes a shard
 
     def __repr__(self) -> str:
         return self.problem.summary
@@ -55,13 +70,65 @@ class Attend(operation.Operation):
         return dict(enumerate(self.problem.sizes))
 
     def split_units(self) -> Mapping[int, int]:
-        """A shard does not know where its rows start."""
-        counts_rows = QUERY_INDEX in self.problem.program.inputs
-        return dict.fromkeys((KEYS, WIDTH, VALUE_WIDTH, *[QUERIES] * counts_rows), _WHOLE)
+        return dict.fromkeys((WIDTH, VALUE_WIDTH), sharding.WHOLE)
+
+    def may_be_uneven(self, label: int) -> bool:
+        return all(label in x.labels for x in self.problem.wanted.values())
+
+    def names(self) -> Iterator[str]:
+        return (x if isinstance(x, str) else "an input" for x in (*self.problem.given, *self.problem.wanted))
+
+    def _split_indices(self, split: sharding.Split) -> dict[int, int]:
+        """The program's indices that no longer start at 0, each with its label."""
+        pairs = (QUERY_INDEX, QUERIES), (KEY_INDEX, KEYS)
+        return {
+            index: label
+            for index, label in pairs
+            if label in split.axes and index in self.problem.program.inputs
+        }
 
     def on_shard(self, split: sharding.Split) -> "Attend":
-        sizes = tuple(size // split.parts(label) for label, size in enumerate(self.problem.sizes))
-        return replace(self, problem=replace(self.problem, sizes=sizes), split=tuple(split.axes.items()))
+        """It reads those indices from further arrays. With a part of the keys, results await a merge."""
+        problem, indices, builder = self.problem, self._split_indices(split), Builder()
+        problem = replace(problem, sizes=tuple(itertools.starmap(split.shard_size, enumerate(problem.sizes))))
+        if indices:
+            count = FIRST_ARRAY + len(problem.inputs)
+            numbers = dict(zip(indices, itertools.count(count)))
+            results = builder.copy(problem.program, [builder.input(numbers.get(i, i)) for i in range(count)])
+            inputs = (*problem.inputs, *(Tensor((label,), INT32) for label in indices.values()))
+            problem = replace(problem, program=builder.finish(*results), inputs=inputs)
+        if KEYS in split.axes and not problem.d_out:
+            problem = replace(problem, sink=None, zero_if_masked=True, statistics=problem.statistics or "any")
+        return replace(self, problem=problem)
+
+    def run_on_shards(
+        self, split: sharding.Split, target: Target, launch: Launcher, operands: Sequence[Any]
+    ) -> Sequence[jax.Array]:
+        op, given = self.on_shard(split), self.problem.named([*map(take, operands)])
+        sizes, labels = op.problem.sizes, self._split_indices(split).values()
+        indices = [lax.axis_index(split.axes[x]) * sizes[x] + lax.iota(INT32, sizes[x]) for x in labels]
+        arrays = [x for name, x in given.items() if name in op.problem.given]
+        found = dict(zip(op.problem.wanted, launch(op, [*arrays, *indices]), strict=True))
+        if KEYS in split.axes and not self.problem.d_out:
+            found = self._merged(found, given, split.axes[KEYS])
+            return [found[name] for name in self.problem.wanted]
+        summed = (
+            tuple(y for i, axes in split.axes.items() if i not in x.labels for y in axes)
+            for x in self.problem.wanted.values()
+        )
+        return [lax.psum(x, axes) if axes else x for x, axes in zip(found.values(), summed, strict=True)]
+
+    def _merged(
+        self, part: Mapping[str, jax.Array], given: Mapping[Any, jax.Array], axes: Any
+    ) -> dict[str, jax.Array]:
+        problem, rows = self.problem, self.problem.rows.labels
+        sinks = [aligned(given["sink"], x.labels, rows) for x in [problem.sink] if x]
+        top = functools.reduce(jnp.maximum, sinks, lax.pmax(part["top"], axes))
+        share = part["total"] * jnp.exp(part["top"] - top)
+        total = sum((jnp.exp(x - top) for x in sinks), lax.psum(share, axes))
+        share /= jnp.where(total == 0, 1, total) if problem.zero_if_masked else total
+        out = (part["out"] * aligned(share, rows, problem.out.labels)).astype(problem.out.dtype)
+        return {"out": lax.psum(out, axes), "top": top, "total": total}
 
     def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
         return [(x.shape, x.dtype) for x in self.problem.results]
@@ -74,15 +141,10 @@ class Attend(operation.Operation):
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         backend, (problem, label) = registry.open_backend(plan.backend, target), self._one_step()
         if label is None:
-            results = launch_once(backend, problem, plan.config, *operands)
-        else:
-            results = _along(
-                label, self.problem, lambda *x: launch_once(backend, problem, plan.config, *x), operands
-            )
-        shared = (
-            [y for i, axes in self.split if i not in x.labels for y in axes] for x in problem.wanted.values()
+            return launch_once(backend, problem, plan.config, *operands)
+        return _along(
+            label, self.problem, lambda *x: launch_once(backend, problem, plan.config, *x), operands
         )
-        return [lax.psum(x, tuple(axes)) if axes else x for x, axes in zip(results, shared, strict=True)]
 
     def _one_step(self) -> tuple[Attention, int | None]:
         """A kernel stores every term of a bias's gradient. So it takes the heads that share one by turns."""

@@ -12,9 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxgemm._core.groups import Side, as_int32
+from jaxgemm._core.groups import Side, as_int32, bounds
 from jaxgemm._core.problem import INT32, Product
 from jaxgemm._core.program import Program
 from jaxgemm._core.stacks import take
@@ -22,7 +23,7 @@ from jaxgemm._core.target import Target
 from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.coverage import beyond_grouped_kernels
 from jaxgemm._dispatch.plans import Plan, Request
-from jaxgemm._ops import operation, sharding
+from jaxgemm._ops import operation, primitives, sharding
 from jaxgemm._ops.expert_windows import Windows, experts_in_window
 from jaxgemm._ops.labels import (
     GROUP,
@@ -41,12 +42,11 @@ from jaxgemm._ops.labels import (
 )
 from jaxgemm._ops.matmul import Epilogue, Gemm, as_traced, fields_of
 from jaxgemm._ops.matricize import Arrangement, Factor
-from jaxgemm._ops.operation import is_zero
+from jaxgemm._ops.operation import Launcher, is_zero
 
 _CORE = ROWS, GROUP, K, N
-_WHOLE = 1 << 62  # a unit in which nothing can be shared out
 
-grouped_p = operation.define("grouped")
+grouped_p = primitives.define("grouped")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -72,9 +72,62 @@ class GroupedGemm(Gemm):
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         return {**super().sizes(avals), GROUP: self.groups}
 
+    def may_be_uneven(self, label: int) -> bool:
+        return False
+
+    @property
+    def addends(self) -> int:
+        return len(self.epilogue.inputs) - 1
+
+    def on_shard(self, split: sharding.Split) -> "GroupedGemm":
+        return replace(super().on_shard(split), groups=self.groups // split.parts(GROUP))
+
+    def run_on_shards(
+        self, split: sharding.Split, target: Target, launch: Launcher, operands: Sequence[Any]
+    ) -> Sequence[jax.Array]:
+        """The sizes count the rows of the whole array. A device's first group must start its rows."""
+        op, first = self.on_shard(split), len(self.without_inputs(operands))
+        factors, (sizes, *inputs) = [*operands[:first]], operands[first:]
+        if ROWS in split.axes or GROUP in split.axes:
+            sizes, skipped = self._own_groups(split, as_int32(take(sizes)), self.sizes(operands)[ROWS])
+
+        def rolled(x: Any, labels: Labels, sign: int) -> Any:
+            if GROUP not in split.axes or ROWS not in labels:
+                return x
+            return jnp.roll(take(x), sign * skipped, labels.index(ROWS))
+
+        factors = [rolled(x, labels, -1) for x, labels in zip(factors, self.operand_labels, strict=False)]
+        if not op.summed_over:
+            return launch(op, [*factors, sizes, *inputs])
+        dtype = self.product_dtype or self.acc_dtype(factors[0])
+        (part,) = launch(replace(op.bare(dtype), summed_over=(), scattered=()), [*factors, sizes])
+        total = sharding.summed_across(rolled(part, self.out, 1), self.out, op.summed_over, op.scattered)
+        return op._finish(total.astype(self.acc_dtype(factors[0])), [sizes, *inputs])
+
+    def _own_groups(self, split: sharding.Split, sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+        """The sizes of a device's groups among its rows, and how many of those come before the first."""
+        axis, count = self.size_labels.index(GROUP), self.groups // split.parts(GROUP)
+        sizes = (
+            lax.all_gather(sizes, split.axes[GROUP], axis=axis, tiled=True) if GROUP in split.axes else sizes
+        )
+        row, group = (lax.axis_index(split.axes[x]) if x in split.axes else 0 for x in (ROWS, GROUP))
+        edges = jnp.apply_along_axis(bounds, axis, sizes, rows * split.parts(ROWS))
+        edges = jnp.clip(
+            lax.dynamic_slice_in_dim(edges, group * count, count + 1, axis) - row * rows, 0, rows
+        )
+        return jnp.diff(edges, axis=axis), edges.reshape(-1)[0]
+
     def split_units(self) -> Mapping[int, int]:
-        """The sizes count the rows of the whole array."""
-        return {**super().split_units(), **dict.fromkeys((ROWS, GROUP, *self.summed), _WHOLE)}
+        """Where each matrix of a batch has its own sizes, no one shift would serve."""
+        return {**super().split_units(), **({GROUP: sharding.WHOLE} if len(self.size_labels) > 1 else {})}
+
+    def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
+        if not self.summed_over:
+            return super().plan(avals, target, **conditions)
+        bare = replace(
+            self.bare(self.product_dtype or self.acc_dtype(avals[0])), summed_over=(), scattered=()
+        )
+        return bare.plan(avals[: len(bare.operand_labels)], target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
         if 0 in (sizes := self.sizes(operands)).values():

@@ -12,16 +12,17 @@ from jax import lax
 
 from jaxgemm._core.backend import launch_horizontal_once
 from jaxgemm._core.blocks import Shape
+from jaxgemm._core.stacks import take
 from jaxgemm._core.tails import Tail
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import registry
-from jaxgemm._dispatch.plans import Plan
-from jaxgemm._ops import operation
+from jaxgemm._dispatch.plans import Plan, Request
+from jaxgemm._ops import operation, primitives
 from jaxgemm._ops.labels import Labels
 from jaxgemm._ops.matmul import Gemm
 from jaxgemm._ops.operation import Operation
 
-launch_p = operation.define("view_product")  # it appears only while lowering, so it has no other rules
+launch_p = primitives.define("view_product")  # it appears only while lowering, so it has no other rules
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class OnViews(Operation):
     @property
     def planned(self) -> Plan | None:  # type: ignore[override]
         return self.op.planned
+
+    @property
+    def request(self) -> Request:  # type: ignore[override]
+        return self.op.request
 
     @property
     def operand_labels(self) -> Sequence[Labels]:
@@ -65,7 +70,10 @@ class OnViews(Operation):
         return self.op.plan(Tail.apart(self.structure.unflatten(avals))[0], target, **conditions)
 
     def run(self, plan: Plan, target: Target, *operands: jax.Array) -> Sequence[jax.Array]:
-        return self.in_parts(self.op.run(plan, target, *self.structure.unflatten(operands)))
+        given = self.structure.unflatten(operands)
+        return self.in_parts(
+            self.op.run(plan, target, *(map(take, given) if plan.backend == registry.XLA else given))
+        )
 
     def in_parts(self, results: Sequence[jax.Array]) -> Sequence[jax.Array]:
         is_whole = len(results) < len(self.parts)

@@ -1,8 +1,9 @@
 """The operation behind every matrix product, and how one device runs it."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,18 @@ from jax import lax
 from jaxgemm._core import checks, plain, stacks
 from jaxgemm._core.backend import Backend, UnsupportedError, launch_once
 from jaxgemm._core.blocks import INT8, Shape
-from jaxgemm._core.problem import F32, INT32, Input, Major, Operand, Product, Scales, T, accumulator_type
+from jaxgemm._core.problem import (
+    F32,
+    HALF_TYPES,
+    INT32,
+    Input,
+    Major,
+    Operand,
+    Product,
+    Scales,
+    T,
+    accumulator_type,
+)
 from jaxgemm._core.program import Builder, Program
 from jaxgemm._core.reasons import Cause
 from jaxgemm._core.target import Target
@@ -25,7 +37,7 @@ from jaxgemm._dispatch.registry import XLA
 from jaxgemm._ops import sharding
 from jaxgemm._ops.labels import Labels, Sizes, align, among, reorder, shape_of, sum_to, without
 from jaxgemm._ops.matricize import Arrangement, Factor, arrange
-from jaxgemm._ops.operation import Operation
+from jaxgemm._ops.operation import Launcher, Operation
 
 
 class Affine(NamedTuple):
@@ -85,10 +97,12 @@ class Gemm(Operation):
     f16_accumulation: bool = False
     keeps_layout: bool = False  # these two are as in `Product`
     as_written: bool = False
+    product_dtype: np.dtype | None = None  # of a model's own product, in which XLA would send partial sums
     weak_type: bool = False
     activation: str = ""  # for `explain`: the name of the one that follows
     unfused: str = ""  # for `explain`: why part of the epilogue runs after the kernel
     summed_over: sharding.MeshAxes = ()  # the mesh axes that split k, once this describes a shard
+    scattered: tuple[sharding.Scatter, ...] = ()
     planned: Plan | None = None
 
     def __repr__(self) -> str:
@@ -171,7 +185,7 @@ class Gemm(Operation):
 
     def sizes(self, avals: Sequence[Any]) -> Sizes:
         """The epilogue's inputs may be left out."""
-        pairs = zip(self.operand_labels, avals, strict=False)
+        pairs = [*zip(self.operand_labels, avals, strict=False)][::-1]  # a scattered sum's inputs are smaller
         sizes = {label: size for labels, x in pairs for label, size in zip(labels, x.shape, strict=True)}
         for labels, packing, form, *_ in self.factors:
             if packing:
@@ -188,12 +202,66 @@ class Gemm(Operation):
                 units[label] = math.lcm(unit, units.get(label, 1))
         return units
 
-    def on_shard(self, split: sharding.Split) -> "Gemm":
-        summed_over = tuple(axis for label in self.summed for axis in split.axes.get(label, ()))
-        return replace(self, a=self.a.on_shard(split), b=self.b.on_shard(split), summed_over=summed_over)
+    def may_be_uneven(self, label: int) -> bool:
+        return label in self.out and not any(
+            x.packing or x.quantization or x.is_slice for x in self.factors if label in x.labels
+        )
+
+    @property
+    def addends(self) -> int:
+        return len(self.epilogue.inputs)
+
+    @property
+    def scatters(self) -> bool:
+        return True
+
+    def names(self) -> Iterator[str]:
+        a, b, inputs = self.sort(range(len(self.operand_labels)))
+        names = dict.fromkeys((*a, *b), "the scales") | {0: "a", 1: "b"} | dict.fromkeys(inputs, "an input")
+        names |= {b[len(b) // 2]: "the gate"} if self.epilogue.gated else {}
+        return itertools.chain(map(names.__getitem__, sorted(names)), itertools.repeat("the result"))
+
+    def on_shard(self, split: sharding.Split) -> Self:
+        summed_over = tuple(
+            axis for label, axes in split.axes.items() if label not in self.out for axis in axes
+        )
+        a, b = (x.on_shard(split) for x in self.factors)
+        return (
+            replace(self, a=a, b=b, summed_over=summed_over, scattered=split.scattered)
+            if split.axes
+            else self
+        )
+
+    def plan_on_shards(self, split: sharding.Split, target: Target, avals: Sequence[Any]) -> Plan:
+        plan = (op := self.on_shard(split)).plan(avals, target)
+        if not op.epilogue.gated or plan.backend != XLA:
+            return plan
+        (first, gate), (second, own) = op._in_two_steps(avals)
+        return second.plan([*own, jax.ShapeDtypeStruct(*first.result_types(gate)[0])], target)
+
+    def run_on_shards(
+        self, split: sharding.Split, target: Target, launch: Launcher, operands: Sequence[Any]
+    ) -> Sequence[jax.Array]:
+        op = self.on_shard(split)
+        if not op.epilogue.gated or op.plan(operands, target).backend != XLA:
+            return launch(op, operands)
+        gate, (second, own) = op._in_two_steps(operands)
+        return launch(second, [*own, *launch(*gate)])
+
+    def _in_two_steps(self, operands: Sequence[T]) -> tuple[tuple["Gemm", list[T]], tuple["Gemm", list[T]]]:
+        """For a gate that no kernel takes: its product, and one that still lacks that result."""
+        (a, *a_scales), arrays, inputs = self.sort(operands)
+        own, gate = (
+            [a, b, *a_scales, *scales]
+            for b, *scales in (arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :])
+        )
+        second = self.with_epilogue(gated=False, inputs=(*self.epilogue.inputs, self.out))
+        return (self.bare(self.product_dtype or self.out_dtype), gate), (second, [*own, *inputs])
 
     def result_types(self, avals: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
-        return [(shape_of(self.out, self.sizes(avals)), dtype) for dtype in self.epilogue.result_dtypes]
+        sizes = {**self.sizes(avals)}
+        sizes |= {label: sizes[label] // parts for label, _, parts in self.scattered}
+        return [(shape_of(self.out, sizes), dtype) for dtype in self.epilogue.result_dtypes]
 
     def plan(self, avals: Sequence[Any], target: Target, **conditions: bool) -> Plan:
         sizes, name = self.sizes(avals), self.epilogue.name
@@ -286,7 +354,14 @@ class Gemm(Operation):
     def _finish(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The epilogue, outside the kernel."""
         program, labels, dtypes, *_ = self.epilogue
-        aligned = [align(stacks.take(x), own, self.out) for x, own in zip(inputs, labels, strict=True)]
+        aligned = {i: align(stacks.take(inputs[i]), labels[i], self.out) for i in program.inputs}
+        if self.summed_over and product.dtype in HALF_TYPES:
+            rounding = f"round_to_{product.dtype}"
+            only_adds = all(x.op in ("input", "add", rounding) for x in program.steps[1:])
+            if only_adds and {*dtypes, *(x.dtype for x in aligned.values())} == {product.dtype}:
+                # In the model's own type, XLA merges the all-reduces of products that are added.
+                return program.evaluate(product, aligned, {"add": jnp.add, rounding: lambda x: x})
+            product = product.astype(F32)
         is_widened = product.dtype == INT32 and dtypes != (INT32,)
         results = program.evaluate(product.astype(F32) if is_widened else product, aligned)
         return [x.astype(dtype) for x, dtype in zip(results, dtypes, strict=True)]
@@ -434,8 +509,12 @@ class Gemm(Operation):
         is_exact = self.a.quantization and self.a.quantization.dtype == INT8 and not self.expanded_dtype
         bare = self.bare(INT32 if is_exact else acc_dtype)
         if axes := self.summed_over:
-            reason = f"k is split over {axes}, so the epilogue follows the sum across devices"
-            return Decomposition(replace(bare, summed_over=()), lambda x: lax.psum(x, axes), reason)
+            sent = self.product_dtype if self.product_dtype in HALF_TYPES else bare.out_dtype
+            return Decomposition(
+                replace(bare, out_dtype=sent, summed_over=(), scattered=()),
+                lambda x: sharding.summed_across(x, self.out, axes, self.scattered),
+                "k is split, so the epilogue follows the sum across devices",
+            )
         if self.request.config is not None or len(self.summed) == 0 or (self.a.packing and self.b.packing):
             return None
         if self.a.quantization or self.b.quantization:
@@ -497,6 +576,7 @@ def fields_of(params: Mapping[str, Any], out: Any, request: Request) -> dict[str
         "request": request,
         "precision": kernel_precision(params["precision"]),
         "as_written": True,
+        "product_dtype": out.dtype,
     }
 
 

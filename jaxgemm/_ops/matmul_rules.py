@@ -13,14 +13,14 @@ from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from jaxgemm._core import affine
-from jaxgemm._ops import operation, sharding
+from jaxgemm._ops import operation, primitives, sharding
 from jaxgemm._ops.labels import align, insert_label, new_label, sum_to
 from jaxgemm._ops.matmul import Affine, Gemm
 from jaxgemm._ops.matricize import Factor
 from jaxgemm._ops.operation import as_arrays, is_zero, partial_jvp
 from jaxgemm._ops.rearrange import rearrange
 
-gemm_p = operation.define("gemm")
+gemm_p = primitives.define("gemm")
 
 
 class Operands(NamedTuple):

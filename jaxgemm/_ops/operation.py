@@ -1,10 +1,7 @@
-"""What the primitives share: typing, eager calls, and lowering through the planner.
-
-Each primitive has one parameter, `op`, an `Operation` that labels the axes of its operands and results.
-"""
+"""An `Operation` labels the axes of its operands and results. It is the one parameter of a primitive."""
 
 import contextlib
-import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,8 +18,11 @@ from jaxgemm._core.target import LoweringContext, Purpose, Target
 from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.plans import Plan, Request
 from jaxgemm._jax import internals
-from jaxgemm._ops import fallback, sharding
+from jaxgemm._ops import sharding
 from jaxgemm._ops.labels import Labels, Sizes
+from jaxgemm._ops.placement import Placed, Placement
+
+Launcher = Callable[[Any, Sequence[Any]], Sequence[jax.Array]]  # runs an operation on one device
 
 
 class Operation(ABC):
@@ -60,36 +60,65 @@ class Operation(ABC):
         """For labels that devices can only share out in multiples of something, that number."""
         return {}
 
+    def may_be_uneven(self, label: int) -> bool:
+        """Whether its shards may end in padding, which can hold anything."""
+        return False
+
+    @property
+    def addends(self) -> int:
+        """How many of its last operands it reads only after any sum across devices."""
+        return 0
+
+    @property
+    def scatters(self) -> bool:
+        """Whether it can leave each device a part of such a sum."""
+        return False
+
+    def names(self) -> Iterator[str]:
+        """Of its operands and then its results, for people."""
+        return itertools.repeat("an array")
+
+    def placement(
+        self, mesh: Any, avals: Sequence[Any], lying: Sequence[Any], wanted: Sequence[Any]
+    ) -> Placement:
+        """Those are the shardings of its operands and of its results."""
+        sizes, units, names = self.sizes(avals), self.split_units(), self.names()
+        operands = [Placed.of(next(names), *x) for x in zip(self.operand_labels, avals, lying, strict=True)]
+        types = (jax.ShapeDtypeStruct(*x) for x in self.result_types(avals))
+        results = [
+            Placed.of(next(names), self.labels_of(i), *x)
+            for i, x in enumerate(zip(types, wanted, strict=True))
+        ]
+
+        def is_even(label: int, parts: int) -> bool:
+            return sizes[label] % (units.get(label, 1) * parts) == 0
+
+        def fits(label: int, parts: int) -> bool:
+            return is_even(label, parts) or (not mesh.explicit_axes and self.may_be_uneven(label))
+
+        first = len(operands) - self.addends
+        return Placement(
+            mesh, operands[:first], operands[first:], results, fits, lambda *x: self.scatters and is_even(*x)
+        )
+
+    def splits_of_operands(self, split: sharding.Split) -> list[sharding.Split]:
+        return [split] * (len(self.operand_labels) - self.addends) + [split.after_sum] * self.addends
+
     def on_shard(self, split: sharding.Split) -> "Operation":
         return self
+
+    def plan_on_shards(self, split: sharding.Split, target: Target, avals: Sequence[Any]) -> Plan:
+        return self.on_shard(split).plan(avals, target)
+
+    def run_on_shards(
+        self, split: sharding.Split, target: Target, launch: Launcher, operands: Sequence[Any]
+    ) -> Sequence[jax.Array]:
+        """With all that passes between the devices."""
+        return launch(self.on_shard(split), operands)
 
     @property
     def weak_result(self) -> bool:
         return False
-
-
-def define(name: str) -> Primitive:
-    primitive = Primitive(f"jaxgemm_{name}")
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(_abstract_eval)
-
-    def call(op: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
-        return primitive.bind(*operands, op=op)
-
-    call.__name__ = primitive.name
-    compiled = jax.jit(call, static_argnums=0)
-
-    def run_eagerly(*operands: jax.Array, op: Operation) -> Sequence[jax.Array]:
-        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            results = compiled(op, *operands)
-        # Those checks would rerun the `jit` eagerly, and so come back here. A copy lets JAX make them.
-        return [x.copy() for x in results] if jax.debug_nans.value or jax.debug_infs.value else results
-
-    primitive.def_impl(run_eagerly)
-    # A rule for each platform, so that an export for several gets a choice for each.
-    for platform in (None, "cpu", "cuda", "tpu"):
-        mlir.register_lowering(primitive, functools.partial(_lower), platform=platform)
-    return primitive
 
 
 def context_of(ctx: mlir.LoweringRuleContext) -> LoweringContext:
@@ -118,7 +147,7 @@ def usual_promotion() -> Iterator[None]:
 
 def bind(primitive: Primitive, op: Operation, *operands: Any, wanted: Any = None) -> Sequence[jax.Array]:
     """Binds on operands whose shardings agree. `wanted` is the result's sharding, if that is known."""
-    split = _split(op, [jax.typeof(x) for x in operands], wanted)
+    split = split_of(op, [jax.typeof(x) for x in operands], wanted)
     internals.tell_devices_apart(primitive)
     return primitive.bind(*sharding.agree(operands, op.operand_labels, split), op=op)
 
@@ -127,68 +156,61 @@ def plan_for(op: Operation, avals: Sequence[Any], context: LoweringContext, want
     """The plan that each device follows."""
     if op.planned:
         return op.planned
-    chosen, target = _plan(op, avals, context, wanted)
+    chosen, target = choose_plan(op, avals, context, wanted)
     return planner.try_out(chosen, target, context)
 
 
-def _plan(
+def choose_plan(
     op: Operation, avals: Sequence[Any], context: LoweringContext, wanted: Any = None
 ) -> tuple[Plan, Target]:
-    split = _split(op, avals, wanted)
-    shards = [split.shard_of(aval, labels) for aval, labels in zip(avals, op.operand_labels, strict=True)]
-    target = context.target(split.mesh)
+    split = split_of(op, avals, wanted)
+    target, is_automatic = context.target(split.mesh), split.is_automatic(context.devices)
     if context.is_offloaded:
         return planner.plan_without_kernel("a step under compute_on", op.request), target
     if internals.BLIND_TO:
         return planner.plan_without_kernel(f"a JAX that lacks {internals.BLIND_TO}", op.request), target
-    conditions = {
-        "would_gather": split.is_automatic(context.devices),
-        "exported": context.purpose == "export",
-    }
-    return op.on_shard(split).plan(shards, target, **conditions), target
+    conditions = {"exported": context.purpose == "export"}
+    if is_automatic and can_partition(split.mesh, context):
+        whole = op.plan(
+            avals, target, would_gather=op.request.backend is None and _calls_back(None, target), **conditions
+        )
+        if whole.kernel != "reference" and not _calls_back(whole.backend, target):
+            return replace(whole, _whole=whole._problem), target
+    if split.axes:
+        results = [
+            split.sharding(op.labels_of(i)) if wanted is None else wanted
+            for i, _ in enumerate(op.result_types(avals))
+        ]
+        split = op.placement(split.mesh, avals, [x.sharding for x in avals], results).cheapest()
+    shards = [*map(sharding.Split.shard_of, op.splits_of_operands(split), avals, op.operand_labels)]
+    return op.on_shard(split).plan(shards, target, would_gather=is_automatic, **conditions), target
 
 
-def _split(op: Operation, avals: Sequence[Any], wanted: Any = None) -> sharding.Split:
+def can_partition(mesh: Any, context: LoweringContext) -> bool:
+    """Whether XLA's partitioner would call back. An export cannot hold that, nor a partly manual mesh."""
+    return (
+        context.devices > 1
+        and context.purpose != "export"
+        and not mesh.manual_axes
+        and internals.can_partition()
+    )
+
+
+def _calls_back(backend: str | None, target: Target) -> bool:
+    """To the host as it runs, which crashes in a function that the partitioner has asked for."""
+    provider = registry.find(backend, target) if backend else registry.default_on(target.platform)
+    return provider is not None and provider.runs_on_host
+
+
+def split_of(op: Operation, avals: Sequence[Any], wanted: Any = None) -> sharding.Split:
     labels = op.operand_labels, op.result_labels
     return sharding.Split.of(avals, *labels, op.sizes(avals), op.split_units(), wanted)
 
 
-def _abstract_eval(*avals: Any, op: Operation) -> list[Any]:
-    if not op.planned and planner.is_for_this_machine(op.request):
-        _plan(op, avals, LoweringContext())  # to refuse while tracing, and not only when lowering
-    split, varying = _split(op, avals), avals[0].manual_axis_type
-    return [
-        jax.core.ShapedArray(
-            *like, op.weak_result, sharding=split.sharding(op.labels_of(i)), manual_axis_type=varying
-        )
-        for i, like in enumerate(op.result_types(avals))
-    ]
-
-
-@usual_promotion()
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, op: Operation) -> Any:
-    context = replace(context_of(ctx), platform=(ctx.platforms or ctx.module_context.platforms)[0])
-    lower = functools.partial(_lower_at, ctx, args, op)
-    # Whatever decided the plan must decide again: a scope then leaves the steps as they were written.
-    with jax.enable_x64(jax.enable_x64.value or needs_x64([*ctx.avals_in, *ctx.avals_out])):
-        return lower(context) if op.planned else fallback.retrying(ctx, context, lower)
-
-
-def _lower_at(
-    ctx: mlir.LoweringRuleContext, args: Sequence[Any], op: Operation, context: LoweringContext
-) -> Any:
-    split, plan = _split(op, ctx.avals_in), plan_for(op, ctx.avals_in, context)
-    target = context.target(split.mesh)
-    run = functools.partial(op.on_shard(split).run, plan, target)
-    results = [*map(op.labels_of, range(len(ctx.avals_out)))]
-    on_mesh = split.map(
-        run, op.operand_labels, results, context.devices, automatic_too=plan.kernel != "reference"
-    )
-    # Kernels and callbacks do not track which mesh axes their values vary over; `_abstract_eval` has.
-    untyped = {"manual_axis_type": jax.sharding.ManualAxisType(), "weak_type": False}
-    avals = [aval.update(**untyped) for aval in ctx.avals_in]
-    with registry.find(plan.backend, target).while_lowering_kernel(ctx, target), fallback.lowering(plan):
-        return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *args)
+def is_shared_out(plan: Plan, mesh: Any, context: LoweringContext) -> bool:
+    """XLA shares out its own steps along automatic axes."""
+    is_automatic = sharding.Split(mesh, {}).is_automatic(context.devices)
+    return bool(mesh.explicit_axes) or (is_automatic and plan.kernel != "reference")
 
 
 def as_arrays(operands: Sequence[Any]) -> list[Any]:

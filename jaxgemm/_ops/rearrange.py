@@ -21,7 +21,7 @@ from jaxgemm._core.weights import Origin
 from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.plans import Plan, Request, on_xla
 from jaxgemm._jax.internals import bitcast
-from jaxgemm._ops import operation, sharding
+from jaxgemm._ops import operation, primitives, sharding
 from jaxgemm._ops.labels import Labels, Sizes
 
 _LINES, _K = -2, -1  # the labels of the matrix; batch axes count up from 0
@@ -132,7 +132,7 @@ def _reinterpret(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return x.astype(dtype) if "b" in (x.dtype.kind, dtype.kind) else bitcast(x, dtype)
 
 
-rearrange_p = operation.define("rearrange")
+rearrange_p = primitives.define("rearrange")
 
 
 def rearrange(

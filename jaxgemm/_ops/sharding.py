@@ -1,25 +1,36 @@
-"""Shares an operation out over a mesh, so that kernels only ever see one device's shards."""
+"""How an operation's labels are split over a mesh, so that kernels only ever see one device's shards."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgemm._core.layout import ceil_div
 from jaxgemm._ops.labels import Labels, Sizes
 
 MeshAxes = tuple[Any, ...]
+WHOLE = 1 << 62  # a unit in which nothing can be shared out
+
+
+class Scatter(NamedTuple):
+    """A sum across these mesh axes leaves each device a part along the label."""
+
+    label: int
+    axes: MeshAxes
+    parts: int
 
 
 @dataclass(frozen=True)
 class Split:
-    """The explicit mesh axes over which each label is split."""
+    """The mesh axes over which each label is split."""
 
     mesh: Any
     axes: Mapping[int, MeshAxes]
+    scattered: tuple[Scatter, ...] = ()
 
     @classmethod
     def of(
@@ -31,13 +42,13 @@ class Split:
         units: Mapping[int, int],
         wanted: NamedSharding | None,
     ) -> "Split":
-        """One split for each label. `units` are the multiples in which labels can be shared out.
+        """That of the types on an explicit mesh. `units` are the multiples in which labels can be shared out.
 
         A mesh axis can split only one label. The result's labels have the first claim to it, since they need
         no communication; an operand that is split otherwise along that axis is gathered.
         """
-        mesh, asked = _mesh_of(avals), [] if wanted is None else _splits(wanted, result)
-        claims = [x for aval, own in zip(avals, labels, strict=True) for x in _splits(aval.sharding, own)]
+        mesh, asked = mesh_of(avals), [] if wanted is None else splits_of(wanted, result)
+        claims = [x for aval, own in zip(avals, labels, strict=True) for x in splits_of(aval.sharding, own)]
         axes: dict[int, MeshAxes] = {}
         for label, names in sorted(claims, key=lambda claim: (claim[0] not in result, claim not in asked)):
             taken = {name for names in axes.values() for name in names}
@@ -49,6 +60,15 @@ class Split:
     def parts(self, label: int) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes.get(label, ()))
 
+    def shard_size(self, label: int, size: int) -> int:
+        """XLA pads the shards of an uneven split."""
+        return ceil_div(size, parts) if (parts := self.parts(label)) > 1 else size
+
+    @property
+    def after_sum(self) -> "Split":
+        further = {label: (*self.axes.get(label, ()), *axes) for label, axes, _ in self.scattered}
+        return Split(self.mesh, {**self.axes, **further})
+
     def spec(self, labels: Labels) -> PartitionSpec:
         return PartitionSpec(*(self.axes.get(label) for label in labels))
 
@@ -56,7 +76,7 @@ class Split:
         return NamedSharding(self.mesh, self.spec(labels))
 
     def shard_of(self, aval: Any, labels: Labels) -> jax.ShapeDtypeStruct:
-        shape = [size // self.parts(label) for size, label in zip(aval.shape, labels, strict=True)]
+        shape = [self.shard_size(label, size) for size, label in zip(aval.shape, labels, strict=True)]
         return jax.ShapeDtypeStruct(shape, aval.dtype)
 
     def is_automatic(self, devices: int) -> bool:
@@ -65,33 +85,12 @@ class Split:
             return devices > 1
         return any(self.mesh.shape[axis] > 1 for axis in self.mesh.auto_axes)
 
-    def map(
-        self,
-        function: Callable[..., Sequence[jax.Array]],
-        operands: Sequence[Labels],
-        results: Sequence[Labels],
-        devices: int,
-        automatic_too: bool,
-    ) -> Callable[..., Sequence[jax.Array]]:
-        """`function` on shards. Along automatic axes, if included, each device does the whole work."""
-        mesh = self.mesh
-        if mesh.empty and devices > 1:
-            mesh = AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
-        manual = set(mesh.explicit_axes) | set(mesh.auto_axes if automatic_too else ())
-        if not manual:
-            return function
 
-        def on_shards(*arrays: jax.Array) -> Sequence[jax.Array]:
-            with jax.sharding.use_abstract_mesh(mesh):
-                return jax.shard_map(
-                    lambda *shards: tuple(function(*shards)),
-                    in_specs=tuple(map(self.spec, operands)),
-                    out_specs=tuple(map(self.spec, results)),
-                    axis_names=manual,
-                    check_vma=False,
-                )(*arrays)
-
-        return on_shards
+def summed_across(x: jax.Array, labels: Labels, axes: MeshAxes, scattered: Sequence[Scatter]) -> jax.Array:
+    for label, own, _ in scattered:
+        x = lax.psum_scatter(x, own, scatter_dimension=labels.index(label), tiled=True)
+        axes = tuple(axis for axis in axes if axis not in own)
+    return lax.psum(x, axes) if axes else x
 
 
 def agree(operands: Sequence[Any], labels: Sequence[Labels], split: Split) -> Sequence[Any]:
@@ -138,11 +137,11 @@ def explicit(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
-def _mesh_of(avals: Sequence[Any]) -> Any:
+def mesh_of(avals: Sequence[Any]) -> Any:
     meshes = (aval.sharding.mesh for aval in avals)
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def _splits(sharding: NamedSharding, labels: Labels) -> list[tuple[int, MeshAxes]]:
+def splits_of(sharding: NamedSharding, labels: Labels) -> list[tuple[int, MeshAxes]]:
     entries = zip(labels, sharding.spec.partitions, strict=False)
     return [(label, names if isinstance(names, tuple) else (names,)) for label, names in entries if names]

@@ -1,7 +1,7 @@
 """A product as its kernel gets it, and the launch that stands for one or several in a graph."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -17,7 +17,7 @@ from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.names import CAST, MOVES
 from jaxgemm._ir.nodes import Node, Value
 from jaxgemm._ops import launch as launches
-from jaxgemm._ops import operation, sharding
+from jaxgemm._ops import operation, sharding, shards
 from jaxgemm._ops.labels import Sizes, reorder, shape_of
 from jaxgemm._ops.matmul import Gemm
 from jaxgemm._ops.matmul_rules import gemm_p
@@ -102,7 +102,7 @@ class Call:
         if type(op) is not Gemm or is_special or self.problem is None:
             return False
         is_expanded = sum(bool(x.quantized) for x in self.factors[:2]) != self.problem.is_quantized
-        return not is_expanded and all(x.is_plain for x in (*self.fusion.stored, *self.read))
+        return not is_expanded and all(x.is_array for x in (*self.fusion.stored, *self.read))
 
     @property
     def stores_in_order(self) -> bool:
@@ -112,8 +112,17 @@ class Call:
 
     @property
     def wanted(self) -> Any:
-        """The results' sharding."""
-        return sharding.explicit(list(self.fusion.stored)[-1].aval)
+        """The results' sharding on an explicit mesh, with the axes in the order of the product's."""
+        x, (_, (order, shape)) = list(self.fusion.stored.items())[-1]
+        if not (given := sharding.explicit(x.aval)) or len(shape) != len(order):
+            return None
+        axes = dict(zip(order, given.spec.partitions, strict=False))
+        return given.update(spec=jax.P(*map(axes.get, self.fusion.op.out)))
+
+    def shardings(self, mesh: Any) -> list[Any]:
+        """Of its results, as far as types tell them."""
+        unsplit = jax.NamedSharding(mesh, jax.P(*(None for _ in self.fusion.op.out)))
+        return [self.wanted or unsplit] * len(self.fusion.op.epilogue.result_dtypes)
 
     @property
     def expands_a_layer(self) -> bool:
@@ -147,6 +156,13 @@ class Call:
         return [*stacks.through(convert, arrays[:end]), self.tail.operand([*map(stacks.take, arrays[end:])])]
 
     def outputs(self, results: Sequence[jax.Array]) -> Iterator[jax.Array]:
+        if self.fusion.constraint and not self.tail and not self.fusion.op.epilogue.parts:
+            (node, (order, shape)), out = self.fusion.constraint, self.fusion.op.out
+            first = reorder(results[0], out, order)
+            results = [
+                reorder(node.bind([first.reshape(shape)])[0].reshape(first.shape), order, out),
+                *results[1:],
+            ]
         for x, (index, (order, shape)) in self.fusion.stored.items():
             result = results[index] if self.tail else reorder(results[index], self.fusion.op.out, order)
             yield sharding.reshard(result.reshape(x.aval.shape if self.tail else shape), x.aval.sharding)
@@ -155,8 +171,8 @@ class Call:
 class Launch:
     name = LAUNCH
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.calls = calls
+    def __init__(self, calls: Sequence[Call], context: LoweringContext) -> None:
+        self.calls, self.context = calls, context
         self.barrier_before = self.barrier_after = self.ends_segment = False
         # Noted now, since later passes may infer other facts.
         self._views = {x: x.view_of for call in calls for x in call.read if x.view_of}
@@ -174,7 +190,14 @@ class Launch:
             [x.fusion.op for x in self.calls],
             [x.operands([*map(argument, x.read)]) for x in self.calls],
         )
-        if (
+        mesh, plan = sharding.mesh_of([x.aval for x in node.inputs]), ops[0].planned
+        if plan and not mesh.manual_axes and operation.is_shared_out(plan, mesh, self.context):
+            calls = [
+                shards.Call(replace(op, planned=None), op.planned or plan, own, x.shardings(mesh))
+                for x, op, own in zip(self.calls, ops, operands, strict=True)
+            ]
+            results = shards.run(calls, self.context, launches.bind)
+        elif (
             len(ops) > 1
             or self.calls[0].tail
             or ops[0].epilogue.parts
@@ -198,7 +221,7 @@ def launch(graph: Graph, calls: Sequence[Call]) -> Node:
         [x for call in calls for x in call.inputs],
         [x for call in calls for x in call.fusion.stored],
     )
-    node = calls[0].node.as_composite(Launch(calls), inputs, outputs)
+    node = calls[0].node.as_composite(Launch(calls, graph.context), inputs, outputs)
     for call in calls:
         call.node = node
     return graph.insert(node)

@@ -25,7 +25,7 @@ from jaxgemm._core.problem import (
     MAX_RESULTS,
 )
 from jaxgemm._core.program import ACCUMULATOR
-from jaxgemm._ir.names import CAST, ELEMENTWISE, IDENTITIES, RESHAPES
+from jaxgemm._ir.names import CAST, ELEMENTWISE, IDENTITIES, PLACEMENTS, RESHAPES
 from jaxgemm._ir.nodes import Node, Squares, Value
 from jaxgemm._ir.translate import Term, Translator, refusal
 from jaxgemm._ops.labels import Sizes, shape_of
@@ -44,6 +44,7 @@ class Fusion:
     op: Gemm
     inputs: list[Leaf]
     stored: dict[Value, tuple[int, Frame]]  # which of the kernel's results each value is, and in what shape
+    constraint: tuple[Node, Frame] | None = None  # a sharding constraint among its steps, for its result
 
     @classmethod
     def alone(cls, product: Node, op: Gemm, unfused: str = "") -> "Fusion":
@@ -106,7 +107,7 @@ class Finder:
         if node.name == "transpose" and frame.shape == shape_of(frame.order, self.reader.sizes):
             return Frame(tuple(frame.order[axis] for axis in node.params["permutation"]), out.shape)
         keeps_sharding = out.shape == frame.shape or not out.sharding.mesh.explicit_axes
-        if node.name in IDENTITIES or (node.only_reshapes and keeps_sharding):
+        if node.name in IDENTITIES or _only_splits(node) or (node.only_reshapes and keeps_sharding):
             return Frame(frame.order, out.shape)
         # An f64 program cannot round and go on, but it can round as it stores.
         is_last_cast = node.name == CAST and dependent[0].aval.dtype == F64 and out.dtype in FLOAT_TYPES
@@ -162,7 +163,7 @@ class Finder:
         return [x for x in self.frames if x in chosen]
 
     def _unshaped(self, value: Value) -> Value:
-        while value.producer in self.steps and value.producer.name in IDENTITIES | RESHAPES:
+        while value.producer in self.steps and value.producer.name in IDENTITIES | RESHAPES | PLACEMENTS:
             value = value.producer.inputs[0]
         return value
 
@@ -212,7 +213,9 @@ class Finder:
             weak_type=all(value.aval.weak_type for value in stored),
             unfused=unfused,
         )
-        return Fusion(op, list(inputs), {x: (results.index(key), self.frames[x]) for x, key in keys.items()})
+        places = {x: (results.index(key), self.frames[x]) for x, key in keys.items()}
+        constraints = ((x, self.frames[x.outputs[0]]) for x in reversed(steps) if _only_splits(x))
+        return Fusion(op, list(inputs), places, next(constraints, None))
 
     def _names(self, nodes: Sequence[Node]) -> list[str]:
         """Such as alpha, bias and gelu."""
@@ -228,3 +231,10 @@ class Finder:
         calls = {node.call or (node.name if len(steps) == 1 else "elementwise") for node in steps}
         names += calls if len(calls) < 2 else ["elementwise"]
         return names or ["cast" for node in nodes if node.name == CAST][:1]
+
+
+def _only_splits(node: Node) -> bool:
+    """Whether it is a constraint on an automatic mesh that asks for no other memory or layout."""
+    if node.name != "sharding_constraint" or not node.inputs[0].is_plain:
+        return False
+    return node.params["layout"] is None and node.params["sharding"].memory_kind in (None, "device")

@@ -84,5 +84,5 @@ def test_the_compiler_and_the_api_know_backends_only_from_the_registry():
     names = re.compile("pallas(?!_call)|opencl(?!_?config)|hopper|mali(?!z)|tpu(?!t)", re.IGNORECASE)
     found = {(x, word) for x, path in others.items() for word in words_in_code(path) if names.search(word)}
     assert {x for x in found if x[0] != "jaxgemm._pickles"} == {
-        ("jaxgemm._ops.operation", "tpu")
+        ("jaxgemm._ops.primitives", "tpu")
     }  # JAX's platform

@@ -97,7 +97,10 @@ def test_mosaic_kernels_lower_on_meshes(device, platform, call, axis_type, manua
         a = A.update(sharding=NamedSharding(jax.sharding.get_abstract_mesh(), P("x")))
         if manual:
             fn = jax.shard_map(fn, in_specs=(P("x"), P(), P()), out_specs=P("x"))
-        assert call in lowered(fn, platform, a, B, C)
+        is_left_to_partitioner = axis_type == AxisType.Auto and not manual
+        assert ("CustomSPMDPartitioning" if is_left_to_partitioner else call) in lowered(
+            fn, platform, a, B, C
+        )
 
 
 @pytest.mark.parametrize("device", [AMPERE, TPU], ids=["ampere", "tpu"])

@@ -31,13 +31,13 @@ def main(port, process, *backends):
     dz = y * (1 - y * y)
     expected = weights - 0.1 * x.T @ dz, bias - 0.1 * dz.sum(0)
 
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
-    args = [
-        jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)
-        for array, spec in ((weights, P()), (bias, P()), (x, P("data")))
-    ]
-    with jax.set_mesh(mesh):
-        for backend in backends:
+    for axis_type, backend in [*((AxisType.Explicit, x) for x in backends), (AxisType.Auto, "pallas")]:
+        mesh = jax.make_mesh((2,), ("data",), (axis_type,))
+        args = [
+            jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)
+            for array, spec in ((weights, P()), (bias, P()), (x, P("data")))
+        ]
+        with jax.set_mesh(mesh):
             plans = jaxgemm.explain(step, backend, *args)
             assert [(plan.backend, plan.product.split()[0]) for plan in plans] == [
                 (backend, "13x33x21"),

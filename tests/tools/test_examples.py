@@ -29,6 +29,13 @@ def test_classify_image(opencl):
     assert all(line.partition("ms: ")[2].startswith("bow tie") for line in (plain, ours))
 
 
+def test_train_fsdp():
+    lines = run("train_fsdp.py", "--steps", "4").splitlines()
+    losses = [float(x.split()[-1]) for x in lines if x.startswith("step")]
+    assert losses[-1] < 0.8 * losses[0]
+    assert any("all-gather of b over 'fsdp'" in x for x in lines)
+
+
 def test_generate_text(opencl, tmp_path):
     pytest.importorskip("tokenizers", reason=NEEDS)
     writer, q4_0 = gguf.GGUFWriter(path := tmp_path / "tiny.gguf", "llama"), gguf.GGMLQuantizationType.Q4_0

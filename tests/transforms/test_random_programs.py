@@ -1,5 +1,6 @@
 """Seeded random programs under random stacks of transformations, beside plain JAX. See `--long`."""
 
+import itertools
 import random
 
 import jax
@@ -177,3 +178,21 @@ def test_random_programs_under_random_transformations(request, monkeypatch, name
         expected = wide(jax.jit(plain)(x, y))
         bound = 1e-4 * max(1, np.abs(expected).max())
         np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=f"seed {seed}: {names}")
+
+
+@pytest.mark.slow
+def test_random_programs_on_an_automatic_mesh(request, monkeypatch):
+    for limit, value in {"_LEAST_COLUMNS": 2, "_LEAST_LOGITS": 0, "_CHUNK": 4, "FEW_ROWS": 0}.items():
+        monkeypatch.setattr(fusing, limit, value)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("x", "y"))
+    specs = [jax.P(*x) for x in itertools.permutations(("x", "y", None), 2)] + [jax.P()]
+    arrays = [array / 2 for array in normal((SIDE, SIDE), (SIDE, SIDE))]
+    for seed in range(200 if request.config.getoption("long") else 4):
+        monkeypatch.setattr(fusing, "_saves_memory", lambda *_, seed=seed: seed % 2)
+        plain, ours, names = draw_transformed(seed, "pallas")
+        split = jax.device_put(
+            arrays, [jax.NamedSharding(mesh, x) for x in random.Random(seed).choices(specs, k=2)]
+        )
+        expected = wide(jax.jit(plain)(*split))
+        bound = 1e-4 * max(1, np.abs(expected).max())
+        np.testing.assert_allclose(jax.jit(ours)(*split), expected, 0, bound, err_msg=f"seed {seed}: {names}")

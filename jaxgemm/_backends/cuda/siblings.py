@@ -47,7 +47,14 @@ def _described(plan: Plan, call: Call, count: int) -> Plan:
     shared = call.fusion.op.planned or plan
     own = plan._reasons if plan.backend == shared.backend else ()
     reasons = *own, Cause.SHARED_LAUNCH(count), *[Cause.GATED()] * call.fusion.op.epilogue.gated
-    return replace(plan, backend=shared.backend, kernel=shared.kernel, config=shared.config, _reasons=reasons)
+    return replace(
+        plan,
+        backend=shared.backend,
+        kernel=shared.kernel,
+        config=shared.config,
+        _reasons=reasons,
+        _whole=shared._whole,
+    )
 
 
 def _can_start_together(nodes: Sequence[Node], inputs: Sequence[Value]) -> bool:
@@ -161,7 +168,7 @@ def _fused(gate: Fusion, own: Fusion, is_kept: Callable[[Value], bool]) -> Fusio
     epilogue = Epilogue(program, tuple(x.labels for x in leaves), dtypes, second.name, gated=True)
     op = replace(own.op, after=epilogue, planned=None)
     stored = {x: (len(later) + indices.index(index), frame) for x, (index, frame) in kept.items()}
-    return Fusion(op, leaves, stored | own.stored)
+    return Fusion(op, leaves, stored | own.stored, own.constraint or gate.constraint)
 
 
 def _result_behind(leaf: Leaf, gate: Fusion) -> int | None:

@@ -34,7 +34,7 @@ def index_scans(graph: Graph) -> Graph:
     """Where a kernel would then read a layer in place."""
 
     def if_it_pays(node: Node) -> Substitute | None:
-        found = _indexed(node, caches := _caches(node, graph))
+        found = _indexed(node, caches := _caches(node, graph) if graph.context.devices == 1 else {})
         pays = found and (caches or graph.would_reach_kernels(found.jaxpr, node.scope, _reads_a_slice))
         return found if pays else None
 
@@ -128,7 +128,7 @@ def _indexed(node: Node, caches: Mapping[int, int]) -> Substitute | None:
     It carries its `caches`, and writes each layer back.
     """
     (carried, sliced), params = nested.roles(node), node.params
-    stacks = [i for i in sliced if node.inputs[i].is_plain]
+    stacks = [i for i in sliced if node.inputs[i].is_array]
     if not stacks:
         return None
 

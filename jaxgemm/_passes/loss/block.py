@@ -122,7 +122,7 @@ class Block:
         x = self._whole(x)
         if term.has_rows:
             axes, summed = self.columns.mesh_axes, int(not self.by_columns[term.args[1]])
-            result = self._dot(term, (x, factor), 1, summed, F32 if axes else None)
+            result = self._dot(term, (x, factor), 1, summed)
             return lax.psum(result, axes) if axes else result
         return self._dot(term, (x, factor)[:: 1 if self.by_columns[term] else -1], 0, 0, F32)
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,13 +13,17 @@ from jax import lax
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import F32, FEW_ROWS, HALF_TYPES
 from jaxgemm._core.statistics import MOST_COLUMNS
+from jaxgemm._core.target import Target
 from jaxgemm._dispatch import planner
 from jaxgemm._dispatch.registry import XLA
-from jaxgemm._ir.axes import Misfit
+from jaxgemm._ir.axes import Misfit, atoms
 from jaxgemm._ir.graph import Graph, depends_on
 from jaxgemm._ir.names import LOSS
 from jaxgemm._ir.nodes import Node, Substitute, Value
-from jaxgemm._ops import sharding
+from jaxgemm._ir.scope import enter
+from jaxgemm._ops import operation, partitioning, sharding
+from jaxgemm._ops.partitioning import OnShards, Work
+from jaxgemm._ops.placement import Placed, Placement
 from jaxgemm._passes import canonicalize
 from jaxgemm._passes.loss.block import IN_WINDOW, Block
 from jaxgemm._passes.loss.layout import Layout
@@ -54,12 +59,10 @@ def _products(graph: Graph) -> Iterator[Node]:
             or request.backend == XLA
         ):
             continue
-        mesh = aval.sharding.mesh
-        is_automatic = graph.context.devices > 1 and (mesh.empty or mesh.auto_axes)
         is_plain = aval.dtype in (F32, *HALF_TYPES) and not (
             jax.export.is_symbolic_dim(aval.size) or aval.sharding.spec.unreduced
         )
-        if is_plain and not is_automatic and request.config is None and aval.size >= _LEAST_LOGITS:
+        if is_plain and request.config is None and aval.size >= _LEAST_LOGITS:
             yield product
 
 
@@ -73,14 +76,25 @@ class _Loss:
             raise Misfit
         self.region, context = region, graph.context
         self.has_kernel = context.purpose != "export" and planner.has_statistics(request, context.target())
-        self.layout = layout = Layout(region, self.has_kernel)
-        self.stages = [*self._stages()]
-        is_chunked = len(self.stages) == 1 and _saves_memory(layout)
-        self.chunks = ceil_div(layout.rows, _CHUNK) if is_chunked else 1
-        if self.chunks == 1 and not (self.has_kernel and layout.rows > FEW_ROWS):
+        self.context, self.layout = context, Layout(region, self.has_kernel)
+        self.stages, mesh = [*self._stages()], self.layout.mesh
+        self.is_automatic = sharding.Split(mesh, {}).is_automatic(context.devices)
+        if self._chunks(self.layout) == 1 and not (self.has_kernel and self.layout.rows > FEW_ROWS):
             raise Misfit
-        if len(self.stages) > 1 and layout.mesh.explicit_axes:
+        if len(self.stages) > 1 and (mesh.explicit_axes or self.is_automatic):
             raise Misfit
+        if self.is_automatic and not operation.can_partition(mesh, context):
+            raise Misfit
+        for term in (
+            (*_leaves([region.logits, *region.exits.values()]), *region.exits.values())
+            if mesh.explicit_axes
+            else ()
+        ):
+            if any(x in self.layout.split for axis in term.axes for x in atoms([axis])[1:]):
+                raise Misfit  # no type can say that
+
+    def _chunks(self, layout: Layout) -> int:
+        return ceil_div(layout.rows, _CHUNK) if len(self.stages) == 1 and _saves_memory(layout) else 1
 
     def _stages(self) -> Iterator[dict[Value, Term]]:
         """A gradient may wait for a sum over rows, as with a loss on whole sequences."""
@@ -111,18 +125,26 @@ class _Loss:
     def _results(
         self, stage: Mapping[Value, Term], leaves: Sequence[Term], *arrays: jax.Array
     ) -> list[jax.Array]:
-        exits = [*stage.values()]
-        found = self.layout.on_each_device(
-            functools.partial(self._on_device, exits, leaves), leaves, exits, *arrays
-        )
+        exits, mesh = [*stage.values()], self.layout.mesh
+        if self.is_automatic or mesh.explicit_axes:
+            work = _OnMesh(self, leaves, stage, self.context.target(mesh))
+            given = [
+                x.reshape([y.size for y in atoms(term.axes)]) for x, term in zip(arrays, leaves, strict=True)
+            ]
+            found = work.run(given)
+        else:
+            found = self.on_device(self.layout, exits, leaves, *arrays)
+        shaped = (y.reshape([axis.size for axis in term.axes]) for term, y in zip(exits, found, strict=False))
         results = (
             sharding.reshard(sharding.varying_like(y, x.aval), x.aval.sharding)
-            for x, y in zip(stage, found, strict=False)
+            for x, y in zip(stage, shaped, strict=True)
         )
         return [*results, *found[len(stage) :]]
 
-    def _on_device(self, exits: Sequence[Term], leaves: Sequence[Term], *arrays: Any) -> list[Any]:
-        region, layout = self.region, self.layout
+    def on_device(
+        self, layout: Layout, exits: Sequence[Term], leaves: Sequence[Term], *arrays: Any
+    ) -> list[Any]:
+        region, chunks = self.region, self._chunks(layout)
         products = [x for x in region.terms if x.step in (LOGITS, PRODUCT)]
         factors = {*region.logits.args, *(x.args[1] for x in products)}
         matrices: dict[Term, Any] = {
@@ -135,7 +157,7 @@ class _Loss:
         }
         matrices |= {IN_WINDOW: layout.in_window()} if region.window else {}
         sizes = f"{layout.rows}x{layout.columns.width}x{layout.depth} {region.start.aval.dtype}"
-        details = " with gradients" * (len(products) > 1) + f", in {self.chunks} chunks" * (self.chunks > 1)
+        details = " with gradients" * (len(products) > 1) + f", in {chunks} chunks" * (chunks > 1)
         name = f"{LOSS}{region.product.position}: loss {sizes}{details}"
         by_columns = {x: layout.is_by_columns(x) for x in (*factors, *products)}
 
@@ -165,10 +187,10 @@ class _Loss:
             )
             return [put(old, new) if x.has_rows else old + new for x, old, new in own], None
 
-        step = round_up(ceil_div(layout.rows, self.chunks), min(_TILE, _CHUNK))
-        first = block(0, rows := layout.rows - (self.chunks - 1) * step)
+        step = round_up(ceil_div(layout.rows, chunks), min(_TILE, _CHUNK))
+        first = block(0, rows := layout.rows - (chunks - 1) * step)
         results = [*map(first.value, exits)]
-        if self.chunks > 1:  # the first chunk starts the sums, and takes any remainder
+        if chunks > 1:  # the first chunk starts the sums, and takes any remainder
             results = [
                 jnp.pad(y, [(0, layout.rows - rows), (0, 0)]) if x.has_rows else y
                 for x, y in zip(exits, results, strict=True)
@@ -178,6 +200,71 @@ class _Loss:
             *map(layout.restored, exits, results),
             *([first.value(region.logits, in_kernel=True)] if len(self.stages) > 1 else []),
         ]
+
+
+class _OnMesh(Work):
+    """Each array has an axis, and so a label, for each atom. A device's work goes through the passes."""
+
+    def __init__(
+        self, loss: _Loss, leaves: Sequence[Term], stage: Mapping[Value, Term], target: Target
+    ) -> None:
+        self.loss, self.leaves, self.exits, self.target = loss, leaves, [*stage.values()], target
+        self.atoms = [*dict.fromkeys(x for term in (*leaves, *self.exits) for x in atoms(term.axes))]
+        self.operand_labels, self.result_labels = (
+            [tuple(map(self.atoms.index, atoms(x.axes))) for x in terms] for terms in (leaves, self.exits)
+        )
+        mesh, split = loss.layout.mesh, loss.layout.split
+        self.result_types = [
+            jax.core.ShapedArray(
+                tuple(y.size for y in own),
+                term.node.outputs[0].aval.dtype,
+                sharding=jax.NamedSharding(mesh, jax.P(*map(split.get, own))),
+            )
+            for term in self.exits
+            for own in [atoms(term.axes)]
+        ]
+
+    def run(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        mesh, self._given = self.loss.layout.mesh, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        if self.loss.is_automatic:
+            return partitioning.by_compiler(self, *arrays)
+        return partitioning.by_types(
+            self, mesh, mesh.explicit_axes, [x.sharding for x in self.result_types], *arrays
+        )
+
+    def identity(self) -> Any:
+        whole = Layout(self.loss.region, self.loss.has_kernel, split={})
+        traced = jax.make_jaxpr(functools.partial(self.loss.on_device, whole, self.exits, self.leaves))
+        return str(traced(*self._given)), self.loss.region.product.scope
+
+    def on_shards(self, mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> OnShards:
+        given, wanted = (
+            [Placed.of(name, labels, x, x.sharding) for labels, x in zip(*pair, strict=True)]
+            for name, *pair in (
+                ("an operand", self.operand_labels, operands),
+                ("a result", self.result_labels, results),
+            )
+        )
+        loss, placement = (
+            self.loss,
+            Placement(
+                mesh, given, (), wanted, lambda i, parts: self.loss.layout.can_split(self.atoms[i], parts)
+            ),
+        )
+        split = placement.cheapest()
+        layout = Layout(loss.region, loss.has_kernel, mesh, {self.atoms[i]: x for i, x in split.axes.items()})
+        on_device = functools.partial(loss.on_device, layout, self.exits, self.leaves)
+        scope = replace(loss.region.product.scope, marks_results=False, replaced=())
+        return OnShards(
+            (lambda *shards: enter(scope, on_device, shards)) if loss.is_automatic else on_device,
+            [*map(split.spec, self.operand_labels)],
+            [*map(split.spec, self.result_labels)],
+            {self.subject: ", ".join(dict.fromkeys(x.text for x in placement.moves(split)))},
+        )
+
+    @property
+    def subject(self) -> Hashable:
+        return LOSS, self.loss.region.product.position, *(x.size for x in self.atoms)
 
 
 def _saves_memory(layout: Layout) -> bool:

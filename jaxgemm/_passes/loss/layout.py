@@ -1,7 +1,7 @@
 """Moves a region's arrays between the model's axes and its own matrices, on each device of a mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from jax import lax
 from jaxgemm._core.layout import round_up
 from jaxgemm._core.problem import F32
 from jaxgemm._ir.axes import Axis, Misfit, atoms
-from jaxgemm._ops import sharding
 from jaxgemm._passes.loss.block import Columns
 from jaxgemm._passes.loss.region import LEAF, PRODUCT, Region, Term
 
@@ -19,25 +18,33 @@ _MULTIPLE = 64  # columns: whole cache lines
 
 
 class Layout:
-    def __init__(self, region: Region, pads: bool) -> None:
-        """`pads`: whether rows that do not start on 16 bytes get more columns, as kernels want them."""
+    def __init__(
+        self, region: Region, pads: bool, mesh: Any = None, split: Mapping[Axis, Any] | None = None
+    ) -> None:
+        """`pads`: whether rows that do not start on 16 bytes get more columns, as kernels want them.
+
+        Unless a split is given, it is that of the logits' type.
+        """
         self.region, aval = region, region.start.aval
-        self.mesh, self._split = aval.sharding.mesh, dict[Axis, tuple[Any, ...]]()
+        self.mesh, self.split = mesh or aval.sharding.mesh, dict(split or {})
         for axis, names in zip(region.logits.axes, aval.sharding.spec.partitions, strict=False):
-            if names and self.mesh.explicit_axes and (own := atoms([axis])):
-                self._split[own[0]] = tuple(jax.tree.leaves(names))
-        is_cut = region.window and not self._split.keys().isdisjoint(atoms([region.window.whole]))
-        if is_cut or any(self.size([x]) * self._parts(x) != x.size for x in self._split):
+            if names and split is None and (own := atoms([axis])):
+                self.split[own[0]] = tuple(jax.tree.leaves(names))
+        if not all(self.can_split(x, self._parts(x)) for x in self.split):
             raise Misfit
         factors = sorted((x for x in region.terms if x.step == LEAF), key=lambda x: x.number)
         self._atoms = [*dict.fromkeys(x for term in factors for x in atoms(term.axes))]
-        width, axes = self.size([region.columns]), self._split.get(region.columns, ())
+        width, axes = self.size([region.columns]), self.split.get(region.columns, ())
         is_odd = width * aval.dtype.itemsize % 16
         self.columns = Columns(width, round_up(width, _MULTIPLE) if pads and is_odd else width, axes)
         self.rows, self.depth = self.size(region.rows), self.size(self._depth(region.logits.args[1]))
 
+    def can_split(self, atom: Axis, parts: int) -> bool:
+        is_cut = self.region.window and atom in atoms([self.region.window.whole])
+        return atom in (*self.region.rows, self.region.columns) and not is_cut and atom.size % parts == 0
+
     def _parts(self, atom: Axis) -> int:
-        return math.prod(self.mesh.shape[name] for name in self._split.get(atom, ()))
+        return math.prod(self.mesh.shape[name] for name in self.split.get(atom, ()))
 
     def size(self, axes: Sequence[Axis]) -> int:
         """On one device."""
@@ -91,7 +98,7 @@ class Layout:
         return x.reshape(-1, columns)
 
     def restored(self, term: Term, x: jax.Array) -> jax.Array:
-        """Of an exit. It is summed along any rows that it lacks."""
+        """Of an exit, with an axis for each atom. It is summed along any rows that it lacks."""
         own, region = atoms(term.axes), self.region
         groups = self._groups(term, term.step == PRODUCT, term.is_in_window)
         x = self._beyond_window(x, pad=False) if term.is_in_window else x
@@ -99,32 +106,7 @@ class Layout:
         x = lax.slice(x, (0, 0), [*map(self.size, groups)]).reshape([self.size([y]) for y in source])
         if summed := [i for i, y in enumerate(source) if y not in own]:
             x, source = x.sum(summed, F32), [y for y in source if y in own]
-        lacking = (names for y, names in self._split.items() if y not in (*own, region.columns))
+        lacking = (names for y, names in self.split.items() if y not in (*own, region.columns))
         x = x.astype(term.node.outputs[0].aval.dtype)  # before it is sent, as in plain JAX
         x = lax.psum(x, axes) if (axes := sum(lacking, ())) else x
-        return x.transpose([*map(source.index, own)]).reshape([self.size([y]) for y in term.axes])
-
-    def on_each_device(
-        self,
-        function: Callable[..., Sequence[jax.Array]],
-        leaves: Sequence[Term],
-        exits: Sequence[Term],
-        *arrays: Any,
-    ) -> Sequence[jax.Array]:
-        if not self.mesh.explicit_axes:
-            return function(*arrays)
-        in_specs, out_specs = ([self._spec(x.axes) for x in terms] for terms in (leaves, exits))
-        placed = (
-            sharding.reshard(x, jax.NamedSharding(self.mesh, spec))
-            for x, spec in zip(arrays, in_specs, strict=True)
-        )
-        specs: Any = {"in_specs": tuple(in_specs), "out_specs": out_specs}
-        return jax.shard_map(
-            function, mesh=self.mesh, axis_names=frozenset(self.mesh.explicit_axes), check_vma=False, **specs
-        )(*placed)
-
-    def _spec(self, axes: Sequence[Axis]) -> Any:
-        groups = [atoms([x]) or [x] for x in axes]
-        if any(x in self._split for group in groups for x in group[1:]):
-            raise Misfit
-        return jax.P(*(self._split.get(group[0]) for group in groups))
+        return x.transpose([*map(source.index, own)])
