@@ -108,12 +108,10 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
     settings = {name: field.contents() for name, field in reader.fields.items()}
     if found := unsupported(settings, (x.name for x in reader.tensors)):
         raise SystemExit(f"{path} has {', '.join(found[:5])}, which this example does not compute.")
-    floats = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16
-    weights = {
-        x.name: jnp.asarray(x.data, "float32") if x.tensor_type in floats else jaxgemm.Quantized.from_gguf(x)
-        for x in reader.tensors
+    weights = jaxgemm.load_weights(path).items()
+    return settings, {
+        name: x if isinstance(x, jaxgemm.Quantized) else x.astype("float32") for name, x in weights
     }
-    return settings, weights
 
 
 def as_chat(settings: Mapping[str, Any], tokenizer: Tokenizer, text: str) -> str:

@@ -2,6 +2,8 @@
 
 from jaxgemm import _backends, _pickles, activations, reference  # noqa: F401
 from jaxgemm._api.accelerate import accelerate
+from jaxgemm._api.checkpoints.loading import load_weights
+from jaxgemm._api.checkpoints.own_format import save_weights
 from jaxgemm._api.drop_ins import conv_general_dilated, dot_general, matmul
 from jaxgemm._api.explain import explain
 from jaxgemm._api.moves import interleave_4x4, matrix_add, reshape_lhs, reshape_rhs, transpose, transpose_1xw
@@ -29,6 +31,7 @@ __all__ = [
     "gemm",
     "gemm_reshaped",
     "interleave_4x4",
+    "load_weights",
     "matmul",
     "matrix_add",
     "prepack",
@@ -37,6 +40,7 @@ __all__ = [
     "reference",
     "reshape_lhs",
     "reshape_rhs",
+    "save_weights",
     "transpose",
     "transpose_1xw",
     "tune",

@@ -17,61 +17,115 @@ def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     return fields.reshape(len(data), -1).view(np.int8)
 
 
-def _q4_0(block: np.ndarray) -> Parts:
-    return (_fields(block["low"], 4, 16) - 8).astype(jnp.int4), block["d"], None
+def powers_of_two(exponents: np.ndarray) -> np.ndarray:
+    """OCP's E8M0 scales, in a type that kernels read."""
+    return exponents.view(jnp.float8_e8m0fnu).astype(jnp.bfloat16)
 
 
-def _q5_0(block: np.ndarray) -> Parts:
-    return _fields(block["low"], 4, 16) + 16 * _fields(block["high"], 1, 1) - 16, block["d"], None
+def _low(block: np.ndarray) -> np.ndarray:
+    return _fields(block["low"], 4, 16)
 
 
-def _q8_0(block: np.ndarray) -> Parts:
-    return block["values"], block["d"], None
+def _five_bits(block: np.ndarray) -> np.ndarray:
+    return _low(block) + 16 * _fields(block["high"], 1, 1)
 
 
-def _q4_k(block: np.ndarray) -> Parts:
+def _times_d(block: np.ndarray, factors: np.ndarray, name: str = "d") -> np.ndarray:
+    return block[name][:, None] * factors.astype(np.float32)
+
+
+def _q4_1(block: np.ndarray) -> Parts:
+    scale = block["d"].astype(np.float32)
+    return _low(block) - 8, scale, 8 * scale + block["m"]
+
+
+def _q2_k(block: np.ndarray) -> Parts:
+    scales = block["scales"]
+    return _fields(block["low"], 2, 32), _times_d(block, scales & 15), -_times_d(block, scales >> 4, "dmin")
+
+
+def _q3_k(block: np.ndarray) -> Parts:
+    scales = _fields(block["scales"][:, :8], 4, 8) + 16 * _fields(block["scales"][:, 8:], 2, 4) - 32
+    return _fields(block["low"], 2, 32) + 4 * _fields(block["high"], 1, 32) - 4, _times_d(block, scales), None
+
+
+def _scale_and_least(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def six_bits(first: int, shift: int) -> np.ndarray:
         """Four are in bytes of their own, whose top bits complete the nibbles of the other four."""
         own, nibbles = block["scales"][:, first : first + 4], block["scales"][:, 8:] >> shift & 15
-        return np.hstack([own & 63, own >> 6 << 4 | nibbles]).astype(np.float32)
+        return np.hstack([own & 63, own >> 6 << 4 | nibbles])
 
-    scale, least = block["d"][:, None] * six_bits(0, 0), block["dmin"][:, None] * six_bits(4, 4)
-    return (_fields(block["low"], 4, 32) - 8).astype(jnp.int4), scale, 8 * scale - least
+    return _times_d(block, six_bits(0, 0)), -_times_d(block, six_bits(4, 4), "dmin")
+
+
+def _q4_k(block: np.ndarray) -> Parts:
+    scale, least = _scale_and_least(block)
+    return _fields(block["low"], 4, 32) - 8, scale, 8 * scale + least
+
+
+def _q5_k(block: np.ndarray) -> Parts:
+    return _fields(block["low"], 4, 32) + 16 * _fields(block["high"], 1, 32), *_scale_and_least(block)
+
+
+def _iq4_xs(block: np.ndarray) -> Parts:
+    scales = _fields(block["scales"], 4, 1) + 16 * _fields(block["high"], 2, 1) - 32
+    return _low(block), _times_d(block, scales), None
 
 
 def _q6_k(block: np.ndarray) -> Parts:
     values = _fields(block["low"], 4, 64) + 16 * _fields(block["high"], 2, 32) - 32
-    return values, block["d"][:, None] * block["scales"].astype(np.float32), None
+    return values, _times_d(block, block["scales"]), None
 
 
 class _Type(NamedTuple):
     elements: int  # in a block
     group: int  # of them that share a scale
+    bits: int  # of each value, as it is kept
     fields: list[Any]
     split: Callable[[np.ndarray], Parts]
+    table: str = ""
 
 
-_D = "d", "<f2"
-_TYPES = {
-    "Q4_0": _Type(32, 32, [_D, ("low", "u1", 16)], _q4_0),
-    "Q4_K": _Type(256, 32, [_D, ("dmin", "<f2"), ("scales", "u1", 12), ("low", "u1", 128)], _q4_k),
-    "Q5_0": _Type(32, 32, [_D, ("high", "u1", 4), ("low", "u1", 16)], _q5_0),
-    "Q6_K": _Type(256, 16, [("low", "u1", 128), ("high", "u1", 64), ("scales", "i1", 16), _D], _q6_k),
-    "Q8_0": _Type(32, 32, [_D, ("values", "i1", 32)], _q8_0),
+def _bytes(**counts: int) -> list[Any]:
+    return [(name, "u1", count) for name, count in counts.items()]
+
+
+_D, _M, _DMIN = ((name, "<f2") for name in ("d", "m", "dmin"))
+TYPES = {
+    "Q4_0": _Type(32, 32, 4, [_D, *_bytes(low=16)], lambda x: (_low(x) - 8, x["d"], None)),
+    "Q4_1": _Type(32, 32, 4, [_D, _M, *_bytes(low=16)], _q4_1),
+    "Q5_0": _Type(32, 32, 8, [_D, *_bytes(high=4, low=16)], lambda x: (_five_bits(x) - 16, x["d"], None)),
+    "Q5_1": _Type(32, 32, 8, [_D, _M, *_bytes(high=4, low=16)], lambda x: (_five_bits(x), x["d"], x["m"])),
+    "Q8_0": _Type(32, 32, 8, [_D, ("values", "i1", 32)], lambda x: (x["values"], x["d"], None)),
+    "Q2_K": _Type(256, 16, 4, [*_bytes(scales=16, low=64), _D, _DMIN], _q2_k),
+    "Q3_K": _Type(256, 16, 4, [*_bytes(high=32, low=64, scales=12), _D], _q3_k),
+    "Q4_K": _Type(256, 32, 4, [_D, _DMIN, *_bytes(scales=12, low=128)], _q4_k),
+    "Q5_K": _Type(256, 32, 8, [_D, _DMIN, *_bytes(scales=12, high=32, low=128)], _q5_k),
+    "Q6_K": _Type(256, 16, 8, [*_bytes(low=128, high=64), ("scales", "i1", 16), _D], _q6_k),
+    "IQ4_NL": _Type(32, 32, 4, [_D, *_bytes(low=16)], lambda x: (_low(x), x["d"], None), "iq4_nl"),
+    "IQ4_XS": _Type(256, 32, 4, [_D, *_bytes(high=2, scales=4, low=128)], _iq4_xs, "iq4_nl"),
+    "MXFP4": _Type(
+        32,
+        32,
+        4,
+        [("e", "u1"), *_bytes(low=16)],
+        lambda x: (_low(x), powers_of_two(x["e"]), None),
+        "float4_e2m1fn",
+    ),
 }
 
 
-def read(tensor: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, int]:
-    """The values `(..., n, k)`, their scale and offset, and how many along k share those."""
+def read(tensor: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, _Type]:
+    """The values `(..., n, k)`, their scale and offset, and their type."""
     if not all(hasattr(tensor, name) for name in ("name", "tensor_type", "shape", "data")):
         raise TypeError(f"from_gguf takes one of a gguf.GGUFReader's tensors, not {type(tensor).__name__}.")
     name = getattr(tensor.tensor_type, "name", tensor.tensor_type)
-    if name not in _TYPES:
+    if name not in TYPES:
         raise ValueError(
-            f"The tensor {tensor.name!r} has type {name}, and from_gguf reads {', '.join(_TYPES)}. "
+            f"The tensor {tensor.name!r} has type {name}, and from_gguf reads {', '.join(TYPES)}. "
             "gguf.dequantize(tensor.data, tensor.tensor_type) gives it as floats."
         )
-    kind, shape = _TYPES[name], tuple(map(int, reversed(tensor.shape)))  # GGUF lists the innermost axis first
+    kind, shape = TYPES[name], tuple(map(int, reversed(tensor.shape)))  # GGUF lists the innermost axis first
     if len(shape) < 2 or shape[-1] % kind.elements:
         raise ValueError(
             f"The tensor {tensor.name!r} has shape {shape}, which is no matrix of whole {name} blocks."
@@ -88,5 +142,6 @@ def read(tensor: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, int]:
         )
     values, scale, offset = kind.split(data.view(record))
     groups = (*shape[:-1], shape[-1] // kind.group)
-    offset = None if offset is None else offset.reshape(groups)
-    return np.array(values).reshape(shape), np.array(scale).reshape(groups), offset, kind.group
+    offset = None if offset is None else np.array(offset).reshape(groups)
+    values = values.astype(jnp.int4 if kind.bits == 4 else np.int8).reshape(shape)
+    return values, np.array(scale).reshape(groups), offset, kind

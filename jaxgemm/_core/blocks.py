@@ -34,8 +34,8 @@ def byte_shape(shape: Shape, dtype: np.dtype) -> Shape:
 
 
 def to_bytes(values: jax.Array) -> jax.Array:
-    """Neighbouring int4 values in a row share a byte, the first in its low half."""
-    if values.dtype == INT4:
+    """Neighbouring 4-bit values in a row share a byte, the first in its low half."""
+    if jax.dtypes.itemsize_bits(values.dtype) == 4:
         even = (
             jnp.concatenate([values, jnp.zeros_like(values[..., :1])], -1) if values.shape[-1] % 2 else values
         )
@@ -174,8 +174,10 @@ class Values:
 
     @classmethod
     def of(cls, values: jax.Array) -> "Values":
-        data = to_bytes(values) if values.dtype == INT4 else values
-        return cls(data, values.dtype, values.shape, tuple(range(values.ndim)))
+        """Any 4-bit values count as int4, by their bits."""
+        is_packed = jax.dtypes.itemsize_bits(values.dtype) == 4
+        data, dtype = (to_bytes(values), INT4) if is_packed else (values, values.dtype)
+        return cls(data, dtype, values.shape, tuple(range(values.ndim)))
 
     @property
     def shape(self) -> Shape:

@@ -28,7 +28,7 @@ def sink_dequantizations(graph: Graph) -> Graph:
     def sunk(node: Node) -> Substitute | None:
         if not any(x.quantized_size for x in node.inputs):
             return None
-        if _is_lookup(node) and (table := dequantization.find(node.inputs[0])):
+        if is_lookup(node) and (table := dequantization.find(node.inputs[0])):
             inputs = [node.inputs[1], *table.sources]
             return Substitute.tracing(
                 lambda ids, *sources: [_look_up(node, table.build(sources), ids)], inputs
@@ -102,7 +102,7 @@ def _as_slices(node: Node, x: jax.Array) -> list[jax.Array]:
     return [lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise(edges)]
 
 
-def _is_lookup(node: Node) -> bool:
+def is_lookup(node: Node) -> bool:
     """Whether it takes whole slices of its operand along one axis, as `table[ids]` does."""
     if node.name != "gather":
         return False

@@ -12,6 +12,7 @@ from oracle import assert_close, normal, wide
 
 import jaxgemm
 from jaxgemm import Quantized, quantize
+from jaxgemm._core.formats import TABLES
 
 X, W, BIAS = normal((5, 200), (200, 36), (36,))
 VALUES = np.random.default_rng(0).integers(-8, 8, (200, 36)).astype(np.int8)
@@ -276,3 +277,28 @@ def test_int4_is_expanded_rightly_by_whichever_kernel_xla_picks(shape, dtype):
     compiled = lowered.compile(always_triton if jax.__version__ == "0.11.2" else None)
     np.testing.assert_array_equal(wide(compiled(w)), 2 * values)
     assert "xi4>" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("table", ["nf4", "float4_e2m1fn", "iq4_nl"])
+def test_quantize_takes_the_nearest_entry_of_a_table(table):
+    x, entries = normal((64, 6)), np.array(TABLES[table])
+    q = quantize(x, table, block=(32, 1))
+    scale = np.abs(wide(x)).reshape(2, 32, 6).max(1).repeat(32, 0) / entries.max()
+    nearest = entries[np.abs((x / scale)[..., None] - entries).argmin(-1)]
+    assert_close(q.dequantize(), nearest * scale, 2.0**-22)
+    assert_close(wide(q.values), nearest, 0)
+    assert q.nbytes == x.size // 2 + 4 * 12
+    with pytest.raises(ValueError, match="symmetric=True"):
+        quantize(x, table, symmetric=False)
+
+
+def test_fp4_values_make_a_quantized():
+    values = jnp.asarray(3 * normal((6, 32)), "float4_e2m1fn")
+    assert_close(Quantized(values, np.full((6, 1), 2, "float32")).dequantize(), 2 * wide(values), 0)
+
+
+def test_a_permutation_of_rows_stays_quantized():
+    q, rows = quantize(normal((6, 64)), "int4", block=(1, 32), symmetric=False), np.array([3, 0, 1, 5, 4, 2])
+    assert isinstance(q[rows], Quantized)
+    np.testing.assert_array_equal(q[rows], np.asarray(q)[rows])
+    assert isinstance(q[rows // 2], jax.Array)

@@ -72,6 +72,14 @@ def test_the_leaves_of_quantized_weights_are_laid_out_as_they_were():
             np.testing.assert_array_equal(x, y, strict=True)
 
 
+def test_saved_weights_and_a_pickle_with_tables_mean_what_they_did():
+    pickled, expected = unpickled("quantized_3")
+    for weights in pickled, jaxgemm.load_weights(HERE / "weights_1.safetensors"):
+        assert weights.keys() == expected.keys()
+        for name, x in weights.items():
+            np.testing.assert_array_equal(np.asarray(x, "float32"), expected[name])
+
+
 def test_stacked_weights_and_their_leaves_are_what_they_were():
     stacked, tree, leaves = unpickled("stacked_1")
     jax.tree.map(np.testing.assert_array_equal, stacked.unstack(), tree)

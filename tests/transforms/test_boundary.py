@@ -338,6 +338,8 @@ def test_qwix_arrays_serve_as_themselves_and_as_floats(nnx, kind):
     y, returned = jax.jit(accelerate(lambda x, w: (x @ w, w)))(X, q)
     assert_close(y, wide(X) @ wide(qwix.dequantize(q)))
     assert isinstance(returned, qwix.QArray)
+    (plan,) = jaxgemm.explain(accelerate(lambda x, w: x @ w, backend="pallas"), X, q)
+    assert (" by " in plan.product) == (kind != jnp.uint8)
 
 
 def test_quantized_arguments_may_be_used_as_such():

@@ -260,3 +260,26 @@ def test_hopper_reads_few_rows_in_place():
     assert "jaxgemm_weight_only" in text
     assert "4096x4096x" not in text
     assert not re.search("stablehlo.transpose.*ui8", text)
+
+
+ROWS = np.random.default_rng(0).permutation(64)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: x @ w.reshape(2, 16, 2, 64).swapaxes(1, 2).reshape(64, 64).T,
+        lambda x, w: x @ w.T.reshape(64, 2, 16, 2).swapaxes(2, 3).reshape(64, 64),
+        lambda x, w: x @ w.dequantize()[ROWS].T,
+        lambda x, w: x @ jnp.take(w.T, ROWS // 2, 1),
+        lambda x, w: (w[::-1] @ x.T).T,
+        lambda x, w: x @ w.reshape(64, 2, 32).swapaxes(1, 2).reshape(64, 64).T,
+    ],
+    ids=["GGUF's heads", "those of a transpose", "an index", "repeats", "reversed", "inputs"],
+)
+def test_permuted_weights_stay_quantized(product):
+    x, w = normal((3, 64)), jaxgemm.quantize(normal((64, 64), seed=1), "int4", block=(1, 32))
+    fast = jaxgemm.accelerate(product, backend="pallas")
+    (plan,) = jaxgemm.explain(fast, x, w)
+    assert "int4" in plan.product
+    assert_close(jax.jit(fast)(x, w), jax.jit(product)(x, w))

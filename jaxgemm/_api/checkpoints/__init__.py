@@ -1,0 +1,1 @@
+"""Files of weights: those that models are published in, and our own."""
