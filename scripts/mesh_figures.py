@@ -5,29 +5,18 @@ none of our kernels, or sends over 1.1 times the bytes that plain JAX sends.
 """
 
 import functools
-import os
 import sys
 from typing import Any, NamedTuple
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-
 import jax
-from jax.experimental import topologies
-from jax.sharding import AbstractDevice, NamedSharding
+from described_cards import H100, described, on_card
+from jax.sharding import NamedSharding
 
 import jaxgemm
 from jaxgemm._tools.accuracy import RandomArray
 from jaxgemm._tools.bench import meshes, transformers
 from jaxgemm._tools.bench.meshes import Parallelism
 
-NAME, CORES = "NVIDIA H100 80GB HBM3", 132
-H100 = f"""platform_name: "CUDA" device_description_str: "{NAME}" gpu_device_info {{
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 core_count: {CORES}
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536 fpus_per_core: 128
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3350000000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98 device_memory_size: 85100068864
-  cuda_compute_capability {{ major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }} }}"""
 SEQUENCES, TOKENS = 4, 2048  # for each data-parallel rank
 CASES = (
     Parallelism("one card"),
@@ -46,10 +35,7 @@ class Figures(NamedTuple):
 
 
 def compile_step(case: Parallelism, layers: int, accelerates: bool) -> Any:
-    described = topologies.get_topology_desc(
-        platform="cuda", target_config=H100, topology=f"1x1x{case.devices}"
-    )
-    mesh = case.mesh(described.devices)
+    mesh = case.mesh(described(H100, case.devices))
     model = transformers.LLAMA_1B._replace(layers=layers).model(SEQUENCES * case.data * case.fsdp, TOKENS)
     weights = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
@@ -70,8 +56,7 @@ def compile_step(case: Parallelism, layers: int, accelerates: bool) -> Any:
         out_shardings=(shardings,) * 3,
         donate_argnums=0,
     )
-    on_card = mesh.abstract_mesh.update(abstract_device=AbstractDevice(NAME, CORES, "gpu"))
-    with jax.sharding.use_abstract_mesh(on_card):
+    with on_card(H100, mesh.abstract_mesh):
         return jitted.trace((weights,) * 3, ids).lower(lowering_platforms=("cuda",)).compile()
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import oracle
 import pytest
 
-from jaxgemm._backends.hopper.backend import HopperBackend, open_backend
+from jaxgemm._backends.hopper.backend import HopperBackend
 from jaxgemm._backends.hopper.config import GemmConfig
+from jaxgemm._backends.hopper.other_cards import open_backend
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.codegen.gemm import sum_type
 from jaxgemm._core.backend import UnsupportedError

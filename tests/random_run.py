@@ -49,9 +49,16 @@ def work(pipe, args):
     import attention_problems
     import problems
 
+    from jaxgemm._core.target import Target
     from jaxgemm._dispatch.registry import open_backend
 
     backend = open_backend(args.backend)
+    if args.as_ampere:
+        from jax.experimental.mosaic.gpu import utils
+
+        utils._infer_arch = lambda: (8, 0)
+        backend = open_backend(args.backend, Target("cuda", "NVIDIA A10", 72))
+        args.quantized, args.gated, args.attention = 100, 0, 0
     pipe.send(("ready", backend.device))
     for index in iter(pipe.recv, None):
         kinds = index % 100 < args.quantized, backend.takes_groups and index % 100 >= 100 - args.grouped
@@ -147,6 +154,7 @@ def parse(argv=None):
     parser.add_argument("--grouped", type=int, default=20, help="the same, if the backend has such kernels")
     parser.add_argument("--gated", type=int, default=10, help="the same, for Pallas")
     parser.add_argument("--attention", type=int, default=15, help="the same, in the place of any kind")
+    parser.add_argument("--as-ampere", action="store_true", help="run the kernel as an A10 would get it")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a case hangs")
     return parser.parse_args(argv)

@@ -30,6 +30,7 @@ class Cause(enum.Enum):
     ROTATED = "with its rotation"
     INTO_CACHE = "stored straight into the cache"
     STATISTICS = "with the statistics of its rows, for a loss{}"
+    QUANTIZED_INPUTS = "with its rows rounded to {}, as quantize_inputs allows"
     COLLECTIVES = "with {}"
     UNKNOWN_SHARDS = "these are the whole arrays' sizes, since the function cannot be compiled here"
     # Of what is slower than it need be.

@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
+from jaxgemm._core.blocks import Quantization, Shape
 from jaxgemm._core.problem import Problem, Product
 from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import LoweringContext, Target
@@ -109,6 +110,11 @@ def has_statistics(request: Request, target: Target) -> bool:
     return (
         provider is not None and provider.has_statistics(target) and request.backend in (None, provider.name)
     )
+
+
+def input_block(request: Any, target: Target, weights: Quantization, group: int, sizes: Shape) -> int | None:
+    provider = _provider_for(request, target) if request.backend != XLA else None
+    return provider.input_block(target, request.quantize_inputs, weights, group, sizes) if provider else None
 
 
 def is_quantized_config(request: Request, target: Target) -> bool:

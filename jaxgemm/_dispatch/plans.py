@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxgemm._core.backend import Config
 from jaxgemm._core.problem import Problem, Product
 from jaxgemm._core.reasons import Cause, Reason
@@ -19,6 +21,7 @@ class Request:
     strict: bool = True  # if not, what the backend cannot run stays on XLA
     quantized: bool = False  # an operand was given as a `Quantized`, so only its scope can plan the product
     f16_accumulation: bool = False  # for all f16 products of an accelerated function
+    quantize_inputs: np.dtype | None = None
 
     @classmethod
     def parse(cls, backend: str | None, config: Config | None = None, *, strict: bool = True) -> "Request":

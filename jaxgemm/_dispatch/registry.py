@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from jaxgemm._core.backend import Backend, Config, UnsupportedError
+from jaxgemm._core.blocks import Quantization, Shape
 from jaxgemm._core.problem import Problem
 from jaxgemm._core.reasons import Reason
 from jaxgemm._core.target import LoweringContext, Target, find_target
@@ -55,6 +58,15 @@ class Provider(ABC):
     def has_statistics(self, target: Target) -> bool:
         """Whether its passes let a product's kernel take the statistics of a loss."""
         return False
+
+    def input_block(
+        self, target: Target, dtype: np.dtype, weights: Quantization, group: int, sizes: Shape
+    ) -> int | None:
+        """If a product is faster with its rows rounded to that type: how many along k are to share a scale.
+
+        `group` is that number for the weights, and `sizes` are m, n and k.
+        """
+        return None
 
     def library_config(self, problem: Problem, target: Target) -> Config | None:
         """For a kernel of XLA's backend, if that beats both XLA's own steps and this backend."""

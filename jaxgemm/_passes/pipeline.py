@@ -13,7 +13,7 @@ from jaxgemm._ir import printing
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._jax import internals
-from jaxgemm._passes import canonicalize, nested, permutations, products, sinking
+from jaxgemm._passes import canonicalize, input_quantization, nested, permutations, products, sinking
 from jaxgemm._passes.attention import bodies, derivatives, fusing
 from jaxgemm._passes.loss.fusing import fuse_losses
 
@@ -40,6 +40,7 @@ def passes(graph: Graph) -> list[Pass]:
         sinking.unstack_expanded_residuals,
         permutations.move_permutations,
         sinking.sink_dequantizations,
+        *[input_quantization.quantize_inputs] * is_planned_here,
         *(x for backend in own for x in backend.before_products),
         nested.enter_bodies,
         products.select_kernels,

@@ -1,13 +1,14 @@
-"""Registers the Pallas backend of NVIDIA's cards. Only Hopper's have kernels."""
+"""Registers the Pallas backend of NVIDIA's cards. Only Hopper has all the kernels."""
 
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from jax.interpreters import mlir
 
 from jaxgemm._backends.cuda import cudnn, pipeline, precompile
 from jaxgemm._backends.cuda.int4 import cast_int4_by_shifts
-from jaxgemm._backends.hopper.backend import open_backend
+from jaxgemm._backends.hopper.chip import find_chip
 from jaxgemm._backends.hopper.choice import attention
 from jaxgemm._backends.hopper.config import (
     AttentionConfig,
@@ -16,10 +17,11 @@ from jaxgemm._backends.hopper.config import (
     GemvConfig,
     WeightOnlyConfig,
 )
+from jaxgemm._backends.hopper.other_cards import open_backend
 from jaxgemm._core import stacks
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config
-from jaxgemm._core.blocks import E4M3, E5M2
+from jaxgemm._core.blocks import E4M3, E5M2, Quantization, Shape
 from jaxgemm._core.problem import Problem, Product
 from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import LoweringContext, Target
@@ -28,6 +30,7 @@ from jaxgemm._dispatch.registry import Passes, Provider
 from jaxgemm._ir.graph import Graph
 
 mlir.register_lowering(stacks.row_major_p, stacks.constrain_layout, platform="cuda")
+_LEAST_ROUNDED_ROWS = 256
 
 
 class CudaProvider(Provider):
@@ -45,21 +48,33 @@ class CudaProvider(Provider):
     def declines(self, problem: Problem) -> Reason | None:
         return Cause.NATIVE_FP8() if isinstance(problem, Product) and _xla_has_fp8(problem) else None
 
+    def _has_all_kernels(self, target: Target) -> bool:
+        return bool(find_chip(target.kind or "H100")) and registry.is_present(self.name, target)
+
+    def input_block(
+        self, target: Target, dtype: np.dtype, weights: Quantization, group: int, sizes: Shape
+    ) -> int | None:
+        """With fewer rows the weights' bytes are the bound, and with fewer columns the rounding."""
+        rows, cols, k = sizes
+        return k if rows >= _LEAST_ROUNDED_ROWS and cols >= 512 else None
+
     def has_attention(self, target: Target) -> bool:
-        return registry.is_present(self.name, target) or cudnn.is_present(target)
+        return self._has_all_kernels(target) or cudnn.is_present(target)
 
     def has_statistics(self, target: Target) -> bool:
-        return bool(target.kind) and registry.is_present(self.name, target)
+        return bool(target.kind) and self._has_all_kernels(target)
 
     def library_config(self, problem: Problem, target: Target) -> Config | None:
         if not isinstance(problem, Attention) or not cudnn.computes(problem, target):
             return None
-        is_beaten = registry.is_present(self.name, target) and attention.beats_cudnn(problem)
+        is_beaten = self._has_all_kernels(target) and attention.beats_cudnn(problem)
         return None if is_beaten else cudnn.CudnnConfig()
 
     def passes(self, graph: Graph) -> Passes:
         request, target = graph.scope.request, graph.context.target()
         is_wanted = request and (request.backend == self.name or (request.backend is None and target.kind))
+        has_quantized = any(x.quantized_size for node in graph.nodes for x in (*node.inputs, *node.outputs))
+        is_wanted = is_wanted and (has_quantized or self._has_all_kernels(target))
         own = pipeline.passes(graph) if is_wanted and registry.is_present(self.name, target) else Passes()
         return own._replace(after_products=[*own.after_products, cast_int4_by_shifts])
 

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
-from jaxgemm._backends.hopper.chip import Chip, find_chip
+from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.choice import attention, expansion, few_rows, grouped, heuristics, quantized
 from jaxgemm._backends.hopper.config import (
     AttentionConfig,
@@ -37,19 +37,14 @@ from jaxgemm._core.target import Purpose
 
 _OLDEST_JAX = (0, 11, 2)
 _INDEX_LIMIT = 2**31 - 2**16  # kernels index with 32 bits, and tiles overhang the edges
-_INSTEAD = 'backend="xla" can'
+INSTEAD = 'backend="xla" can'
 
 
-def open_backend(device_kind: str, cores: int | None, *, interpret: bool = False) -> "HopperBackend":
-    if (chip := find_chip(device_kind)) is None:
-        raise UnsupportedError(
-            f"the Pallas GPU kernels need Hopper (H100, H200), not {device_kind}; {_INSTEAD} run there"
-        )
+def check_jax() -> None:
     if jax.__version_info__[:3] < _OLDEST_JAX:
         raise UnsupportedError(
-            f"the Hopper kernels need JAX 0.11.2 or later, not {jax.__version__}; {_INSTEAD} run on it"
+            f"the Hopper kernels need JAX 0.11.2 or later, not {jax.__version__}; {INSTEAD} run on it"
         )
-    return HopperBackend(device_kind, chip.with_cores(cores), interpret)
 
 
 def _check_indices(_: Backend, problem: Problem, __: Config) -> None:
@@ -66,7 +61,7 @@ def _check_indices(_: Backend, problem: Problem, __: Config) -> None:
         what, size = "the number of elements in one matrix", math.prod(problem.out_shape[1:])
     if size > _INDEX_LIMIT:
         raise UnsupportedError(
-            f"{what} is {size:,}, and the Hopper kernels stop at {_INDEX_LIMIT:,}; {_INSTEAD} go further"
+            f"{what} is {size:,}, and the Hopper kernels stop at {_INDEX_LIMIT:,}; {INSTEAD} go further"
         )
 
 
@@ -156,7 +151,7 @@ class HopperBackend(Backend):
     name = "pallas"
     dtypes = F32, F16, BF16
     takes_groups = True
-    kernels = (
+    kernels: ClassVar[tuple[Kernel, ...]] = (
         _kernel("hopper_few_rows", Product, "few_rows", **_FEW_ROWS),
         _kernel("hopper_row", Product, "gemv", **_GEMV),
         _kernel("hopper_gemm", Product, "gemm", selects=lambda p, _: p.dtype in HALF_TYPES, **_GEMM),

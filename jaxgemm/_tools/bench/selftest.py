@@ -1,5 +1,6 @@
 """The cases of `jaxgemm selftest`: every kernel family and mode of a backend, at sizes with ragged edges."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -7,10 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.search import selftest_configs
 from jaxgemm._core.backend import Backend, UnsupportedError
+from jaxgemm._core.problem import Major
 from jaxgemm._tools.accuracy import RandomArray
 from jaxgemm._tools.bench import cases, grouped, models, networks, quantized
 from jaxgemm._tools.bench.cases import Case
@@ -18,11 +21,15 @@ from jaxgemm._tools.bench.shapes import Shape
 from jaxgemm._tools.bench.suites import TRANSPOSES
 
 _RAGGED = Shape(259, 268, 263)  # n is a multiple of 4, so that an unpacked B can be read as an image
+_EXPERTS = grouped.Experts(7, 256, 259)
 _LARGE = Shape(1024, 1024, 1024)
 
 
 def cases_for(backend: Backend) -> Iterator[Case]:
     if backend.name == "xla":
+        return
+    if all(None not in kernel.formats for kernel in backend.kernels):
+        yield from (replace(case, xla=None) for case in (*_quantized(backend), _quantized_experts(backend)))
         return
     families = _opencl_families(backend) if isinstance(backend, OpenCLBackend) else _pallas_families(backend)
     others = _defaults(backend), _quantized(backend), _grouped(backend), _moves(backend.name)
@@ -85,28 +92,35 @@ def _defaults(backend: Backend) -> Iterator[Case]:
 def _quantized(backend: Backend) -> Iterator[Case]:
     if not any(None not in kernel.formats for kernel in backend.kernels):
         return
-    weight_only, both = (
-        functools.partial(case, f"{backend.name} quantized", backend=backend.name, samples=1024)
-        for case in (quantized.weight_only, quantized.both_operands)
-    )
-    for case in (
-        weight_only(Shape(1, 259, 544), "float16", "int4", 32),
-        weight_only(Shape(3, 259, 515), "bfloat16", "int8", None),
-        weight_only(Shape(37, 259, 300), "float32", "float8_e4m3fn", 128),
-        both(Shape(3, 259, 528), "float16", "int8", None),
-        both(Shape(131, 259, 300), "bfloat16", "float8_e4m3fn", 128),
+    group, options = f"{backend.name} quantized", dict[str, Any](backend=backend.name, samples=1024)
+    for make, shape, dtype, values, block in (
+        (quantized.weight_only, Shape(1, 259, 544), "float16", "int4", 32),
+        (quantized.weight_only, Shape(16, 259, 1024), "bfloat16", "int4", 128),
+        (quantized.weight_only, Shape(3, 259, 515), "bfloat16", "int8", None),
+        (quantized.weight_only, Shape(131, 264, 1024), "bfloat16", "int4", 128),
+        (quantized.weight_only, Shape(37, 259, 300), "float32", "float8_e4m3fn", 128),
+        (quantized.both_operands, Shape(3, 259, 528), "float16", "int8", None),
+        (quantized.both_operands, Shape(131, 259, 300), "bfloat16", "float8_e4m3fn", 128),
     ):
-        yield replace(case, libraries={}, copies=1)
+        floats = shape.as_product(dtype)
+        a, b = (replace(x, dtype=np.dtype(values), storage=Major.K) for x in (floats.a, floats.b))
+        with contextlib.suppress(UnsupportedError):  # not every card has each
+            backend.choose(replace(floats, a=a if make is quantized.both_operands else floats.a, b=b))
+            yield replace(make(group, shape, dtype, values, block, **options), libraries={}, copies=1)
+
+
+def _quantized_experts(backend: Backend) -> Case:
+    case = grouped.int4_product(f"{backend.name} grouped", 11, _EXPERTS, "float16", backend.name)
+    return replace(case, libraries={})
 
 
 def _grouped(backend: Backend) -> Iterator[Case]:
     if not backend.takes_groups:
         return
-    group, layer = f"{backend.name} grouped", grouped.Experts(7, 256, 259)
     for part in grouped.PARTS:
-        case = grouped.product(group, 131, layer, "float32", backend.name, part)
+        case = grouped.product(f"{backend.name} grouped", 131, _EXPERTS, "float32", backend.name, part)
         yield replace(case, name=f"{part}: {case.name}")
-    yield replace(grouped.int4_product(group, 11, layer, "float16", backend.name), libraries={})
+    yield _quantized_experts(backend)
 
 
 def _moves(backend: str) -> Iterator[Case]:

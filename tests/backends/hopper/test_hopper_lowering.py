@@ -11,7 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from problems import HAS_HOPPER_KERNELS, needs_kernels, product, program_of
 
 import jaxgemm
-from jaxgemm._backends.hopper.backend import open_backend
+from jaxgemm._backends.hopper.other_cards import open_backend
 from jaxgemm._core.program import OPERATIONS
 
 
@@ -129,7 +129,7 @@ def test_moves_lower(shape, dtype):
 
 
 def test_other_gpus_are_refused():
-    with pytest.raises(jaxgemm.UnsupportedError, match=r"need Hopper.*A100"):
+    with pytest.raises(jaxgemm.UnsupportedError, match=r"A100.*only for float rows by quantized"):
         lowered(gemm(), (64, 64), (64, 64), kind="NVIDIA A100-SXM4-80GB")
 
 

@@ -76,6 +76,12 @@ def stages_rows(problem: Product, rows: int, cols: int) -> bool:
     return step_length(problem) * problem.dtype.itemsize == STAGED_BYTES and rows * cols <= 1024
 
 
+def shared_bytes(problem: Product, config: WeightOnlyConfig) -> int:
+    """For each warp its sums, with 4 more in a row, and any staged rows. Mosaic keeps a little for itself."""
+    row = 4 * (config.cols + 4) + STAGED_BYTES * stages_rows(problem, config.rows, config.cols)
+    return 4 * config.warpgroups * config.rows * row + 4096
+
+
 def weight_only_candidates(problem: Product, chip: Chip) -> Iterator[WeightOnlyConfig]:
     """The default first."""
     problem = problem.typical_group()
