@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._core.blocks import runs
+from jaxgemm._ir import along
+from jaxgemm._ir.along import Steps
 from jaxgemm._ir.graph import Graph
-from jaxgemm._ir.names import CAST, IDENTITIES
+from jaxgemm._ir.names import CAST
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._passes import dequantization
 from jaxgemm._passes.sinking import is_lookup
-
-Steps = Sequence[tuple[Node, int]]  # in order, each with the axis of its result that it leaves alone
 
 
 def move_permutations(graph: Graph) -> Graph:
@@ -54,13 +53,6 @@ def _permutation(x: Value, kept: int, must_be_exact: bool) -> tuple[Value, int, 
 
 
 def _axis_before(node: Node, kept: int, must_be_exact: bool) -> int | None:
-    if node.name in (CAST, *IDENTITIES) or (node.name == "rev" and kept not in node.params["dimensions"]):
-        return kept
-    if node.name == "transpose":
-        return node.params["permutation"][kept]
-    if node.only_reshapes:
-        pairs = runs(node.inputs[0].aval.shape, node.outputs[0].aval.shape)
-        return next((before[0] for before, after in pairs if after == [kept] and len(before) == 1), None)
     if is_lookup(node) and node.inputs[0].aval.ndim == node.outputs[0].aval.ndim == 2:
         numbers, fills = (
             node.params["dimension_numbers"],
@@ -69,7 +61,7 @@ def _axis_before(node: Node, kept: int, must_be_exact: bool) -> int | None:
         is_linear = node.params["unique_indices"] and not fills
         is_allowed = is_linear if must_be_exact else not fills or np.isnan(node.params["fill_value"])
         return 1 - numbers.start_index_map[0] if is_allowed and numbers.offset_dims == (kept,) else None
-    return None
+    return along.axis_before(node, kept)
 
 
 def _across(product: Node, side: int, weights: Value, kept: int, steps: Steps) -> Substitute:
@@ -85,10 +77,8 @@ def _across(product: Node, side: int, weights: Value, kept: int, steps: Steps) -
                     1 if i in node.params["dimension_numbers"].start_index_map else length for i in range(2)
                 )
                 (x,) = node.bind([x, next(given)], slice_sizes=sizes)
-            elif node.name in ("transpose", "rev"):
-                (x,) = node.bind([x])
             else:
-                x = x.reshape([length if i == axis else n for i, n in enumerate(node.outputs[0].aval.shape)])
+                x = along.moved(x, node, axis, length)
         return x
 
     def function(x: jax.Array, w: jax.Array, *lookups: jax.Array) -> list[jax.Array]:
@@ -99,10 +89,10 @@ def _across(product: Node, side: int, weights: Value, kept: int, steps: Steps) -
             like = jax.ShapeDtypeStruct((rows.T if kept else rows).shape, rows.dtype)
             (rows,) = jax.linear_transpose(lambda y: replayed(y, lookups), like)(rows.T if last else rows)
             rows = rows.T if kept else rows
-        along = kept if permutes_outputs else 1 - kept
+        inner = kept if permutes_outputs else 1 - kept
         precision = product.params["precision"]
         precision = precision[::-1] if isinstance(precision, tuple) and side == 0 else precision
-        (y,) = product.bind([rows, w], dimension_numbers=(((1,), (along,)), ((), ())), precision=precision)
+        (y,) = product.bind([rows, w], dimension_numbers=(((1,), (inner,)), ((), ())), precision=precision)
         if permutes_outputs:
             y = replayed(y.T if kept else y, lookups)
             y = y.T if last else y

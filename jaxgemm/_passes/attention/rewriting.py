@@ -1,6 +1,6 @@
 """Turns a match into one operation for the forward pass, one for the backward pass, or both."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from jaxgemm._core.masks import aligned
 from jaxgemm._core.problem import BOOL, F32, FLOAT_TYPES, INT32
 from jaxgemm._core.program import ACCUMULATOR, Builder, Program
 from jaxgemm._core.reasons import Cause
+from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ir.axes import ONE, atoms
 from jaxgemm._ir.formulas import Leaf
 from jaxgemm._ir.graph import Graph, depends_on, steps_before
@@ -30,14 +31,20 @@ _PRESETS = lax.DotAlgorithmPreset
 _NO_FINER_THAN_TF32 = _PRESETS.DEFAULT, _PRESETS.BF16_BF16_F32, _PRESETS.F16_F16_F32, _PRESETS.TF32_TF32_F32
 
 
-def rewrites(graph: Graph, ignored: Collection[Value] = ()) -> Iterator["Rewrite"]:
+def rewrites(
+    graph: Graph,
+    ignored: Collection[Value] = (),
+    *,
+    planner: Callable[[Attend], Plan] | None = None,
+    is_wanted: Callable[[Node], bool] = lambda product: True,
+) -> Iterator["Rewrite"]:
     """Those that a kernel would run. Other products get a remark. `ignored` results need not be given."""
-    found = [*matches(graph)]
+    found = [x for x in matches(graph) if is_wanted(x.lifter.product)]
     operands = {x.value for match in found for x in match.formulas.sources if isinstance(x, Leaf)}
     for match in found:
         try:
             if exits := find_exits(match, operands, ignored):
-                yield Rewrite(match, exits).planned(graph)
+                yield Rewrite(match, exits).planned(graph, planner)
         except NotFused as why:
             match.lifter.product.remark = Cause.UNFUSED_ATTENTION(why)
 
@@ -142,12 +149,11 @@ class Rewrite:
         if self._whole.gradients:
             yield self._whole
 
-    def planned(self, graph: Graph) -> "Rewrite":
+    def planned(self, graph: Graph, planner: Callable[[Attend], Plan] | None = None) -> "Rewrite":
         for index, op in enumerate(self.ops):
             with self.product.eqn.ctx.manager:
-                plan = operation.plan_for(
-                    op, [*map(self.labelling.aval_of, op.problem.given.values())], graph.context
-                )
+                avals = [*map(self.labelling.aval_of, op.problem.given.values())]
+                plan = planner(op) if planner else operation.plan_for(op, avals, graph.context)
             if not plan.fused:
                 raise NotFused(plan.reason)
             self.ops[index] = replace(op, planned=plan)

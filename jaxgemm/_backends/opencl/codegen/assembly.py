@@ -15,6 +15,7 @@ _FILES = {
     "gemm_reshaped": ("product", "operands", "tile", "gemm"),
     "gemm_patches": ("product", "operands", "tile", "gemm_patches"),
     "loops": (),
+    "attention": ("attention",),
     "gemm_blocked": ("product", "gemm_blocked"),
     "gemm_local": ("product", "gemm_local"),
     "quantized_dots": ("product", "quantized", "quantized_dots"),

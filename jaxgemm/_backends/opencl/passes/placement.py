@@ -12,6 +12,7 @@ from jax.extend.core import Literal
 from jaxgemm._backends.opencl.choice.prices import Prices, Work
 from jaxgemm._backends.opencl.description import NAME
 from jaxgemm._backends.opencl.passes import partition
+from jaxgemm._backends.opencl.passes.attention import attend_p
 from jaxgemm._backends.opencl.region.builder import DTYPES, MOST_ELEMENTS
 from jaxgemm._core.problem import BF16, F32, Product
 from jaxgemm._dispatch.plans import Request
@@ -94,6 +95,9 @@ class Placement:
         """None for a move."""
         for call in calls_of(node):
             return self._product_work(call)
+        if node.name == attend_p.name:  # XLA stores the scores, and transposes k and v
+            problem, nbytes = node.params["problem"], sum(map(_nbytes, node.inputs[1:3]))
+            return Work(flops=problem.flops, nbytes=nbytes, copied=nbytes + 8 * problem.scores)
         if node.name in POOLS:  # XLA's are less slow than its depthwise convolutions
             return Work(taps=node.outputs[0].aval.size * math.prod(node.params["window_dimensions"]) // 8)
         if node in self.anchors:

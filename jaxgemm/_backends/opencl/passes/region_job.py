@@ -11,12 +11,15 @@ import numpy as np
 
 from jaxgemm._backends.opencl.backend import IN_REGION, OpenCLBackend, launch_p, schedule
 from jaxgemm._backends.opencl.choice import defaults
+from jaxgemm._backends.opencl.codegen.attention import Strided, attention_launch
 from jaxgemm._backends.opencl.codegen.job import Constant
+from jaxgemm._backends.opencl.passes.attention import attend_p
 from jaxgemm._backends.opencl.passes.placement import LONGEST_FOLD, POOLS, is_step
 from jaxgemm._backends.opencl.region.arrays import Array
 from jaxgemm._backends.opencl.region.builder import DTYPES, JobBuilder
 from jaxgemm._backends.opencl.region.expressions import ZERO, Expression, constant, make
 from jaxgemm._backends.opencl.region.loops import IDENTITIES as NEUTRAL
+from jaxgemm._core.attention import Attention, Labels
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import Product
 from jaxgemm._core.program import COMPARISONS
@@ -31,7 +34,7 @@ from jaxgemm._ir.nodes import Node, Scope, Substitute, Value
 from jaxgemm._ir.translate import Term, Translator
 from jaxgemm._ops.matmul_rules import gemm_p
 
-_READERS = {launch_p.name, WINDOWS, *POOLS}  # of arrays in memory
+_READERS = {launch_p.name, attend_p.name, WINDOWS, *POOLS}  # of arrays in memory
 _DEEPEST, _MOST_BUFFERS, _MOST_PARTS = 64, 12, 200  # of one kernel's formula
 
 
@@ -82,6 +85,8 @@ class RegionJob:
     def _step(self, node: Node) -> Sequence[Array]:
         if node.eqn.primitive is launch_p:
             return self._launch(node)
+        if node.eqn.primitive is attend_p:
+            return [self._attend(node, **node.params)]
         if node.only_reshapes or node.name in IDENTITIES:
             return [self._unshaped(node.inputs[0])]
         if node.name not in MOVES and not is_step(node.eqn):
@@ -185,6 +190,30 @@ class RegionJob:
             rhs, job = self._buffer(b), schedule(problem.stored_as(b=written.b.storage), config, device)
         buffers = [place.buffer if place else self._buffer(a), rhs, *map(self._buffer, others)]
         return self.builder.run(job, buffers, [(x.shape, x.dtype) for x in problem.results])
+
+    def _attend(self, node: Node, problem: Attention, fresh: Sequence[int]) -> Array:
+        def strided(x: Array, labels: Labels, has_width: bool = True) -> Strided:
+            at = x.place.at if x.place else None
+            if (
+                not at
+                or any(step < 0 for _, step in at.terms)
+                or (has_width and at.stride(len(labels) - 1) != 1)
+            ):
+                x = self.builder.dense(x)
+            buffer, _, at = x.element.detail
+            return Strided(buffer, at.offset, {labels[axis]: step for axis, step in at.terms})
+
+        given, like = [*map(self._read, node.inputs)], [x.labels for x in problem.given.values()]
+        out, count = self.builder.empty(node.outputs[0].aval.shape, problem.out.dtype), len(like)
+        arrays = [
+            *map(strided, given[:3], like),
+            *(strided(given[count + i], like[1 + i]) if rows else Strided() for i, rows in enumerate(fresh)),
+            strided(out, problem.out.labels),
+            *(strided(*x, has_width=False) for x in zip(given[3:], like[3:], strict=False)),
+        ]
+        starts = self.builder.buffer_of(given[-1]) if any(fresh) else None
+        self.builder.launches.append(attention_launch(problem, arrays, fresh, starts, self.builder.device))
+        return out
 
     def _on_patches(self, problem: Product, a: Value, b: Value) -> Product | None:
         """They need a packed b. Weights are packed anyway, and windows would grow if they were copied."""

@@ -20,6 +20,7 @@ from jaxgemm._backends.opencl.choice.prices import LEAST_FLOPS, Prices
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import NAME, may_have_mali
 from jaxgemm._backends.opencl.passes import partition, unrolling
+from jaxgemm._backends.opencl.passes.attention import attend_p, offer_attention, plan_of
 from jaxgemm._backends.opencl.passes.placement import Placement, is_prepacked, is_step
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import F64
@@ -132,7 +133,8 @@ class _Draft:
         self._offered: dict[Node, Request] = {}  # products, with what was really asked for
         self._unrolled: set[int] = set()
         self._folder = constants.Folder()
-        nested.enter_bodies(sinking.sink_dequantizations(graph.rewrite(self._decomposed)))
+        offer_attention(graph.rewrite(self._decomposed), opencl.runtime.description, self._is_offered)
+        nested.enter_bodies(sinking.sink_dequantizations(graph))
         for node in graph.nodes:
             self._plan(node)
         graph.commit()
@@ -141,6 +143,7 @@ class _Draft:
             for node in graph.nodes
             if (node.composite and node in self._offered)
             or (node.is_convolving and node.name == "reduce_sum")
+            or node.name == attend_p.name
         }
         asked = {node: replace(x, backend=NAME) if is_fastest else x for node, x in self._anchors.items()}
         self._placement = Placement(
@@ -168,9 +171,14 @@ class _Draft:
         """Of the model's own equation, which unlike a substitute's is the same in each draft."""
         return next(id(x.eqn) for x in (*node.within, node) if id(x.eqn) not in self._unrolled)
 
-    def _decomposed(self, node: Node) -> Substitute | None:
+    def _is_offered(self, node: Node) -> bool:
         request = node.scope.request
-        if not request or request.backend not in (None, NAME) or self._key(node) in self.left_out:
+        return (
+            request is not None and request.backend in (None, NAME) and self._key(node) not in self.left_out
+        )
+
+    def _decomposed(self, node: Node) -> Substitute | None:
+        if not self._is_offered(node):
             return None
         if node.name == CONVOLUTION and not (convolution := Convolution.of(node.eqn)).beyond_kernels:
             return Substitute.tracing(lambda x, w: [convolution.on_windows(x, w)], node.inputs)
@@ -255,6 +263,8 @@ class _Draft:
         for node in (node for node in self.graph.nodes if node not in on_device):
             if node in self._offered:
                 self._reject([node], node.plan._reasons[0] if node.plan else Cause.NEAR_ITS_DATA())
+            elif node.name == attend_p.name:
+                self._reject([node], Cause.NEAR_ITS_DATA())
             elif node.is_convolving and not node.outputs[0].is_known:
                 self.rejected.setdefault(self._key(node), Cause.NO_REGION("its windows are too large"))
         regions = [x for x in self._order if isinstance(x, Region)]
@@ -272,7 +282,10 @@ class _Draft:
         """Which has a shorter way to the device."""
         node, *others = (node for node in region.steps if node in self._anchors or self._placement.work(node))
         return not (
-            others or node.is_convolving or any(x.is_known for call in calls_of(node) for x in call.written)
+            others
+            or node.is_convolving
+            or node.name == attend_p.name
+            or any(x.is_known for call in calls_of(node) for x in call.written)
         )
 
     def _reject(self, nodes: Sequence[Node], why: Reason | None) -> None:
@@ -306,6 +319,8 @@ class _Draft:
         region.plan = RegionPlan(plans, len(built.job.launches), crossing, region.ended_by)
 
     def _plan_in(self, node: Node, changes: Mapping[int, Any]) -> Plan:
+        if node.name == attend_p.name:
+            return plan_of(node.params["problem"])
         plan = Plan(NAME, "depthwise", None, ())
         for call in calls_of(node):
             plan, is_resident = call.plans[0], call.written[1].is_known

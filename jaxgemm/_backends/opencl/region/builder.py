@@ -46,6 +46,10 @@ class JobBuilder:
             self.constants[self._made[constant]] = constant
         return Array.in_buffer(self._made[constant], shape, dtype)
 
+    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
+        """For a launch to fill."""
+        return Array.in_buffer(self._buffer("value", math.prod(shape) * dtype.itemsize), shape, dtype)
+
     def stored(self, x: Array) -> Array:
         """In memory, in whatever layout comes cheapest."""
         if x.place:

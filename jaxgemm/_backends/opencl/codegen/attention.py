@@ -1,0 +1,107 @@
+"""An attention, with where its arrays lie, as a launch of attention.cl."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble, lanes_dividing
+from jaxgemm._backends.opencl.codegen.epilogue import EXPRESSIONS, literal
+from jaxgemm._backends.opencl.codegen.job import Launch, pack_sizes
+from jaxgemm._backends.opencl.description import Description
+from jaxgemm._core.attention import FIRST_ARRAY, KEY_INDEX, KEYS, QUERIES, QUERY_INDEX, Attention
+from jaxgemm._core.layout import ceil_div
+from jaxgemm._core.masks import mask_of
+from jaxgemm._core.problem import F32, HALF_TYPES, INT32
+from jaxgemm._core.program import PREDICATES, Program
+
+_MANY_QUERIES = 8  # from here on, vectors of them are full enough
+_WIDEST = 512  # of a head. A tile of k and v lies on the stack
+_OF_INTEGERS = {"quotient": "{0} / {1}", "remainder": "{0} % {1}", "to_float": "CONVERT(float, LANES, {0})"}
+
+
+class Strided(NamedTuple):
+    """An array in a buffer. All counts are in elements."""
+
+    buffer: str | None = None
+    offset: int = 0
+    strides: Mapping[int, int] = {}  # by label
+
+
+def refusal(problem: Attention, device: Description) -> str | None:
+    if not device.is_cpu or device.float_lanes < 4:
+        return "only a CPU has the kernel"
+    if problem.d_out or problem.statistics or problem.sink:
+        return "the OpenCL kernel has no gradients, statistics or sinks"
+    if {problem.q.dtype, problem.k.dtype, problem.v.dtype, problem.out.dtype} - {F32, *HALF_TYPES}:
+        return "the OpenCL kernel reads only floats"
+    if any(x.dtype.name not in FORMATS or x.dtype.itemsize > 4 for x in problem.inputs):
+        return "its mask has 64 bits"
+    is_large = max(problem.sizes[2:4]) > _WIDEST or max(x.size for x in problem.arguments) >= 2**31
+    return "it is too large for the OpenCL kernel" if is_large else None
+
+
+def attention_launch(
+    problem: Attention,
+    arrays: Sequence[Strided],
+    fresh: Sequence[int],
+    starts: str | None,
+    device: Description,
+) -> Launch:
+    """`arrays` are in the kernel's order, and `fresh` and `starts` are as it describes them."""
+    (queries, keys, width, value_width, *_), lanes = problem.sizes, min(device.float_lanes, 16)
+    is_across, batch = queries >= _MANY_QUERIES, problem.batch or (len(problem.sizes),)
+    inputs = (
+        f"DO({i}, {FORMATS[x.dtype.name]}, {'int' if x.dtype == INT32 else 'float'}, "
+        f"{int((QUERIES if is_across else KEYS) in x.labels)})"
+        for i, x in enumerate(problem.inputs)
+    )
+    defines: Defines = {
+        "ACROSS_QUERIES": is_across,
+        "LANES": lanes,
+        "KEY_WIDTH": width,
+        "KEY_LANES": lanes_dividing(width, lanes),
+        "VALUE_WIDTH": value_width,
+        "VALUE_LANES": lanes_dividing(value_width, lanes),
+        "FORMAT": FORMATS[problem.dtype.name],
+        "OUT_FORMAT": FORMATS[problem.out.dtype.name],
+        "BATCH_AXES": len(batch),
+        "INPUTS": len(problem.inputs),
+        "EACH_INPUT(DO)": " ".join(inputs),
+        "SCORES": _statements(problem, problem.program),
+        "FLAGS": _statements(problem, mask_of(problem.program, problem.dtype).flags),
+        "ZERO_IF_MASKED": problem.zero_if_masked,
+    }
+    places = (y for x in arrays for y in (x.offset, *(x.strides.get(i, 0) for i in (QUERIES, KEYS, *batch))))
+    grid = ceil_div(queries, 2 * lanes if is_across else 1), problem.size(problem.batch), 1
+    return Launch(
+        assemble("attention", device, defines),
+        (*(x.buffer for x in arrays), starts),
+        pack_sizes(queries, keys, *fresh, *problem.shape(problem.batch) or [1], *places),
+        grid,
+        group=(1, 1, 1),
+        item_work=problem.flops // (grid[0] * grid[1]),
+    )
+
+
+def _statements(problem: Attention, program: Program) -> str:
+    """Unlike an epilogue, it has integers."""
+    given = {QUERY_INDEX: ("query", True), KEY_INDEX: ("key", True)}
+    given |= {FIRST_ARRAY + i: (f"input{i}", x.dtype == INT32) for i, x in enumerate(problem.inputs)}
+    names, integers, statements = ["accumulator", *(f"t{i}" for i in range(1, len(program.steps)))], set(), []
+    for position, step in enumerate(program.steps[1:], 1):
+        if step.op == "input":
+            text, is_integer = given[step.input]
+        elif not step.args:
+            is_integer = step.op == "integer"
+            text = f"(int){int(step.value)}L" if is_integer else literal(step.value, F32)
+        else:
+            is_integer = step.op in PREDICATES or (step.args[-1] in integers and step.op != "to_float")
+            form = (
+                "max({0}, -{0})" if is_integer and step.op == "abs" else (EXPRESSIONS | _OF_INTEGERS)[step.op]
+            )
+            text = form.format(*(names[x] for x in step.args), lanes="LANES")
+        integers |= {position} if is_integer else set()
+        statements.append(f"const {'Ints' if is_integer else 'Floats'} {names[position]} = {text};")
+    statements += [
+        f"results[{i}] = CONVERT(float, LANES, {names[x]});" for i, x in enumerate(program.results)
+    ]
+    return "".join(f"\\\n    {x} " for x in statements).rstrip()
