@@ -122,6 +122,11 @@
 #define load_pred(lanes, aligned, p) (VECTOR(uchar, lanes))READ(uchar, lanes, aligned, p)
 #define store_pred(lanes, aligned, value, p) WRITE(uchar, lanes, aligned, CONVERT(uchar, lanes, value), p)
 
+// Rows that a region has rounded, and brought within range.
+#define stored_i8 char
+#define load_i8(lanes, aligned, p) (VECTOR(char, lanes))READ(char, lanes, aligned, p)
+#define store_i8(lanes, aligned, value, p) WRITE(char, lanes, aligned, CONVERT(char, lanes, CONVERT(int, lanes, value)), p)
+
 // Exact sums, and group sizes.
 #define stored_i32 int
 #define load_i32(lanes, aligned, p) READ(int, lanes, aligned, p)

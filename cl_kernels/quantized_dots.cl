@@ -6,6 +6,7 @@
 //   GROUP_SIZE     a multiple of SPLITS
 //   STEP           values of k in one step
 //   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
+//   INTEGER_STEPS  1: such a step is also within one block of an int8 A, and B holds integers
 //   WORD_LANES     1: a step is one vector of words from each line of B, each word eight 4-bit values of one block
 //   STEP_BLOCKS    that such a step spans
 //   RHS_TABLE      1: B is t4
@@ -32,13 +33,14 @@ INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
 #if WIDE_LOADS
 #define AS_FLOATS(word) CONVERT(float, 4, as_char4(word))
 
-#if INTEGER_SUMS
+#if INTEGER_STEPS
 #if KHR_DOT && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
 #define DOT(a, b) dot_4x8packed_ss_int(a, b)
 #elif ARM_DOT
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define DOT(a, b) arm_dot(as_char4(a), as_char4(b))
 #endif
+#define DOTS(a, b) (DOT((a).x, (b).x) + DOT((a).y, (b).y) + DOT((a).z, (b).z) + DOT((a).w, (b).w))
 #endif
 
 // Quad number `quad` of the values in a word. Masks and byte conversions cost a Mali less than shifts do, so
@@ -165,11 +167,25 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
         UNROLL for (int j = 0; j < N0; j++) words[j] = READ(uint, 4, 1, rhs + cols[j].x + along / (8 / RHS_BITS));
 #ifdef DOT
         UNROLL for (int i = 0; i < M0; i++) {
-            const uint4 a = READ(uint, 4, 1, lhs + rows[i].x + along);
+            __global const uchar *const values = lhs + rows[i].x + along;
+#if RHS_BITS == 4  // a byte of B holds an even and an odd value, so A's are sorted likewise
+            const uchar16 first = as_uchar16(READ(uint, 4, 1, values)), second = as_uchar16(READ(uint, 4, 1, values + 16));
+            const uint4 a = as_uint4((uchar16)(first.even, second.even)), odd = as_uint4((uchar16)(first.odd, second.odd));
+#else
+            const uint4 a = READ(uint, 4, 1, values), odd = 0;
+#endif
+            const float scale = LHS_SCALES ? lhs_entry(lhs_scales, rows[i], along) : 1;
+            const float row_sum = RHS_SCALES == 2 ? DOTS(a, (uint4)0x01010101) + DOTS(odd, (uint4)0x01010101) : 0;
             UNROLL for (int j = 0; j < N0; j++) {
                 const uint4 b = words[j];
-                const int total = DOT(a.x, b.x) + DOT(a.y, b.y) + DOT(a.z, b.z) + DOT(a.w, b.w);
+                const int total = RHS_BITS == 4 ? (DOTS(a, b << 4 & 0xf0f0f0f0u) + DOTS(odd, b & 0xf0f0f0f0u)) >> 4 : DOTS(a, b);
+#if INTEGER_SUMS
                 sums[i][j] = as_int(as_uint(sums[i][j]) + as_uint(total));
+#else
+                const float factor = RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1;
+                const float shift = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) * row_sum : 0;
+                sums[i][j] += SCALED(RHS, (float)total, factor, shift) * scale;
+#endif
             }
         }
 #else

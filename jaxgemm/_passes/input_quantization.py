@@ -58,11 +58,7 @@ def _with_rounded_input(graph: Graph, node: Node, dtype: np.dtype) -> Substitute
         factors = jnp.moveaxis(rounded, last, summed[1 - side]), weights.build(sources).expand(w.aval.dtype)
         return [*node.bind(factors if side else factors[::-1])]
 
-    new = Substitute.tracing(product, [x, *weights.sources])
-    is_read = graph.would_reach_kernels(
-        new.jaxpr, node.scope, lambda x: x.a.is_quantized and x.b.is_quantized
-    )
-    return new if is_read else None
+    return Substitute.tracing(product, [x, *weights.sources])
 
 
 def _rounded(x: jax.Array, dtype: np.dtype, block: int) -> jax.Array:
@@ -71,7 +67,7 @@ def _rounded(x: jax.Array, dtype: np.dtype, block: int) -> jax.Array:
     greatest = 127 if dtype == INT8 else float(jnp.finfo(dtype).max)
     scale = jnp.abs(blocks).max(-1, keepdims=True) / greatest + (blocks * 0).sum(-1, keepdims=True)
     steps = jnp.clip(blocks * jnp.where(scale > 0, 1 / scale, 0), -greatest, greatest)
-    codes = (jnp.round(steps) if dtype == INT8 else steps).astype(dtype).reshape(x.shape)
+    codes = (jnp.round(steps) if dtype == INT8 else steps).reshape(x.shape).astype(dtype)
     return BlockScaled(Values.of(codes), Blocks(scale[..., 0], x.shape, (1, block)), None, SCALED).expand(
         x.dtype
     )

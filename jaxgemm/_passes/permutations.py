@@ -43,8 +43,12 @@ def _permutation(x: Value, kept: int, must_be_exact: bool) -> tuple[Value, int, 
     """
     size, steps = x.aval.size, list[tuple[Node, int]]()
     while (node := x.producer) and x.aval.size == size and jnp.issubdtype(x.aval.dtype, jnp.floating):
-        if x.aval.ndim == 2 and dequantization.find(x):
-            return (x, kept, steps[::-1]) if steps else None
+        reorders = any(
+            y.name in ("gather", "rev") or (y.name == "transpose" and y.inputs[0].aval.ndim > 2)
+            for y, _ in steps
+        )
+        if reorders and x.aval.ndim == 2 and dequantization.find(x):
+            return x, kept, steps[::-1]
         if (before := _axis_before(node, kept, must_be_exact)) is None:
             return None
         steps.append((node, kept))

@@ -22,6 +22,7 @@ from jaxgemm._core import stacks
 from jaxgemm._core.attention import Attention
 from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.blocks import E4M3, E5M2, Quantization, Shape
+from jaxgemm._core.formats import SCALED
 from jaxgemm._core.problem import Problem, Product
 from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import LoweringContext, Target
@@ -56,7 +57,9 @@ class CudaProvider(Provider):
     ) -> int | None:
         """With fewer rows the weights' bytes are the bound, and with fewer columns the rounding."""
         rows, cols, k = sizes
-        return k if rows >= _LEAST_ROUNDED_ROWS and cols >= 512 else None
+        is_read = weights.dtype == dtype and weights.format == SCALED and (group == k or group % 128 == 0)
+        is_large = rows >= _LEAST_ROUNDED_ROWS and cols >= 512
+        return k if is_read and is_large and self._has_all_kernels(target) else None
 
     def has_attention(self, target: Target) -> bool:
         return self._has_all_kernels(target) or cudnn.is_present(target)

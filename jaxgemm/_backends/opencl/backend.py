@@ -15,7 +15,13 @@ from jax.extend.core import Primitive
 from jaxgemm._backends.opencl.choice import defaults, quantized, rules, search
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
 from jaxgemm._backends.opencl.codegen.job import Job
-from jaxgemm._backends.opencl.codegen.quantized import BlockedConfig, DotsConfig, as_read, schedule_quantized
+from jaxgemm._backends.opencl.codegen.quantized import (
+    BlockedConfig,
+    BytesConfig,
+    DotsConfig,
+    as_read,
+    schedule_quantized,
+)
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
 from jaxgemm._backends.opencl.description import NAME, Description
 from jaxgemm._backends.opencl.runtime.runtime import Runtime, open_runtime
@@ -76,6 +82,10 @@ def _family(name: str) -> Kernel:
     return Kernel(name, Product, _launch, OpenCLConfig, lambda _, c: c.kernel == name, _check, _candidates)
 
 
+def _quantized(name: str, config_type: type) -> Kernel:
+    return Kernel(name, Product, _launch, config_type, check=_check, candidates=_candidates, formats=FORMATS)
+
+
 @dataclass(frozen=True)
 class OpenCLBackend(Backend):
     runtime: Runtime
@@ -88,24 +98,9 @@ class OpenCLBackend(Backend):
             "patches", Product, _launch, OpenCLConfig, lambda p, _: bool(p.a.patches), _check, _candidates
         ),
         *map(_family, FAMILIES),
-        Kernel(
-            "quantized_dots",
-            Product,
-            _launch,
-            DotsConfig,
-            check=_check,
-            candidates=_candidates,
-            formats=FORMATS,
-        ),
-        Kernel(
-            "quantized_blocked",
-            Product,
-            _launch,
-            BlockedConfig,
-            check=_check,
-            candidates=_candidates,
-            formats=FORMATS,
-        ),
+        _quantized("quantized_dots", DotsConfig),
+        _quantized("quantized_bytes", BytesConfig),
+        _quantized("quantized_blocked", BlockedConfig),
         Kernel("matrix_add", Addition, _launch, check=_check),
         Kernel("rearrange", Rearrangement, _launch, check=_check),
     )

@@ -1,11 +1,13 @@
 """What jaxgemm needs to know about a device, as plain data. Every choice is a function of this."""
 
+import functools
 import math
 import os
 import platform
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 NAME = "opencl"  # of the backend
@@ -36,6 +38,9 @@ class Description:
     fp64: bool = False
     has_integer_dot: bool = False  # Khronos's, as an instruction
     has_arm_dot: bool = False
+    byte_dot: str = (
+        ""  # a CPU's instructions for sums of four products of bytes, as quantized_bytes.cl has them
+    )
     image_pitch_alignment: int = 0  # in pixels; 0 if no image can be made over a buffer
     max_image_shape: tuple[int, int] = (0, 0)  # width and height
 
@@ -114,6 +119,13 @@ def emulated_gpu() -> Description | None:
         return describe_named(name) if name else None
     except ValueError as error:
         raise ValueError(f"JAXGEMM_OPENCL_AS names an {error}, or unset it") from None
+
+
+@functools.cache
+def cpu_features() -> frozenset[str] | None:
+    """Only Linux lists them."""
+    listing = Path("/proc/cpuinfo")
+    return frozenset(listing.read_text().split()) if listing.exists() else None
 
 
 def may_have_mali() -> bool:

@@ -1,15 +1,20 @@
 """Registers the OpenCL backend. pyopencl and the drivers are loaded only when it is opened."""
 
+import math
+
+import numpy as np
+
 from jaxgemm._backends.opencl.choice.defaults import wins_on_cpu
 from jaxgemm._backends.opencl.codegen.quantized import QuantizedConfig
 from jaxgemm._backends.opencl.description import NAME, may_have_mali
 from jaxgemm._backends.opencl.passes.regions import form_regions
 from jaxgemm._core.backend import Backend, Config
+from jaxgemm._core.blocks import INT4, INT8, Quantization, Shape
 from jaxgemm._core.opencl_config import OpenCLConfig
 from jaxgemm._core.problem import Problem
 from jaxgemm._core.reasons import Cause, Reason
 from jaxgemm._core.target import Target
-from jaxgemm._dispatch.registry import Passes, Provider
+from jaxgemm._dispatch.registry import Passes, Provider, is_present
 from jaxgemm._ir.graph import Graph
 
 
@@ -34,6 +39,25 @@ class OpenCLProvider(Provider):
 
     def declines(self, problem: Problem) -> Reason | None:
         return None if may_have_mali() or wins_on_cpu(problem) else Cause.NOT_FASTER(self.name, "this CPU")
+
+    def input_block(
+        self, target: Target, dtype: np.dtype, weights: Quantization, group: int, sizes: Shape
+    ) -> int | None:
+        """Short blocks keep one large value from spoiling a whole row. A few rows wait for memory anyway."""
+        (rows, _, k), is_integer = sizes, weights.dtype in (INT4, INT8) and not weights.format.table
+        if (
+            dtype != INT8
+            or not is_integer
+            or rows < 16
+            or k % 32
+            or group % 16
+            or not is_present(self.name, target)
+        ):
+            return None
+        device = self.open(target).runtime.description  # type: ignore[attr-defined]
+        has_dot = device.byte_dot not in ("", "AVX2" if weights.dtype == INT8 else "")
+        has_dot |= (device.has_arm_dot or device.has_integer_dot) and not device.is_cpu
+        return (64 if math.gcd(k, group) % 64 == 0 else 32) if has_dot else None
 
     def passes(self, graph: Graph) -> Passes:
         return Passes(before_products=[form_regions])

@@ -3,12 +3,10 @@
 A CPU's were measured beside XLA (docs/performance.md). A Mali's are estimates from published clpeak figures.
 """
 
-import functools
-from pathlib import Path
 from typing import NamedTuple
 
 from jaxgemm._backends.opencl.codegen.job import work_per_core
-from jaxgemm._backends.opencl.description import Description
+from jaxgemm._backends.opencl.description import Description, cpu_features
 from jaxgemm._jax.internals import CPU_HAS_BF16_DOTS
 
 LEAST_FLOPS = 4_000_000  # of a function that a region could speed up on a CPU
@@ -62,8 +60,7 @@ class Prices(NamedTuple):
         return nbytes / self.copied_bytes + self.callback / (2 if waits else 20)
 
 
-@functools.cache
 def _xla_multiplies_bf16() -> bool:
-    """Only Linux lists a CPU's instructions. Elsewhere XLA gets the benefit of the doubt."""
-    listing = Path("/proc/cpuinfo")
-    return CPU_HAS_BF16_DOTS and (not listing.exists() or "bf16" in listing.read_text())
+    """Where the CPU's instructions are unknown, XLA gets the benefit of the doubt."""
+    features = cpu_features()
+    return CPU_HAS_BF16_DOTS and (features is None or any("bf16" in x for x in features))

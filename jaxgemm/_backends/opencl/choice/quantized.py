@@ -10,8 +10,11 @@ from jaxgemm._backends.opencl.codegen.job import work_per_core
 from jaxgemm._backends.opencl.codegen.quantized import (
     GROUP_SIZE,
     BlockedConfig,
+    BytesConfig,
     DotsConfig,
     QuantizedConfig,
+    has_byte_dot,
+    integer_span,
     local_bytes,
     schedule_quantized,
     tables_of,
@@ -33,6 +36,8 @@ def check(problem: Product, config: QuantizedConfig, device: Description) -> Non
         raise UnsupportedError("the quantized OpenCL kernels take operands under 4 GiB. Split it")
     if len(tables_of(problem)) > 1:
         raise UnsupportedError("the quantized OpenCL kernels take only one table")
+    if isinstance(config, BytesConfig) and not _takes_bytes(problem):
+        raise ValueError(f"{config} needs int8 rows, integer weights, and blocks along k in multiples of 16")
     if isinstance(config, BlockedConfig):
         if not device.is_cpu or local_bytes(config, device) > device.local_memory:
             raise ValueError(f"{config} needs a CPU with {local_bytes(config, device)} bytes of local memory")
@@ -48,13 +53,28 @@ def check(problem: Product, config: QuantizedConfig, device: Description) -> Non
 
 def candidates(problem: Product, device: Description) -> Iterator[QuantizedConfig]:
     """The default first."""
-    problem = problem.typical_group()
-    configs = _cpu_configs(problem, device) if device.is_cpu else _gpu_configs(problem, device)
+    rules = _cpu_configs if device.is_cpu else _gpu_configs
+    configs = itertools.chain(_bytes_configs(problem, device), rules(problem.typical_group(), device))
     return (
         x
         for x in dict.fromkeys(configs)
         if isinstance(x, DotsConfig) or local_bytes(x, device) <= device.local_memory
     )
+
+
+def _takes_bytes(problem: Product) -> bool:
+    """Its totals have no runs, so k is limited."""
+    return integer_span(problem, 16) == 16 and not problem.grouped and problem.k <= 1 << 15
+
+
+def _bytes_configs(problem: Product, device: Description) -> Iterator[BytesConfig]:
+    """A tile is in the registers twice: as integers and as floats."""
+    if _takes_bytes(problem) and has_byte_dot(problem, device) and problem.m > _FEW_ROWS:
+        m0, vectors = (2, 2) if device.float_lanes == 8 else (4, 3)
+        for k0, cols in (256, 192), (512, 96), (128, 384):
+            yield BytesConfig(
+                m0=m0, vectors=vectors, k0=k0, v0=256 // m0, h0=cols // (vectors * width(device))
+            )
 
 
 def _cpu_configs(problem: Product, device: Description) -> Iterator[QuantizedConfig]:
@@ -108,4 +128,6 @@ def wins_on_cpu(problem: Product) -> bool:
         _FEW_ROWS // 2 if problem.has_integer_sums else min(max(problem.k // 4, _FEW_ROWS), _MOST_ROWS)
     )
     rows = problem.batch_size * problem.m // math.prod(problem.b.batch)
+    if _takes_bytes(problem) and problem.a.scales and problem.a.scales.k < problem.k:  # XLA would expand both
+        return problem.flops >= 2 * _WEIGHTS_WORTH_A_CALL
     return math.prod(problem.b_shape) >= _WEIGHTS_WORTH_A_CALL and rows <= most_rows and rows <= problem.n

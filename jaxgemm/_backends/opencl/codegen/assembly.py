@@ -20,6 +20,7 @@ _FILES = {
     "gemm_local": ("product", "gemm_local"),
     "quantized_dots": ("product", "quantized", "quantized_dots"),
     "quantized_blocked": ("product", "quantized", "quantized_blocked"),
+    "quantized_bytes": ("product", "quantized", "quantized_bytes"),
     "matrix_add": ("product", "matrix_add"),
     "rearrange": ("rearrange",),
 }

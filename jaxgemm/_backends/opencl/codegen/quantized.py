@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble
 from jaxgemm._backends.opencl.codegen.gemm import (
@@ -15,7 +16,7 @@ from jaxgemm._backends.opencl.codegen.gemm import (
 from jaxgemm._backends.opencl.codegen.job import WORK_PER_ELEMENT, Job, Launch
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core import checks
-from jaxgemm._core.blocks import INT4
+from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.formats import TABLES, ZERO_POINT
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import INT32, Major, Operand, Product
@@ -57,12 +58,26 @@ class BlockedConfig:
             raise ValueError(f"k0 must be a multiple of 16, not {self.k0}.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class BytesConfig(BlockedConfig):
+    """Of quantized_bytes.cl."""
+
+
 QuantizedConfig = DotsConfig | BlockedConfig
+
+
+def integer_span(problem: Product, longest: int) -> int:
+    """How many values of k can be summed as integers, up to `longest`. 0 if the operands are not such."""
+    a, b = problem.a, problem.b
+    is_integer = a.dtype == INT8 and b.dtype in (INT4, INT8) and not tables_of(problem)
+    if not is_integer or (a.scales and a.scales.format.has_offset):
+        return 0
+    return math.gcd(longest, problem.k, *(x.scales.k for x in (a, b) if x.scales and x.scales.k < problem.k))
 
 
 def as_read(problem: Product, config: QuantizedConfig) -> Product:
     """The product that the kernel sees. XLA transposes an operand that lies the other way, unexpanded."""
-    if isinstance(config, DotsConfig):
+    if isinstance(config, DotsConfig | BytesConfig):
         problem = problem.stored_as(Major.K, Major.K)
     else:
         problem = problem.stored_as(Major.MN if problem.b.k_major else Major.K)
@@ -75,6 +90,8 @@ def width(device: Description) -> int:
 
 def local_bytes(config: BlockedConfig, device: Description) -> int:
     cols = config.h0 * config.vectors * width(device)
+    if isinstance(config, BytesConfig):
+        return cols * (2 * config.k0 + 4 * config.v0 * config.m0)
     return 4 * (config.m0 * (config.k0 + 16) + cols * (config.k0 + 1 + config.v0 * config.m0))
 
 
@@ -84,16 +101,13 @@ def schedule_quantized(problem: Product, config: QuantizedConfig, device: Descri
     a, b, _ = problem.sort(problem.arguments)
     given = {"a": names["a"][: len(a)], "b": names["b"][: len(b)]}
     inputs, outputs = epilogue_buffers(problem)
-    swap = isinstance(config, BlockedConfig) and problem.b.k_major
+    swap = type(config) is BlockedConfig and problem.b.k_major
     operands = [
         name if name in given[side] else None for side in ("ba" if swap else "ab") for name in names[side]
     ]
     buffers = (*operands, *inputs, *outputs)
-    launch = (
-        _dots(problem, config, device, buffers)
-        if isinstance(config, DotsConfig)
-        else _blocked(problem, config, device, buffers)
-    )
+    make: Any = {DotsConfig: _dots, BlockedConfig: _blocked, BytesConfig: _bytes}[type(config)]
+    launch = make(problem, config, device, buffers)
     return Job(("a", "b", *given["a"][1:], *given["b"][1:], *inputs), outputs, (launch,))
 
 
@@ -133,6 +147,7 @@ def _dots(
         "RHS_TABLE": bool(b.format and b.format.table),
         "MOST_STEPS": most_steps if in_words else None,
         "PARTIAL_LANES": lanes if device.is_cpu else 1,
+        "INTEGER_STEPS": is_wide and integer_span(problem, run) == run,
         "INDEX": "size_t" if device.is_cpu else "uint",
         "ARM_DOT": device.has_arm_dot,
         "KHR_DOT": device.has_integer_dot,
@@ -172,6 +187,43 @@ def _blocked(
         group=(1, 1, 1),
         item_work=problem.flops // math.prod(grid) + 1,
     )
+
+
+def _bytes(
+    problem: Product, config: BytesConfig, device: Description, buffers: tuple[str | None, ...]
+) -> Launch:
+    n0, span = config.vectors * width(device), integer_span(problem, math.gcd(config.k0, 128))
+    dot = device.byte_dot if has_byte_dot(problem, device) else "PLAIN"
+    defines: Defines = {
+        "M0": config.m0,
+        "N0": n0,
+        "K0": config.k0,
+        "V0": config.v0,
+        "H0": config.h0,
+        "RUN": 0,
+    }
+    across = ceil_div(problem.n, n0 * config.h0)
+    down = ceil_div(problem.m, config.m0 * config.v0)
+    if across * down * problem.batch_size % device.compute_units and across < 8 * device.compute_units:
+        down = round_up(down, device.compute_units // math.gcd(across, device.compute_units))
+    defines = {
+        **defines,
+        "SPAN": span,
+        "BYTE_DOT": dot,
+        **_defines(problem, device, width(device), swap=False),
+    }
+    return Launch(
+        assemble("quantized_bytes", device, defines),
+        buffers,
+        product_sizes(problem, (0, problem.k), (problem.m, problem.k, problem.n, problem.k)),
+        grid=(across, down, problem.batch_size),
+        group=(1, 1, 1),
+        item_work=problem.flops // (across * down * problem.batch_size) + 1,
+    )
+
+
+def has_byte_dot(problem: Product, device: Description) -> bool:
+    return bool(device.byte_dot) and (device.byte_dot != "AVX2" or problem.b.dtype == INT4)
 
 
 def tables_of(problem: Product) -> set[str]:

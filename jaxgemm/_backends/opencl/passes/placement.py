@@ -14,10 +14,11 @@ from jaxgemm._backends.opencl.description import NAME
 from jaxgemm._backends.opencl.passes import partition
 from jaxgemm._backends.opencl.passes.attention import attend_p
 from jaxgemm._backends.opencl.region.builder import DTYPES, MOST_ELEMENTS
+from jaxgemm._core.blocks import INT8
 from jaxgemm._core.problem import BF16, F32, Product
 from jaxgemm._dispatch.plans import Request
 from jaxgemm._ir.graph import Graph
-from jaxgemm._ir.names import ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS, WINDOWS
+from jaxgemm._ir.names import CAST, ELEMENTWISE, IDENTITIES, MOVES, REDUCTIONS, WINDOWS
 from jaxgemm._ir.nodes import Node, Value
 from jaxgemm._ir.translate import refusal
 from jaxgemm._jax.equations import name_of
@@ -29,6 +30,10 @@ _MOST_JOINED = 8  # arrays, all of which are computed for each element
 _LEAST_GAIN = 0.05  # of the host's time
 
 
+def is_cast_to_bytes(eqn: Any) -> bool:
+    return name_of(eqn) == CAST and (eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype) == (F32, INT8)
+
+
 def is_step(eqn: Any) -> bool:
     """Whether a region has this equation, which is no product."""
     name, avals = name_of(eqn), [x.aval for x in (*eqn.invars, *eqn.outvars)]
@@ -37,6 +42,8 @@ def is_step(eqn: Any) -> bool:
     if not all(isinstance(x, jax.core.ShapedArray) and 0 < x.size <= MOST_ELEMENTS for x in avals):
         return name == WINDOWS
     dtypes = [x.aval.dtype for x in (*eqn.invars, *eqn.outvars) if not isinstance(x, Literal)]
+    if is_cast_to_bytes(eqn):
+        return True
     if not all(dtype in DTYPES for dtype in dtypes):
         return False
     if name in REDUCTIONS:

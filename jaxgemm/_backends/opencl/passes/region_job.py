@@ -14,7 +14,7 @@ from jaxgemm._backends.opencl.choice import defaults
 from jaxgemm._backends.opencl.codegen.attention import Strided, attention_launch
 from jaxgemm._backends.opencl.codegen.job import Constant
 from jaxgemm._backends.opencl.passes.attention import attend_p
-from jaxgemm._backends.opencl.passes.placement import LONGEST_FOLD, POOLS, is_step
+from jaxgemm._backends.opencl.passes.placement import LONGEST_FOLD, POOLS, is_cast_to_bytes, is_step
 from jaxgemm._backends.opencl.region.arrays import Array
 from jaxgemm._backends.opencl.region.builder import DTYPES, JobBuilder
 from jaxgemm._backends.opencl.region.expressions import ZERO, Expression, constant, make
@@ -108,6 +108,13 @@ class RegionJob:
         if node.name in REDUCTIONS:
             return [self._reduce(self._read(node.inputs[0]), REDUCTIONS[node.name], params["axes"])]
         args = [self._read(x).element if x.scalar is None else constant(x.scalar) for x in node.inputs]
+        if is_cast_to_bytes(node.eqn):  # as XLA's, it saturates and turns NaN into 0
+            within = make("min", (make("max", (args[0], constant(-128))), constant(127)))
+            return [
+                self.builder.stored(
+                    Array(make("select", (make("eq", (within, within)), within, ZERO)), out.shape, out.dtype)
+                )
+            ]
         return [Array(_elementwise(node.eqn, args), out.shape, out.dtype)]
 
     def _reduce(self, x: Array, step: str, axes: Sequence[int]) -> Array:

@@ -13,7 +13,7 @@ from jaxgemm._backends.opencl.region.arrays import Array
 from jaxgemm._backends.opencl.region.expressions import Expression, Index, make
 from jaxgemm._backends.opencl.region.loops import loop_launch
 from jaxgemm._core.backend import UnsupportedError
-from jaxgemm._core.blocks import Shape
+from jaxgemm._core.blocks import INT8, Shape
 from jaxgemm._core.problem import BF16, BOOL, F16, F32
 from jaxgemm._core.weights import Origin
 
@@ -143,7 +143,7 @@ class JobBuilder:
 
     def _compute(self, x: Array) -> str:
         """Launches a kernel that stores `x` in a new buffer."""
-        if x.dtype not in DTYPES or x.size > MOST_ELEMENTS:
+        if x.dtype not in (*DTYPES, INT8) or x.size > MOST_ELEMENTS:
             raise UnsupportedError(f"a region cannot move {x.size} elements of {x.dtype}")
         if x.element.op == f"round_to_{x.dtype}":  # as storing does
             x = replace(x, element=x.element.args[0])

@@ -8,11 +8,12 @@ import importlib
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 
 import platformdirs
 import pyopencl as cl
 
-from jaxgemm._backends.opencl.description import Description
+from jaxgemm._backends.opencl.description import Description, cpu_features
 from jaxgemm._backends.opencl.runtime import pocl
 from jaxgemm._core.backend import UnsupportedError
 
@@ -106,7 +107,7 @@ def describe(device: cl.Device) -> Description:
     has_images = device.image_support and "cl_khr_image2d_from_buffer" in extensions
     # Oclgrind claims to be every type of device. As a GPU it checks the kernels that GPUs get.
     is_cpu = bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU
-    return Description(
+    description = Description(
         name=device.name.strip(),
         driver=f"{device.platform.name} {device.driver_version}".strip(),
         is_cpu=is_cpu,
@@ -125,6 +126,16 @@ def describe(device: cl.Device) -> Description:
         and bool(_first_word(device, _PACKED_DOT_ACCELERATION, 6)),
         image_pitch_alignment=_first_word(device, _IMAGE_PITCH_ALIGNMENT) if has_images else 0,
         max_image_shape=(device.image2d_max_width, device.image2d_max_height) if has_images else (0, 0),
+    )
+    return replace(description, byte_dot=_byte_dot(description))
+
+
+def _byte_dot(device: Description) -> str:
+    """Only PoCL takes inline assembly."""
+    features = cpu_features() if device.is_cpu and device.has_clang_vectors and not device.is_mesa else None
+    known = ("VNNI", "avx512_vnni", (8, 16)), ("AVX2", "avx2", (8, 16)), ("SDOT", "asimddp", (4,))
+    return next(
+        (name for name, x, lanes in known if x in (features or ()) and device.float_lanes in lanes), ""
     )
 
 
