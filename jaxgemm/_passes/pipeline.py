@@ -34,7 +34,7 @@ def passes(graph: Graph) -> list[Pass]:
     return [
         *[derivatives.take_saved_results] * is_planned_here,
         canonicalize.remove_duplicates,
-        *[bodies.reach_into_bodies, fusing.fuse_attention] * attends,
+        *[canonicalize.multiply_head_masks, bodies.reach_into_bodies, fusing.fuse_attention] * attends,
         *[fuse_losses] * is_planned_here,
         *(x for backend in own for x in backend.after_import),
         sinking.unstack_expanded_residuals,

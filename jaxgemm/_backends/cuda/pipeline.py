@@ -4,7 +4,6 @@ import jax
 
 from jaxgemm._backends.cuda import (
     barriers,
-    caches,
     gates,
     norms,
     overwriting,
@@ -17,6 +16,7 @@ from jaxgemm._backends.cuda import (
 )
 from jaxgemm._dispatch.registry import Passes
 from jaxgemm._ir.graph import Graph
+from jaxgemm._passes import caches
 from jaxgemm._passes.loss import labels
 
 # These cut, flatten or index arrays along axes that a mesh may split.

@@ -9,7 +9,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._backends.cuda.caches import updated_input
 from jaxgemm._core.problem import FEW_ROWS, Product
 from jaxgemm._core.stacks import SliceView, take
 from jaxgemm._ir.facts import Tracked
@@ -19,6 +18,7 @@ from jaxgemm._ir.names import UPDATES
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._jax import internals
 from jaxgemm._passes import loops, nested
+from jaxgemm._passes.caches import updated_input
 from jaxgemm._passes.calls import Call, calls_of, launch
 from jaxgemm._passes.epilogue import Fusion
 

@@ -54,6 +54,14 @@ class Constant(NamedTuple):
         return np.ascontiguousarray(x)
 
 
+class Window(NamedTuple):
+    """Bytes of an input, which kernels get as a buffer of their own."""
+
+    input: int
+    start: int
+    size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     inputs: tuple[str, ...]
@@ -65,6 +73,7 @@ class Job:
     # A region's buffers stay on the device while the job lives.
     constants: Mapping[str, Constant] = field(default_factory=dict)
     arena: Mapping[str, int] = field(default_factory=dict)  # as `scratch`
+    windows: tuple[Window, ...] = ()  # they are the last of `inputs`, which the caller leaves out
 
 
 class Piece(NamedTuple):

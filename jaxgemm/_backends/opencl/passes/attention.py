@@ -18,12 +18,15 @@ from jaxgemm._core.attention import KEYS, Attention
 from jaxgemm._core.groups import as_int32
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._ir import along
+from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.names import ATTENTION, CAST, UPDATES
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._ops.attention import Attend
+from jaxgemm._passes import caches
 from jaxgemm._passes.attention.exits import NotFused
 from jaxgemm._passes.attention.rewriting import rewrites
+from jaxgemm._passes.canonicalize import multiply_head_masks
 
 # Its operands are the problem's. With `fresh` rows, those of k and of v follow, and where they start.
 attend_p = Primitive("jaxgemm_region_attention")
@@ -41,12 +44,19 @@ def offer_attention(graph: Graph, device: Description, is_offered: Callable[[Nod
             raise NotFused(why)
         return plan_of(op.problem)
 
-    new: dict[Value, Value] = {}
-    for rewrite in [*rewrites(graph, planner=plan, is_wanted=is_offered)] if device.is_cpu else ():
+    if not device.is_cpu:
+        return graph
+    graph, new = multiply_head_masks(graph), dict[Value, Value]()
+    for rewrite in [*rewrites(graph, planner=plan, is_wanted=is_offered)]:
         new.update(zip(rewrite.exits, rewrite.graft(graph), strict=True))
     if not new:
         return graph
-    return graph.redirect(new).rewrite({x: _before_updates for x in graph.nodes if x.name == ATTENTION})
+    graph.redirect(new).rewrite({x: _before_updates for x in graph.nodes if x.name == ATTENTION})
+    if any(x.name in UPDATES for x in graph.nodes):
+        tracked = graph.tracked  # products must not take slices for views, which only Hopper reads
+        caches.update_stacks_in_place(graph.track(Tracked.SLICES)).tracked = tracked
+        graph.track(tracked)
+    return graph
 
 
 def plan_of(problem: Attention) -> Plan:

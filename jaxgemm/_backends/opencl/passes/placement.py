@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
 
 from jaxgemm._backends.opencl.choice.prices import Prices, Work
@@ -27,6 +28,7 @@ from jaxgemm._passes.calls import Call, calls_of
 POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 LONGEST_FOLD = 1 << 16  # by one item, which must end before a GPU's watchdog does
 _MOST_JOINED = 8  # arrays, all of which are computed for each element
+_CACHED_SCORES = 4 << 20  # bytes
 _LEAST_GAIN = 0.05  # of the host's time
 
 
@@ -75,7 +77,7 @@ class Placement:
                 follows_anchor.add(node)
             if any(x.is_known for x in node.outputs):
                 continue
-            if node in self.anchors or (not node.composite and _may_move(node)):
+            if node in self.anchors or (not node.composite and (_may_move(node) or self._is_window(node))):
                 gains[node] = math.inf if self._must_go(node, has_weights) else self._gain(node)
             if not _spreads(node, gains):
                 for value in node.inputs:
@@ -102,9 +104,10 @@ class Placement:
         """None for a move."""
         for call in calls_of(node):
             return self._product_work(call)
-        if node.name == attend_p.name:  # XLA stores the scores, and transposes k and v
+        if node.name == attend_p.name:  # XLA stores the scores, which matters once they leave the caches
             problem, nbytes = node.params["problem"], sum(map(_nbytes, node.inputs[1:3]))
-            return Work(flops=problem.flops, nbytes=nbytes, copied=nbytes + 8 * problem.scores)
+            copied = nbytes // 2 + max(0, 4 * problem.scores - _CACHED_SCORES)
+            return Work(flops=problem.flops, nbytes=nbytes, copied=copied, has_packed_weights=True)
         if node.name in POOLS:  # XLA's are less slow than its depthwise convolutions
             return Work(taps=node.outputs[0].aval.size * math.prod(node.params["window_dimensions"]) // 8)
         if node in self.anchors:
@@ -117,7 +120,7 @@ class Placement:
         node, problem, factors = call.node, call.plans[0]._problem, call.written
         assert isinstance(problem, Product)
         weights = max(factors, key=lambda x: (x.is_known or bool(x.unpacking), x.aval.size))
-        is_sliced = weights.is_known and any(x.name == "scan" for x in node.within)
+        is_sliced = (weights.is_known or problem.is_quantized) and any(x.name == "scan" for x in node.within)
         # XLA multiplies one row by `w.T` several times as slowly as by `w`.
         is_transposed = (
             problem.m == 1 and weights.producer is not None and weights.producer.name == "transpose"
@@ -133,6 +136,12 @@ class Placement:
             copied=sum(map(_nbytes, copied)),
             has_packed_weights=weights.is_known or bool(weights.unpacking),
         )
+
+    def _is_window(self, node: Node) -> bool:
+        """Whether it takes a layer of quantized values from their stack. A CPU reads that where it lies."""
+        is_layer = node.name == "slice" and node.outputs[0].aval.shape == (1, *node.inputs[0].aval.shape[1:])
+        is_codes = (is_layer or node.only_reshapes) and node.outputs[0].aval.dtype in (np.uint8, INT8)
+        return is_codes and not self.copies_operands
 
     def _gain(self, node: Node) -> float:
         return self.prices.on_host(work) - self.prices.on_device(work) if (work := self.work(node)) else 0

@@ -132,7 +132,8 @@ class RegionJob:
             case "transpose" | "reshape":
                 return [x.transpose(params.get("permutation") or params.get("dimensions") or axes)]
             case "slice":
-                return [x.slice(params["start_indices"], params["strides"] or [1] * len(shape), shape)]
+                part = x.slice(params["start_indices"], params["strides"] or [1] * len(shape), shape)
+                return [self.builder.layer(part) if shape == (1, *x.shape[1:]) else part]
             case "rev":
                 steps = [-1 if axis in params["dimensions"] else 1 for axis in axes]
                 return [

@@ -31,11 +31,13 @@ from jaxgemm._ir import constants
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph, run
 from jaxgemm._ir.importer import holds_products
-from jaxgemm._ir.names import CONVOLUTION, PRODUCTS, WINDOWS
+from jaxgemm._ir.names import CONVOLUTION, POWERS, PRODUCTS, WINDOWS
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._ops.convolution import Convolution
 from jaxgemm._passes import nested, products, sinking
 from jaxgemm._passes.calls import calls_of
+from jaxgemm._passes.input_quantization import quantize_inputs
+from jaxgemm._passes.permutations import move_permutations
 
 _MOST_DRAFTS = 8  # two are usual
 Rejections = dict[int, Reason | None]  # by the ids of the model's equations
@@ -96,10 +98,15 @@ def _digest(graph: Graph) -> str:
 
 
 def _flops_to_gain_on(node: Node) -> int:
-    """On a CPU: in convolutions, and with weights that are known, packed or quantized."""
+    """On a CPU: in convolutions, in attention, and with weights that are known, packed or quantized."""
+    if node.name in POWERS and node.outputs[0].aval.ndim > 2:  # of what may be scores
+        return 64 * node.outputs[0].aval.size
     if node.name == CONVOLUTION:
         return Convolution.of(node.eqn).flops
     weights = [x.aval.size for x in node.inputs if x.is_known or x.quantized_size or x.unpacking]
+    weights += [
+        x.aval.size for x in node.inputs if node.name == "scan" and getattr(x.aval, "dtype", None) == "uint8"
+    ]
     if node.name in PRODUCTS and weights:
         return 2 * math.isqrt(math.prod(x.aval.size for x in (*node.inputs[:2], *node.outputs)))
     if not nested.is_entered(node):
@@ -134,7 +141,8 @@ class _Draft:
         self._unrolled: set[int] = set()
         self._folder = constants.Folder()
         offer_attention(graph.rewrite(self._decomposed), opencl.runtime.description, self._is_offered)
-        nested.enter_bodies(sinking.sink_dequantizations(graph))
+        graph = sinking.sink_dequantizations(graph)
+        nested.enter_bodies(quantize_inputs(move_permutations(graph)) if self._unrolled else graph)
         for node in graph.nodes:
             self._plan(node)
         graph.commit()
@@ -183,7 +191,7 @@ class _Draft:
         if node.name == CONVOLUTION and not (convolution := Convolution.of(node.eqn)).beyond_kernels:
             return Substitute.tracing(lambda x, w: [convolution.on_windows(x, w)], node.inputs)
         is_loop = node.name == "scan" and nested.is_entered(node) and self._key(node) == id(node.eqn)
-        if found := unrolling.unrolled(node) if is_loop else None:
+        if found := unrolling.unrolled(node, not self.opencl.copies_operands) if is_loop else None:
             self._unrolled.add(id(node.eqn))
         return found
 

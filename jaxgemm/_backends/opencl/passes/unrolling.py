@@ -1,9 +1,10 @@
-"""A loop over known weights, written out so that a region can hold all its layers."""
+"""A loop over a model's layers, written out so that a region can hold all its layers."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
@@ -23,12 +24,15 @@ iteration_p.multiple_results = True
 iteration_p.def_abstract_eval(lambda *_, call_jaxpr: call_jaxpr.out_avals)
 
 
-def unrolled(node: Node) -> Substitute | None:
-    """A `scan` over a stack of known weights. Each layer's then are known too."""
+def unrolled(node: Node, reads_in_place: bool) -> Substitute | None:
+    """A `scan` over a stack of known weights, or of quantized ones if the device reads arrays in place."""
     (carried, sliced), body, length = nested.roles(node), node.params["jaxpr"], node.params["length"]
     if node.eqn.effects or not 0 < length <= _MOST_LAYERS or length * len(body.eqns) > _MOST_UNROLLED:
         return None
-    stacks = [i for i in sliced if _is_known(node.inputs[i]) and node.inputs[i].aval.ndim > 2]
+    codes = (np.uint8, np.int8) if reads_in_place else ()
+    stacks = [
+        i for i in sliced if (_is_known(x := node.inputs[i]) or x.aval.dtype in codes) and x.aval.ndim > 2
+    ]
     if not stacks or not _holds_weights(
         Graph(body, node.scope, tracked=Tracked.KNOWN_ARRAYS), stacks, carried
     ):

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgemm._backends.opencl.codegen.job import Constant, ImageView, Job, Launch
+from jaxgemm._backends.opencl.codegen.job import Constant, ImageView, Job, Launch, Window
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._backends.opencl.region.arrays import Array
+from jaxgemm._backends.opencl.region.arrays import Array, dense_index
 from jaxgemm._backends.opencl.region.expressions import Expression, Index, make
 from jaxgemm._backends.opencl.region.loops import loop_launch
 from jaxgemm._core.backend import UnsupportedError
@@ -30,6 +30,7 @@ class JobBuilder:
         self.launches: list[Launch] = []
         self.sizes: dict[str, int] = {}  # of every buffer, in bytes
         self._images: dict[str, ImageView] = {}
+        self._windows: dict[str, Window] = {}
         self._padded: set[str] = set()
         self._origins: dict[str, Origin] = {}
         self._made: dict[Hashable, str] = {}
@@ -65,6 +66,19 @@ class JobBuilder:
         if (name := x.buffer or self._made.get(x)) is None:
             name = self._made[x] = self._compute(x)
         return name
+
+    def layer(self, x: Array) -> Array:
+        """A stretch of an input gets a buffer of its own on a CPU, so that layers share their kernels."""
+        place, whole = x.place, dense_index(x.shape, range(len(x.shape)))
+        if not (
+            place and self.device.is_cpu and place.buffer in self.inputs and place.at.terms == whole.terms
+        ):
+            return x
+        name = self._buffer("window", size := x.size * x.dtype.itemsize)
+        self._windows[name] = Window(
+            self.inputs.index(place.buffer), place.at.offset * x.dtype.itemsize, size
+        )
+        return Array.in_buffer(name, x.shape, x.dtype)
 
     def reshape(self, x: Array, shape: Shape) -> Array:
         return x.reshape(shape) or Array.in_buffer(self.buffer_of(x), shape, x.dtype)
@@ -116,7 +130,7 @@ class JobBuilder:
                 "(CL_DEVICE_GLOBAL_MEM_SIZE)"
             )
         return Job(
-            tuple(self.inputs),
+            (*self.inputs, *self._windows),
             tuple(outputs),
             tuple(_renamed(launch, slots) for launch in self.launches),
             images={
@@ -125,6 +139,7 @@ class JobBuilder:
             origins=self._origins,
             constants=self.constants,
             arena=arena,
+            windows=tuple(self._windows.values()),
         )
 
     def _for_image(self, name: str, view: ImageView) -> str:

@@ -36,6 +36,9 @@ class Programs:
         self._built.move_to_end(source)
         return self._built[source]
 
+    def has(self, source: Source) -> bool:
+        return source in self._built or os.path.exists(self._path(source))
+
     def _path(self, source: Source) -> Path:
         device = self._device
         forced_options = os.environ.get("PYOPENCL_BUILD_OPTIONS")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
+from tqdm import tqdm
 
 from jaxgemm._backends.opencl.codegen.job import (
     Constant,
@@ -22,6 +23,7 @@ from jaxgemm._backends.opencl.codegen.job import (
 )
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime import launching
+from jaxgemm._backends.opencl.runtime.helpers import building_beside
 from jaxgemm._backends.opencl.runtime.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._backends.opencl.runtime.programs import Programs
 from jaxgemm._core.weights import Origin
@@ -80,6 +82,7 @@ class Session:
     def bind(self, job: Job) -> BoundJob:
         """Builds the job's kernels, or fetches them from the cache."""
         if job not in self._bound:
+            self._build(job)
             resident, slots = self._make_resident(job)
             in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.images
             flags = [_READ_IN_PLACE] * len(job.inputs) + [_WRITE_IN_PLACE] * len(job.outputs)
@@ -95,6 +98,11 @@ class Session:
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         """`arrays` are the job's inputs, then its outputs, all C-contiguous. Returns the kernels' events."""
         bound = self._bound.get(job) or self.bind(job)
+        if job.windows:
+            given = len(job.inputs) - len(job.windows)
+            flat = {i: as_bytes(arrays[i]) for i in {x.input for x in job.windows}}
+            windows = (flat[i][start : start + size] for i, start, size in job.windows)
+            arrays = [*arrays[:given], *windows, *arrays[given:]]
         if bound.host_flags:
             return self._launch(bound, self._buffers_over(bound, arrays))
 
@@ -133,7 +141,7 @@ class Session:
         """`nbytes` is the size of the job's inputs and outputs together."""
         bound = self.bind(job)
         pieces = sum(len(launch.pieces) for launch in bound.launches)
-        is_alone = not (job.constants or job.arena or self._marks)
+        is_alone = not (job.constants or job.arena or job.windows or self._marks)
         return is_alone and bool(bound.host_flags) and nbytes <= launching.PREBOUND_BYTES and pieces == 1
 
     def prebind(self, job: Job, likes: Sequence[Any]) -> launching.PreboundKernel:
@@ -146,6 +154,12 @@ class Session:
         return launching.PreboundKernel(
             self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs)
         )
+
+    def _build(self, job: Job) -> None:
+        missing = [x for x in dict.fromkeys(x.source for x in job.launches) if not self.programs.has(x)]
+        with building_beside(missing, self._description.compute_units if self._description.is_cpu else 1):
+            for source in tqdm(missing, "building kernels", leave=False, delay=2) if missing else ():
+                self.programs.get(source)
 
     def _buffers_over(self, bound: BoundJob, hosts: Sequence[np.ndarray]) -> list[cl.Buffer]:
         return [
