@@ -8,6 +8,7 @@
 //   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
 //   INTEGER_STEPS  1: such a step is also within one block of an int8 A, and B holds integers
 //   WORD_LANES     1: a step is one vector of words from each line of B, each word eight 4-bit values of one block
+//   OVERLAPS       1: the last such step ends with k, and A counts as 0 where it repeats the one before
 //   STEP_BLOCKS    that such a step spans
 //   RHS_TABLE      1: B is t4
 //   MOST_STEPS     of those, in k
@@ -108,15 +109,17 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
     const uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z) + share.group;
     const uint row = share.row;
     const uint col = (tile / abreast / tiles_down * abreast + tile % abreast) * N0;
-    const uint k = col < sizes.n ? share.k_end : 0, whole_steps_end = k / STEP * STEP;
+    const uint k = col < sizes.n ? share.k_end : 0, whole_steps_end = OVERLAPS ? k : k / STEP * STEP;
 
 #if WORD_LANES  // a group's tiles share their rows, which its items put in the order of the nibbles
     __local Floats staged[MOST_STEPS][M0][8];
-    NO_UNROLL for (uint step = get_local_id(0); step < share.k_end / STEP; step += GROUP_SIZE) {
+    NO_UNROLL for (uint step = get_local_id(0); step < (share.k_end + OVERLAPS * (STEP - 1)) / STEP; step += GROUP_SIZE) {
+        const uint first = MIN(step * STEP, sizes.k - STEP);
         NO_UNROLL for (int i = 0; i < M0; i++) {
             const uint2 line = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
             Floats a[8];
-            UNROLL for (int v = 0; v < 8; v++) a[v] = read_lhs(OPERAND(lhs), line, step * STEP + v * WIDTH, WIDTH);
+            UNROLL for (int v = 0; v < 8; v++)
+                a[v] = first + v * WIDTH < step * STEP ? 0 : read_lhs(OPERAND(lhs), line, first + v * WIDTH, WIDTH);
             deinterleave(a);
             UNROLL for (int v = 0; v < 8; v++) staged[step][i][v] = a[v];
         }
@@ -151,13 +154,14 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
 #endif
 #if WORD_LANES
         __local const Floats (*a)[8] = staged[along / STEP];
+        const INDEX first = OVERLAPS ? MIN(along, k - STEP) : along;
         UNROLL for (int j = 0; j < N0; j++) {
-            const Words words = READ(uint, WIDTH, 0, rhs + cols[j].x + along / 2);
-            const Floats scale = RHS_SCALES ? of_words(rhs_scales, cols[j], along) : 1;
+            const Words words = READ(uint, WIDTH, 0, rhs + cols[j].x + first / 2);
+            const Floats scale = RHS_SCALES ? of_words(rhs_scales, cols[j], first) : 1;
             Floats parts[M0];
             UNROLL for (int v = 0; v < 8; v++) {
                 Floats b = from_nibbles(words, v);
-                if (RHS_SCALES == 2) b = SCALED(RHS, b, scale, of_words(rhs_offsets, cols[j], along));
+                if (RHS_SCALES == 2) b = SCALED(RHS, b, scale, of_words(rhs_offsets, cols[j], first));
                 UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i][v] * b : a[i][v] * b;
             }
             UNROLL for (int i = 0; i < M0; i++) sums[i][j] += RHS_SCALES == 1 ? parts[i] * scale : parts[i];

@@ -26,8 +26,8 @@ from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import Description, describe_named
 from jaxgemm._backends.opencl.passes.region_job import RegionJob
 from jaxgemm._core.blocks import E4M3, INT4, INT8
-from jaxgemm._core.formats import AFFINE
-from jaxgemm._core.problem import F16, Major, Operand, Patches, Product, Scales
+from jaxgemm._core.formats import AFFINE, Scaled
+from jaxgemm._core.problem import F16, F32, Major, Operand, Patches, Product, Scales
 
 
 def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
@@ -72,6 +72,7 @@ def quantized_products(device: Description, longer: int) -> Iterator[tuple[str, 
     weights = {
         "int4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32)),
         "int4-offsets": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, AFFINE)),
+        "nf4": Operand(INT4, Major.K, scales=Scales(F16, 1, 32, Scaled("nf4"))),
         "int8": Operand(INT8, Major.K, scales=Scales(F16, 1, 1 << 20)),
         "fp8": Operand(E4M3, Major.K, scales=Scales(F16, 128, 128)),
     }
@@ -83,6 +84,13 @@ def quantized_products(device: Description, longer: int) -> Iterator[tuple[str, 
         )
     problem = replace(layer(515, 544 + longer, "float16"), a=weights["int8"], b=weights["int8"])
     yield "quantized-int8-by-int8", schedule(problem, next(quantized.candidates(problem, device)), device)
+    device, rows = replace(device, has_integer_dot=device.architecture == "valhall"), Scales(F32, 1, 32)
+    for name in "int4", "int4-offsets", "int8":
+        rounded = replace(problem, a=Operand(INT8, Major.K, scales=rows), b=weights[name])
+        yield (
+            f"quantized-rounded-by-{name}",
+            schedule(rounded, next(quantized.candidates(rounded, device)), device),
+        )
 
 
 def grouped_products(device: Description, longer: int) -> Iterator[tuple[str, Job]]:

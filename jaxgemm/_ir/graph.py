@@ -167,6 +167,7 @@ class Graph:
         twin.inputs = [*map(copied, self.inputs)]
         for node in self.nodes:
             own = Node(node.eqn, [*map(copied, node.inputs)], node.scope, node.source, node.call)
+            own.remark = node.remark
             own.outputs = [Value(x.aval, own) for x in node.outputs]
             new.update(zip(node.outputs, twin._append(own), strict=True))
         twin.results = [*map(copied, self.results)]

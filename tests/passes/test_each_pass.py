@@ -13,7 +13,6 @@ from oracle import normal
 import jaxgemm
 from jaxgemm._backends.cuda import (
     barriers,
-    caches,
     gates,
     int4,
     norms,
@@ -33,7 +32,7 @@ from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._ops.attention import keeping_p
 from jaxgemm._ops.statistics import statistics_p
-from jaxgemm._passes import canonicalize, nested, pipeline, sinking
+from jaxgemm._passes import caches, canonicalize, nested, pipeline, sinking
 from jaxgemm._passes.attention import bodies, derivatives, fusing
 from jaxgemm._passes.calls import calls_of
 from jaxgemm._passes.loss import labels

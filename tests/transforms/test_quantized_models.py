@@ -213,9 +213,8 @@ def test_lora_trains_on_frozen_weights(order):
     step = fast(jax.grad(loss)) if order == "outside" else jax.grad(fast(loss))
     assert_close(jax.jit(step)(*args), jax.jit(jax.grad(loss))(*dequantized(args)), 2e-5)
     # A backward pass that `accelerate` does not see gets its weights expanded.
-    assert sum(" by int4" in plan.product for plan in jaxgemm.explain(step, *args)) == 1 + (
-        order == "outside"
-    )
+    sides = {x.product.split()[-1] for x in jaxgemm.explain(step, *args) if " by int4" in x.product}
+    assert sides == ({"NT", "NN"} if order == "outside" else {"NT"})
 
 
 @pytest.mark.parametrize("axis", ["k", "n"])

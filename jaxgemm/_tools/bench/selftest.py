@@ -40,6 +40,15 @@ def cases_for(backend: Backend) -> Iterator[Case]:
         yield replace(
             models.model("a small network", networks.miniature, images, "opencl"), group="opencl regions"
         )
+        sizes = networks.Decoder(
+            layers=2, width=128, hidden=192, heads=4, key_heads=2, vocabulary=259, context=70
+        )
+        yield replace(models.decoder("a small decoder", sizes, False, True, "opencl"), group="opencl regions")
+        text = functools.partial(networks.encoder, layers=1, width=48, heads=2)
+        yield replace(
+            models.model("a small encoder", text, [RandomArray((2, 45), "int32")], "opencl"),
+            group="opencl regions",
+        )
     for dtype in "float32", "float16":
         yield _product(f"{backend.name} speed", _LARGE, dtype, backend=backend.name)
 
@@ -100,6 +109,7 @@ def _quantized(backend: Backend) -> Iterator[Case]:
         (quantized.weight_only, Shape(131, 264, 1024), "bfloat16", "int4", 128),
         (quantized.weight_only, Shape(37, 259, 300), "float32", "float8_e4m3fn", 128),
         (quantized.both_operands, Shape(3, 259, 528), "float16", "int8", None),
+        (quantized.both_operands, Shape(131, 259, 384), "float32", "int8", 128),
         (quantized.both_operands, Shape(131, 259, 300), "bfloat16", "float8_e4m3fn", 128),
     ):
         floats = shape.as_product(dtype)

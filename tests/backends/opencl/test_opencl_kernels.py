@@ -17,9 +17,11 @@ from jaxgemm._backends.opencl.choice.rules import fits
 from jaxgemm._backends.opencl.codegen import assembly as kernels
 from jaxgemm._backends.opencl.codegen import job
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
+from jaxgemm._backends.opencl.codegen.quantized import BytesConfig
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
+from jaxgemm._backends.opencl.description import cpu_features
 from jaxgemm._core.blocks import E4M3, INT4, INT8
-from jaxgemm._core.formats import AFFINE
+from jaxgemm._core.formats import AFFINE, ZERO_POINT
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.opencl_config import FAMILIES, lhs_layout, rhs_layout
 from jaxgemm._core.problem import INT32, Addition, Rearrangement
@@ -201,6 +203,47 @@ def test_a_mali_splits_k_and_loads_16_bytes_of_quantized_weights(mali, values):
 def test_a_cpu_reads_4_bit_weights_in_vectors_of_words(as_cpu, m, block):
     job = check_quantized(as_cpu, quantized(product(m, 70, 296, transpose_b=True), (INT4, *block)))
     assert "#define WORD_LANES 1" in job.launches[0].source.text
+
+
+@pytest.mark.slow
+def test_the_last_step_of_words_may_overlap_the_one_before(as_cpu):
+    job = check_quantized(
+        as_cpu, quantized(product(2, 21, 352, transpose_b=True), (INT4, 1, 32, F16, AFFINE))
+    )
+    assert "#define OVERLAPS 1" in job.launches[0].source.text
+
+
+INTEGER_WEIGHTS = [
+    (INT4, 1, 32, F16),
+    (INT4, 1, 64, F32, ZERO_POINT),
+    (INT8, 1, 16, F32, AFFINE),
+    (INT8, 1, None),
+]
+
+
+@pytest.mark.parametrize("weights", INTEGER_WEIGHTS)
+@pytest.mark.parametrize(("dot", "feature"), [("", ""), ("VNNI", "avx512_vnni"), ("AVX2", "avx2")])
+@pytest.mark.slow
+@pytest.mark.sampled(3)
+def test_dot_products_of_bytes_on_a_cpu(as_cpu, dot, feature, weights):
+    own = as_cpu.description
+    if dot and not (own.byte_dot and feature in cpu_features()):
+        pytest.skip(f"needs a CPU with {feature}")
+    cpu = disguised(as_cpu, own.name, as_cpu.session.transfer, driver=own.driver, is_cpu=True, byte_dot=dot)
+    problem = quantized(product(13, 53, 320, transpose_b=True), weights, (INT8, 1, 32))
+    check_quantized(cpu, problem, BytesConfig(m0=2, vectors=2, k0=128, v0=4, h0=1))
+
+
+@pytest.mark.parametrize("weights", INTEGER_WEIGHTS)
+@pytest.mark.slow
+@pytest.mark.sampled(2)
+def test_a_mali_sums_bytes_with_arms_dot_product(runtime, monkeypatch, weights):
+    """The built-in function is spelled out as its extension defines it."""
+    arm_dot = "#define arm_dot(a, b) (a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w)\n"
+    monkeypatch.setattr(kernels, "read_file", lambda name, read=kernels.read_file: arm_dot + read(name))
+    mali = disguised(runtime, "Mali-G610", has_arm_dot=True, has_integer_dot=False)
+    job = check_quantized(mali, quantized(product(13, 22, 320, transpose_b=True), weights, (INT8, 1, 32)))
+    assert "#define INTEGER_STEPS 1" in job.launches[0].source.text
 
 
 def test_exact_sums_of_int8(mali, as_cpu):

@@ -131,6 +131,8 @@ def _dots(
         and math.gcd(block, 8 * lanes) == max(8, min(block, 8 * lanes))
     )
     step = run if is_wide else 8 * lanes if in_words else 64 if device.is_cpu else lanes
+    unit = max(block if b.scales and b.scales.k < problem.k else 1, lanes)
+    overlaps = in_words and problem.k >= step and problem.k % unit == 0
     additions = 1 if in_words else step // lanes if device.is_cpu else step
     group = 16 if device.is_cpu else GROUP_SIZE
     defines = {
@@ -140,7 +142,8 @@ def _dots(
         "GROUP_SIZE": group,
         "STEP": step,
         "RUN": 0 if problem.has_integer_sums else run_length(problem.k // (step * config.splits), additions),
-        "K_LEFTOVER": problem.k % step != 0,
+        "K_LEFTOVER": problem.k % step != 0 and not overlaps,
+        "OVERLAPS": overlaps,
         "WIDE_LOADS": is_wide,
         "WORD_LANES": in_words,
         "STEP_BLOCKS": ceil_div(step, block),
@@ -223,7 +226,7 @@ def _bytes(
 
 
 def has_byte_dot(problem: Product, device: Description) -> bool:
-    return bool(device.byte_dot) and (device.byte_dot != "AVX2" or problem.b.dtype == INT4)
+    return device.is_cpu and bool(device.byte_dot) and (device.byte_dot != "AVX2" or problem.b.dtype == INT4)
 
 
 def tables_of(problem: Product) -> set[str]:

@@ -332,7 +332,11 @@ class _Draft:
         plan = Plan(NAME, "depthwise", None, ())
         for call in calls_of(node):
             plan, is_resident = call.plans[0], call.written[1].is_known
-            notes = (x for x in plan._reasons[1:] if x.cause is Cause.UNFUSED or not is_resident)
+            notes = (
+                x
+                for x in plan._reasons[1:]
+                if x.cause in (Cause.UNFUSED, Cause.QUANTIZED_INPUTS) or not is_resident
+            )
             # A convolution has no plan on XLA that `tune` could race alone, so it is tuned as if asked for.
             request = Request(NAME) if node.is_convolving else self._anchors[node]
             plan = replace(plan, _reasons=(*notes,), _request=request, **changes[id(call.fusion.op.planned)])

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from jaxgemm._core.problem import FEW_ROWS
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.importer import holds_products
@@ -29,10 +30,14 @@ def unrolled(node: Node, reads_in_place: bool) -> Substitute | None:
     (carried, sliced), body, length = nested.roles(node), node.params["jaxpr"], node.params["length"]
     if node.eqn.effects or not 0 < length <= _MOST_LAYERS or length * len(body.eqns) > _MOST_UNROLLED:
         return None
-    codes = (np.uint8, np.int8) if reads_in_place else ()
-    stacks = [
-        i for i in sliced if (_is_known(x := node.inputs[i]) or x.aval.dtype in codes) and x.aval.ndim > 2
-    ]
+    largest = max((node.inputs[i].aval.size for i in carried), default=0)
+
+    def is_worth_it(x: Value) -> bool:
+        """With many rows, a callback for each layer costs nothing that counts."""
+        is_codes = reads_in_place and x.aval.dtype in (np.uint8, np.int8)
+        return _is_known(x) or (is_codes and largest <= FEW_ROWS * max(x.aval.shape[1:]))
+
+    stacks = [i for i in sliced if node.inputs[i].aval.ndim > 2 and is_worth_it(node.inputs[i])]
     if not stacks or not _holds_weights(
         Graph(body, node.scope, tracked=Tracked.KNOWN_ARRAYS), stacks, carried
     ):
