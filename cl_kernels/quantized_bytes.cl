@@ -24,8 +24,8 @@ INLINE Words add_dots(Words sums, const Words a, const Words b)
     Words pairs;
     __asm__("vpmaddubsw %2, %1, %0\n\tvpmaddwd %3, %0, %0" : "=&v"(pairs) : "v"(a), "v"(b), "v"((Words)0x00010001));
     sums += pairs;
-#elif BYTE_DOT == SDOT
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+#elif BYTE_DOT == SDOT && defined(__ARM_FEATURE_DOTPROD)
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
 #else
     UNROLL for (int byte = 0; byte < 4; byte++) sums += (a << 8 * byte >> 24) * (b << 8 * byte >> 24);
 #endif

@@ -91,7 +91,10 @@ def run_mesa(root: Path, gpu: str, cache: Path, paths: list[Path]) -> list[str]:
     start, *outputs = run.stdout.decode(errors="replace").split(_MARK)
     if run.returncode and not outputs:
         raise SystemExit(f"Mesa did not start:\n{start}")
-    return outputs + [""] * (len(paths) - len(outputs))
+    # The no-op driver cannot upload a table of constants, and so ends the process after such a kernel.
+    return outputs + (
+        run_mesa(root, gpu, cache, paths[len(outputs) :]) if 0 < len(outputs) < len(paths) else []
+    )
 
 
 def compile_all(root: Path, gpu: str, sources: list[str]) -> list[str]:

@@ -84,7 +84,8 @@ def quantized_products(device: Description, longer: int) -> Iterator[tuple[str, 
         )
     problem = replace(layer(515, 544 + longer, "float16"), a=weights["int8"], b=weights["int8"])
     yield "quantized-int8-by-int8", schedule(problem, next(quantized.candidates(problem, device)), device)
-    device, rows = replace(device, has_integer_dot=device.architecture == "valhall"), Scales(F32, 1, 32)
+    has_dot = device.architecture == "valhall" and not device.driver.startswith("rusticl 25.0")
+    device, rows = replace(device, has_integer_dot=has_dot), Scales(F32, 1, 32)
     for name in "int4", "int4-offsets", "int8":
         rounded = replace(problem, a=Operand(INT8, Major.K, scales=rows), b=weights[name])
         yield (

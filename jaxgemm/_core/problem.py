@@ -378,7 +378,8 @@ class Product:
         groups = f", {self.grouped} in {self.groups} groups" if self.grouped else ""
         a = "P" if self.a.layout else "T" if self.transpose_a else "N"
         b = "P" if self.b.layout else "T" if self.transpose_b else "N"
-        types = f"{self.a.dtype} by {self.b.dtype}" if self.is_quantized else self.dtype
+        names = ((x.scales and x.scales.format.table) or x.dtype.name for x in (self.a, self.b))
+        types = " by ".join(names) if self.is_quantized else self.dtype
         return f"{batch}{self.m}x{self.n}x{self.k} {types} {a}{b}{groups}"
 
     def finish(self, accumulator: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:

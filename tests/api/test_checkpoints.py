@@ -131,7 +131,7 @@ def test_loaded_weights_reach_kernels_quantized(kernels, name):
     for fn in (lambda x, w: x @ w.T), (lambda x, w: jnp.einsum("nk,abk->nab", w, x).transpose(1, 2, 0)):
         fast = jaxgemm.accelerate(fn, backend=kernels)
         (plan,) = jaxgemm.explain(fast, x, q)
-        assert (plan.backend, "int4" in plan.product or "nf4" in plan.product) == (kernels, True)
+        assert (plan.backend, ("nf4" if name == "nf4" else "int4") in plan.product) == (kernels, True)
         assert_close(jax.jit(fast)(x, q), wide(x) @ wide(q).T, 2.0**-8)
 
 

@@ -32,7 +32,7 @@ from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.nodes import Scope
 from jaxgemm._ops.attention import keeping_p
 from jaxgemm._ops.statistics import statistics_p
-from jaxgemm._passes import caches, canonicalize, nested, pipeline, sinking
+from jaxgemm._passes import caches, canonicalize, input_quantization, nested, permutations, pipeline, sinking
 from jaxgemm._passes.attention import bodies, derivatives, fusing
 from jaxgemm._passes.calls import calls_of
 from jaxgemm._passes.loss import labels
@@ -132,6 +132,20 @@ CASES = {
         count("jaxgemm_statistics"),
         0,
         1,
+    ),
+    canonicalize.multiply_head_masks: (
+        lambda x, w: jnp.einsum("hk,h->hk", jax.nn.softmax(x @ w), x[:, 0]),
+        [X, W],
+        count("dot_general"),
+        2,
+        1,
+    ),
+    permutations.move_permutations: (
+        lambda x, w: x @ w.astype("float32")[:, ::-1],
+        [X, np.arange(64, dtype="int8").reshape(8, 8)],
+        lambda graph: next(x.outputs[0].aval.size for x in graph.nodes if x.name == "rev"),
+        64,
+        X.size,
     ),
     gates.split_gated_weights: (gated, [normal((256, 2)), W[:2]], count("dot_general"), 1, 2),
     nested.enter_bodies: (layers, [X, STACK], lambda graph: bool(graph.nodes[-1].composite), False, True),
@@ -243,6 +257,7 @@ def test_no_pass_lacks_a_case():
         *AFTER_SLICES,
         *AFTER_PRODUCTS,
         form_regions,
+        input_quantization.quantize_inputs,
         norms.store_partial_norms,
         segments.cut_into_segments,
     }
@@ -250,7 +265,7 @@ def test_no_pass_lacks_a_case():
 
 def test_equal_rows_of_explain_are_counted_and_expanded_weights_named():
     def reordered(x, w):
-        return x @ w.reshape(2, 2, 2, 8).swapaxes(1, 2).reshape(8, 8).T
+        return x @ w.reshape(2, 4, 2, 4).swapaxes(1, 2).reshape(8, 8).T
 
     plans = jaxgemm.explain(jaxgemm.accelerate(lambda x, w: x @ w @ w @ w), X, W)
     (row,) = str(plans).splitlines()[2:]

@@ -1,7 +1,9 @@
 """The examples run as their docstrings say, and agree with plain JAX. They download about 50 MB."""
 
 import functools
+import json
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +36,25 @@ def test_train_fsdp():
     losses = [float(x.split()[-1]) for x in lines if x.startswith("step")]
     assert losses[-1] < 0.8 * losses[0]
     assert any("all-gather of b over 'fsdp'" in x for x in lines)
+
+
+def test_fine_tune_qlora(opencl, tmp_path):
+    pytest.importorskip("tokenizers", reason=NEEDS)
+    hub = pytest.importorskip("huggingface_hub", reason=NEEDS)
+    shutil.copy(hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"), tmp_path)
+    config = {"model_type": "llama", "tie_word_embeddings": True, "rope_theta": 1e4, "rms_norm_eps": 1e-5}
+    config |= {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    matrices = [*(f"self_attn.{x}" for x in "qkvo"), *(f"mlp.{x}" for x in ("gate", "up", "down"))]
+    shapes = {f"layers.0.{x}_proj": (64, 64) for x in matrices} | {"embed_tokens": (49152, 64), "norm": (64,)}
+    shapes |= {f"layers.0.{x}_layernorm": (64,) for x in ("input", "post_attention")}
+    weights = {
+        f"model.{name}.weight": x / 4 for name, x in zip(shapes, normal(*shapes.values()), strict=True)
+    }
+    jaxgemm.save_weights(tmp_path / "model.safetensors", weights)
+    lines = run("fine_tune_qlora.py", "Once upon a time", "--model", tmp_path, "--steps", "5").splitlines()
+    losses = [float(x.split()[-1]) for x in lines if x.startswith("step")]
+    assert losses[-1] < losses[0]
 
 
 def test_generate_text(opencl, tmp_path):

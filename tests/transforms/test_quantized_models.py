@@ -143,7 +143,9 @@ NESTED = {
 @pytest.mark.parametrize("name", NESTED)
 @pytest.mark.slow
 def test_weights_stay_quantized_inside_control_flow(name):
-    assert check(NESTED[name], X, weights(4, K, K)) < 4 * K * K
+    assert (
+        check(NESTED[name], X, weights(4, K, K), products=4 if name == "scan over a stack" else 1) < 4 * K * K
+    )
 
 
 LOOPS = {

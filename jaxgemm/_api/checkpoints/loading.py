@@ -25,7 +25,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, jax.Array | Quantize
     """
     pending, weights = _open(Path(path)), {}
     total = sum(x.nbytes for x in pending.values())
-    with tqdm(desc=f"loading {Path(path).name}", total=total, unit="B", unit_scale=True, delay=0.5) as bar:
+    with tqdm(desc="loading weights", total=total, unit="B", unit_scale=True, delay=0.5) as bar:
         for name, x in pending.items():
             weights[name] = jax.block_until_ready(x.load())  # or copies would wait in a queue
             bar.update(x.nbytes)

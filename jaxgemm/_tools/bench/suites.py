@@ -282,7 +282,9 @@ SUITES = {
         "1 and 16 rows by int4 and int8 weights, beside the float product",
         functools.partial(_weight_only, (1, 16)),
     ),
-    "quantized-prefill": Suite("the same with 128 rows", functools.partial(_weight_only, (128,))),
+    "quantized-prefill": Suite(
+        "the same with 32 to 512 rows", functools.partial(_weight_only, (32, 64, 128, 512))
+    ),
     "8-bit": Suite("large fp8 and int8 products with scales; torch too where it is", _both_quantized),
     "grouped": Suite(
         "ragged_dot, its gradients, int4 experts and a training step",
