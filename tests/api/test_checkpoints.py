@@ -128,11 +128,12 @@ def test_damaged_and_missing_files_are_named(copy_of, monkeypatch):
 @pytest.mark.parametrize("name", ["gptq_act_order", "nf4"])
 def test_loaded_weights_reach_kernels_quantized(kernels, name):
     q, x = load_weights(DATA / name)["layer.weight"], normal((2, 3, 128))
+    x = x.astype(q.dtype)
     for fn in (lambda x, w: x @ w.T), (lambda x, w: jnp.einsum("nk,abk->nab", w, x).transpose(1, 2, 0)):
         fast = jaxgemm.accelerate(fn, backend=kernels)
         (plan,) = jaxgemm.explain(fast, x, q)
         assert (plan.backend, ("nf4" if name == "nf4" else "int4") in plan.product) == (kernels, True)
-        assert_close(jax.jit(fast)(x, q), wide(x) @ wide(q).T, 2.0**-8)
+        assert_close(jax.jit(fast)(x, q), wide(x) @ wide(q).T, 2 * float(jnp.finfo(q.dtype).eps))
 
 
 @pytest.fixture

@@ -55,6 +55,12 @@ class Description:
         """PoCL and Mesa compile with a stock Clang."""
         return self.driver.startswith(("Portable Computing Language", "rusticl"))
 
+    def dots_bytes(self, weights: Any) -> bool:
+        """Whether an instruction sums products of int8 by that integer type. AVX2's saturates on int8."""
+        if not self.is_cpu:
+            return self.has_arm_dot or self.has_integer_dot
+        return bool(self.byte_dot) and (self.byte_dot != "AVX2" or weights.name == "int4")
+
     @property
     def is_mesa(self) -> bool:
         return self.driver.startswith("rusticl")

@@ -1,6 +1,7 @@
 """Registers the OpenCL backend. pyopencl and the drivers are loaded only when it is opened."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -45,18 +46,9 @@ class OpenCLProvider(Provider):
     ) -> int | None:
         """Short blocks keep one large value from spoiling a whole row. A few rows wait for memory anyway."""
         (rows, _, k), is_integer = sizes, weights.dtype in (INT4, INT8) and not weights.format.table
-        if (
-            dtype != INT8
-            or not is_integer
-            or rows < 16
-            or k % 32
-            or group % 16
-            or not is_present(self.name, target)
-        ):
-            return None
-        device = self.open(target).runtime.description  # type: ignore[attr-defined]
-        has_dot = device.byte_dot not in ("", "AVX2" if weights.dtype == INT8 else "")
-        has_dot |= (device.has_arm_dot or device.has_integer_dot) and not device.is_cpu
+        is_fit = dtype == INT8 and is_integer and rows >= 16 and k % 32 == 0 and group % 16 == 0
+        opencl: Any = is_fit and is_present(self.name, target) and self.open(target)
+        has_dot = opencl and opencl.runtime.description.dots_bytes(weights.dtype)
         return (64 if math.gcd(k, group) % 64 == 0 else 32) if has_dot else None
 
     def passes(self, graph: Graph) -> Passes:

@@ -147,7 +147,17 @@ def as_floats(
             [element(x, 0), element(y, 0), shift, *own]
             for (x, y), *own in zip(loaded.registers.reshape(-1, 2), *others, strict=False)
         )
-        return _matrix((ptx(text, "=r" + ",r" * len(x), x, shift.type) for x in operands), dtype)
+        given = [*operands]
+
+        def expanded(index: int) -> Any:
+            """Shuffles and permutations run on different units, so each gets half of a table's codes."""
+            if not (table and k_major) or index & 2:
+                return ptx(text, "=r" + ",r" * len(given[index]), given[index], shift.type)
+            by_bytes = pairs.from_table_by_bytes("r", "w", index % 2, table, dtype)
+            own = f"{{ .reg .b32 w, r, t<4>; mad.lo.u32 w, $2, 256, $1; {by_bytes} mov.b32 $0, r; }}"
+            return ptx(own, "=r,r,r", [given[index & -2][0], given[index | 1][0]], shift.type)
+
+        return _matrix(map(expanded, range(len(given))), dtype)
 
     return convert(loaded, *entries, *zeros)
 

@@ -13,7 +13,6 @@ from jaxgemm._backends.opencl.codegen.quantized import (
     BytesConfig,
     DotsConfig,
     QuantizedConfig,
-    has_byte_dot,
     integer_span,
     local_bytes,
     schedule_quantized,
@@ -69,7 +68,12 @@ def _takes_bytes(problem: Product) -> bool:
 
 def _bytes_configs(problem: Product, device: Description) -> Iterator[BytesConfig]:
     """A tile is in the registers twice: as integers and as floats."""
-    if _takes_bytes(problem) and has_byte_dot(problem, device) and problem.m > _FEW_ROWS:
+    if (
+        _takes_bytes(problem)
+        and device.is_cpu
+        and device.dots_bytes(problem.b.dtype)
+        and problem.m > _FEW_ROWS
+    ):
         m0, vectors = (2, 2) if device.float_lanes == 8 else (4, 3)
         for k0, cols in (256, 192), (512, 96), (128, 384):
             yield BytesConfig(

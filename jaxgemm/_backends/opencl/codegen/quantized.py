@@ -196,7 +196,7 @@ def _bytes(
     problem: Product, config: BytesConfig, device: Description, buffers: tuple[str | None, ...]
 ) -> Launch:
     n0, span = config.vectors * width(device), integer_span(problem, math.gcd(config.k0, 128))
-    dot = device.byte_dot if has_byte_dot(problem, device) else "PLAIN"
+    dot = device.byte_dot if device.is_cpu and device.dots_bytes(problem.b.dtype) else "PLAIN"
     defines: Defines = {
         "M0": config.m0,
         "N0": n0,
@@ -223,10 +223,6 @@ def _bytes(
         group=(1, 1, 1),
         item_work=problem.flops // (across * down * problem.batch_size) + 1,
     )
-
-
-def has_byte_dot(problem: Product, device: Description) -> bool:
-    return device.is_cpu and bool(device.byte_dot) and (device.byte_dot != "AVX2" or problem.b.dtype == INT4)
 
 
 def tables_of(problem: Product) -> set[str]:
