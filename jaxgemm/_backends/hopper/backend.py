@@ -40,10 +40,11 @@ _INDEX_LIMIT = 2**31 - 2**16  # kernels index with 32 bits, and tiles overhang t
 INSTEAD = 'backend="xla" can'
 
 
-def check_jax() -> None:
+def check_jax(device_kind: str) -> None:
     if jax.__version_info__[:3] < _OLDEST_JAX:
         raise UnsupportedError(
-            f"the Hopper kernels need JAX 0.11.2 or later, not {jax.__version__}; {INSTEAD} run on it"
+            f"the kernels for {device_kind} need JAX 0.11.2 or later, not {jax.__version__}; "
+            f"{INSTEAD} run on it"
         )
 
 

@@ -36,7 +36,7 @@ def open_backend(device_kind: str, cores: int | None, *, interpret: bool = False
         raise UnsupportedError(
             f"the Pallas GPU kernels need Ampere or later, not {device_kind}; {INSTEAD} run there"
         )
-    check_jax()
+    check_jax(device_kind)
     if chip:
         return HopperBackend(device_kind, chip.with_cores(cores), interpret)
     return OtherCard(

@@ -128,6 +128,7 @@ def test_moves_lower(shape, dtype):
     )
 
 
+@needs_kernels
 def test_other_gpus_are_refused():
     with pytest.raises(jaxgemm.UnsupportedError, match=r"A100.*only for float rows by quantized"):
         lowered(gemm(), (64, 64), (64, 64), kind="NVIDIA A100-SXM4-80GB")
