@@ -28,7 +28,7 @@ from jaxgemm._passes.calls import Call, calls_of
 POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 LONGEST_FOLD = 1 << 16  # by one item, which must end before a GPU's watchdog does
 _MOST_JOINED = 8  # arrays, all of which are computed for each element
-_CACHED_SCORES = 4 << 20  # bytes
+CACHED_SCORES = 4 << 20  # bytes
 _LEAST_GAIN = 0.05  # of the host's time
 
 
@@ -106,7 +106,7 @@ class Placement:
             return self._product_work(call)
         if node.name == attend_p.name:  # XLA stores the scores, which matters once they leave the caches
             problem, nbytes = node.params["problem"], sum(map(_nbytes, node.inputs[1:3]))
-            copied = nbytes // 2 + max(0, 4 * problem.scores - _CACHED_SCORES)
+            copied = nbytes // 2 + max(0, 4 * problem.scores - CACHED_SCORES)
             return Work(flops=problem.flops, nbytes=nbytes, copied=copied, has_packed_weights=True)
         if node.name in POOLS:  # XLA's are less slow than its depthwise convolutions
             return Work(taps=node.outputs[0].aval.size * math.prod(node.params["window_dimensions"]) // 8)

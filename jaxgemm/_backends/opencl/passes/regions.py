@@ -21,7 +21,7 @@ from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import NAME, may_have_mali
 from jaxgemm._backends.opencl.passes import partition, unrolling
 from jaxgemm._backends.opencl.passes.attention import attend_p, offer_attention, plan_of
-from jaxgemm._backends.opencl.passes.placement import Placement, is_prepacked, is_step
+from jaxgemm._backends.opencl.passes.placement import CACHED_SCORES, Placement, is_prepacked, is_step
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import F64
 from jaxgemm._core.reasons import Cause, Reason
@@ -31,7 +31,7 @@ from jaxgemm._ir import constants
 from jaxgemm._ir.facts import Tracked
 from jaxgemm._ir.graph import Graph, run
 from jaxgemm._ir.importer import holds_products
-from jaxgemm._ir.names import CONVOLUTION, POWERS, PRODUCTS, WINDOWS
+from jaxgemm._ir.names import CONVOLUTION, PRODUCTS, WINDOWS
 from jaxgemm._ir.nodes import Node, Substitute, Value
 from jaxgemm._ops.convolution import Convolution
 from jaxgemm._passes import nested, products, sinking
@@ -98,9 +98,10 @@ def _digest(graph: Graph) -> str:
 
 
 def _flops_to_gain_on(node: Node) -> int:
-    """On a CPU: in convolutions, in attention, and with weights that are known, packed or quantized."""
-    if node.name in POWERS and node.outputs[0].aval.ndim > 2:  # of what may be scores
-        return 64 * node.outputs[0].aval.size
+    """On a CPU: in convolutions, in long attention, and with weights that are known, packed or quantized."""
+    is_batched = node.name == "dot_general" and node.params["dimension_numbers"][1][0]
+    if is_batched and 4 * node.outputs[0].aval.size > CACHED_SCORES:
+        return LEAST_FLOPS
     if node.name == CONVOLUTION:
         return Convolution.of(node.eqn).flops
     weights = [x.aval.size for x in node.inputs if x.is_known or x.quantized_size or x.unpacking]
