@@ -143,9 +143,7 @@ def test_experts_shared_out_over_a_mesh(backend):
         mapped = jax.jit(lambda x, w, dy, sizes: gradients(lambda x, w: local(x, w, sizes), x, w, dy))(
             x, w, dy, placed
         )
-        explicit = jax.jit(functools.partial(gradients, ours(backend, sizes)))(
-            x, w, jax.device_put(dy, jax.P())
-        )
+        explicit = jax.jit(functools.partial(gradients, ours(backend, sizes)))(x, w, dy)
     expected = gradients(functools.partial(by_masks, sizes=sizes), X[:22], W[:4], DY[:22])
     assert_close((mapped, explicit), (expected, expected))
 

@@ -60,7 +60,7 @@ CASES = {
         FewRowsConfig(cols=64, cluster=2, stages=2),
     ),
     "few rows, wide tiles, odd n, a batch": (
-        {"m": 20, "n": 131, "k": 136, "kind": "f16", "transposes": "nt", **SHARED},
+        {"m": 2, "n": 131, "k": 136, "kind": "f16", "transposes": "nt", **SHARED},
         FewRowsConfig(cols=128, cluster=1, stages=2),
     ),
     "ping-pong, bias, pre-activation": (
