@@ -14,6 +14,7 @@ from oracle import assert_close, normal, wide
 
 import jaxgemm
 from jaxgemm._api.packed import unpacked
+from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 
 X = normal((2, 6, 16))
 
@@ -83,7 +84,8 @@ def test_transformer_block(kernels, block):
     apply, params = block()
     fast = jaxgemm.accelerate(apply, backend=kernels)
     plans = jaxgemm.explain(fast, params, X)
-    attention = [True] if kernels == "pallas" else [False] * 2
+    is_fused = kernels == "pallas" or open_runtime().description.is_cpu
+    attention = [True] if is_fused else [False] * 2
     assert [x.product.startswith("attention") for x in plans] == [*[False] * 3, *attention, *[False] * 3]
     assert (plans[-2].epilogue, plans[-2].fused) == ("bias+elementwise", True)
     assert "tanh" in {step.op for step in plans[-2]._problem.program.steps}
