@@ -264,7 +264,8 @@ class _OnMesh(Work):
 
     @property
     def subject(self) -> Hashable:
-        return LOSS, self.loss.region.product.position, *(x.size for x in self.atoms)
+        """Not its place in the graph, which moves with the dead steps that JAX drops before lowering."""
+        return LOSS, *(x.size for x in self.atoms), *(x.step for x in self.exits)
 
 
 def _saves_memory(layout: Layout) -> bool:
