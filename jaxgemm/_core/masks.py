@@ -26,7 +26,8 @@ from jaxgemm._core.program import ACCUMULATOR, COMPARISONS, Builder, Program, St
 VISIBLE, ALTERED, ALIVE = 1, 2, 4
 _MOST_AT_ONCE = 1 << 28  # flags
 _LARGEST_CONSTANT = 1 << 16  # entries of a table that is worked out while compiling
-MOST_SPLIT_TILES = 32  # the bits of a word
+_WORD = 32  # bits
+MOST_SPLIT_TILES = 4 * _WORD
 _MOST_EDGES = 4
 _LEAST_SHARING = 8  # of a bias among heads, for reading it once more to be worth the tiles that it may hide
 
@@ -211,32 +212,36 @@ def split_visits(problem: Attention, arrays: Mapping[Any, Any], width: int, spli
         program, inputs, jnp.zeros((*problem.shape(labels), rows, 1), "float32"), keys, width, splits
     )
     counts = np.bincount(np.arange(ceil_div(keys, width)) % splits)
-    visited = _any(jnp.where(is_hidden, np.uint32(2**counts - 1), visible), -2)[..., None]
-    visited = jnp.where(visited == 0, 1, visited)
-    altered, number = visited & _any(altered, -2)[..., None], lax.iota("int32", 3 + most) - 3
-    first_clear = _count(altered)
+    every = (np.uint32(2 ** np.clip(counts - first, 0, _WORD) - 1) for first in range(0, most, _WORD))
+    visited = [_any(jnp.where(is_hidden, *x), -2)[..., None] for x in zip(every, visible, strict=True)]
+    visited[0] = jnp.where(_joined(visited) == 0, 1, visited[0])
+    altered = [x & _any(y, -2)[..., None] for x, y in zip(visited, altered, strict=True)]
+    first_clear, number = _count(*altered), lax.iota("int32", 3 + most) - 3
     is_clear = number >= first_clear
-    place = _nth_bit(jnp.where(is_clear, visited ^ altered, altered), number - first_clear * is_clear)
+    own_kind = [jnp.where(is_clear, x ^ y, y) for x, y in zip(visited, altered, strict=True)]
+    place = _nth_bit(own_kind, number - first_clear * is_clear)
     tiles = place * splits + lax.iota("int32", splits)[:, None]
     table = jnp.where(
-        number >= 0, tiles, jnp.where(number == -1, _count(visited), first_clear * (number == -2))
+        number >= 0, tiles, jnp.where(number == -1, _count(*visited), first_clear * (number == -2))
     )
     return Visits(table[..., None, :], (*labels, len(problem.sizes)), most, True)
 
 
 def _words_of_keys(
     program: Program, given: Mapping[int, Any], rows: jax.Array, keys: int, width: int, splits: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each row and split, its visible and its altered tiles; and whether the row is hidden."""
+) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
+    """For each row and split, the words of its visible and altered tiles; and whether the row is hidden."""
     j = lax.iota("int32", round_up(keys, splits * width))
     inputs = {i: _taken(x, j, -1) for i, x in given.items()} | {KEY_INDEX: j}
     (flags,) = program.evaluate(jnp.broadcast_to(rows, (*rows.shape[:-1], len(j))), inputs)
     flags = jnp.where(j < keys, flags, ALTERED).astype("uint32")
     by_tile = jnp.unstack(_any(flags.reshape(*flags.shape[:-1], -1, splits, width), -1), axis=-2)
+    by_word = [by_tile[first : first + _WORD] for first in range(0, len(by_tile), _WORD)]
     visible, altered, alive = (
-        _joined((x >> flag & 1) << bit for bit, x in enumerate(by_tile)) for flag in range(3)
+        [_joined((x >> flag & 1) << bit for bit, x in enumerate(word)) for word in by_word]
+        for flag in range(3)
     )
-    return visible, altered, _joined(jnp.unstack(alive, axis=-1))[..., None] == 0
+    return visible, altered, _joined(jnp.unstack(_joined(alive), axis=-1))[..., None] == 0
 
 
 def _run_edges(program: Program) -> Program | None:
@@ -250,40 +255,51 @@ def _run_edges(program: Program) -> Program | None:
 
 def _words_of_runs(
     program: Program, given: Mapping[int, Any], rows: jax.Array, keys: int, width: int, splits: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
     """The same, from one key of each run of equal flags. That spares XLA the kernel of a reduction."""
 
-    def tiles(start: Any, end: Any) -> jax.Array:
+    def tiles(start: Any, end: Any, first_bit: int) -> jax.Array:
         rounding = splits - 1 - lax.iota("int32", splits)
         counts = (lax.div(x + rounding, jnp.int32(splits)) for x in (start // width, (end - 1) // width + 1))
-        return functools.reduce(operator.xor, ((1 << x.astype("uint32")) - 1 for x in counts))
+        bits = (jnp.maximum(x - first_bit, 0).astype("uint32") for x in counts)
+        return functools.reduce(operator.xor, ((1 << x) - 1 for x in bits))  # XLA shifts all bits out
 
     first, *edges = _run_edges(program).evaluate(rows, {**given, KEY_INDEX: jnp.int32(0)})  # type: ignore[union-attr]
     starts = [first, *(jnp.clip(x + after, 0, keys - 1) for x in edges for after in (0, 1))]
-    ends = (functools.reduce(jnp.minimum, (jnp.where(y > x, y, keys) for y in starts)) for x in starts)
+    ends = [functools.reduce(jnp.minimum, (jnp.where(y > x, y, keys) for y in starts)) for x in starts]
     flags = [program.evaluate(rows, {**given, KEY_INDEX: x})[0].astype("int32") for x in starts]
-    words = [*map(tiles, starts, ends)]
-    visible, altered = (
-        _joined(jnp.where(x & flag > 0, y, 0) for x, y in zip(flags, words, strict=True))
-        for flag in (VISIBLE, ALTERED)
-    )
-    return visible, altered | tiles(keys - 1, keys) * (keys % width > 0), _joined(flags) & ALIVE == 0
+
+    def word(flag: int, first_bit: int) -> jax.Array:
+        runs = zip(flags, starts, ends, strict=True)
+        return _joined(jnp.where(x & flag > 0, tiles(start, end, first_bit), 0) for x, start, end in runs)
+
+    first_bits = range(0, ceil_div(keys, width * splits), _WORD)
+    altered = [word(ALTERED, x) | tiles(keys - 1, keys, x) * (keys % width > 0) for x in first_bits]
+    return [word(VISIBLE, x) for x in first_bits], altered, _joined(flags) & ALIVE == 0
 
 
 def _joined(words: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.or_, words)
 
 
-def _count(words: jax.Array) -> jax.Array:
-    return lax.population_count(words).astype("int32")
+def _count(*words: jax.Array) -> jax.Array:
+    return functools.reduce(operator.add, map(lax.population_count, words)).astype("int32")
 
 
-def _nth_bit(words: jax.Array, n: jax.Array) -> jax.Array:
+def _nth_bit(words: Sequence[jax.Array], n: jax.Array) -> jax.Array:
     """Its place, counting the bits that are set."""
-    place = jnp.zeros_like(words)
+    word, first_bit = words[0], jnp.zeros_like(n)
+    for following in words[1:]:
+        is_later = n >= (count := _count(word))
+        word, n, first_bit = (
+            jnp.where(is_later, following, word),
+            n - count * is_later,
+            first_bit + _WORD * is_later,
+        )
+    place = jnp.zeros_like(word)
     for step in 16, 8, 4, 2, 1:
-        place += jnp.uint32(step) * (_count(words & (1 << place + step) - 1) <= n)
-    return place.astype("int32")
+        place += jnp.uint32(step) * (_count(word & (1 << place + step) - 1) <= n)
+    return first_bit + place.astype("int32")
 
 
 def _flags_by_offset(flags: Any, sizes: Sequence[int], tile: tuple[int, int]) -> Any:

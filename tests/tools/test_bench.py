@@ -41,6 +41,7 @@ def test_every_kind_of_case_agrees_with_float64():
         cases.product("", Shape(9, 140, 5, 6), "float16", transposes="TT", epilogue="relu(ab+0.5C)"),
         cases.mlp("", 130, 16, 140, "bfloat16", "xla"),
         quantized.weight_only("", Shape(3, 33, 64), "bfloat16", "int4", 32, backend="xla"),
+        quantized.in_format("", Shape(3, 33, 64), "bfloat16", "nf4", 32, True, "xla"),
         quantized.both_operands("", SMALL, "bfloat16", "int8", None, backend="xla"),
         quantized.both_operands("", Shape(5, 64, 96), "bfloat16", "float8_e4m3fn", 32, backend="xla"),
         cases.addition("", 20, 48, "bfloat16", "xla"),

@@ -129,6 +129,15 @@ class Geometry:
         return rows, cols // 2 if self.problem.a.dtype == INT4 else cols
 
     @property
+    def table(self) -> str:
+        return self.problem.a.scales.format.table if self.problem.a.scales else ""
+
+    @property
+    def table_bytes(self) -> int:
+        """In shared memory, where a byte's two codes are neighbours along k. Each lane has its own copy."""
+        return 256 * 32 * 4 * bool(self.table and self.a_k_major)
+
+    @property
     def promotes(self) -> bool:
         """Whether each block's sums leave the tensor cores, which know no scales and keep 14 bits of fp8."""
         return self.problem.is_quantized and not self.problem.has_integer_sums
@@ -446,15 +455,19 @@ class Geometry:
 
     # Shared memory.
 
+    @property
+    def stage_bytes(self) -> int:
+        a_lines = self.config.tile_m // ((4 if self.problem.a.dtype == INT4 else 2) if self.expands else 1)
+        return (a_lines + self.loaded_cols) * SWIZZLE * self.config.depth
+
     def _stages_beside(self, slots: int) -> int:
         chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
         free = _SHARED_BYTES // self.residents - _RESERVED_BYTES - self.consumers * slots * chunk_bytes
+        free -= self.table_bytes
         for x in self.staged_vectors.values():
             free -= round_up(self.consumers * self.vector_size(x) * input_type(x).itemsize, _SHARED_ALIGNMENT)
-        a_lines = self.config.tile_m // ((4 if self.problem.a.dtype == INT4 else 2) if self.expands else 1)
-        stage_bytes = (a_lines + self.loaded_cols) * SWIZZLE * self.config.depth
         # What the stages leave is L1, which must hold the scales of quantized weights.
-        return min(self.config.stages if self.expands else _MAX_STAGES, free // stage_bytes)
+        return min(self.config.stages if self.expands else _MAX_STAGES, free // self.stage_bytes)
 
     @cached_property
     def slots(self) -> int:

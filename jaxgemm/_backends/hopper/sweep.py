@@ -21,8 +21,10 @@ from jaxgemm._core.masks import MOST_SPLIT_TILES
 from jaxgemm._core.problem import BF16, BOOL, F32
 from jaxgemm._core.program import Program
 
-_SHARED_BYTES = 225 * 1024  # without the barriers, and what Mosaic keeps
+_SHARED_BYTES = 228 * 1024
+_BLOCK_BYTES = 3 * 1024  # for the barriers, and what CUDA and Mosaic keep
 _MOST_STAGES = 4
+_REGISTERS_OF_TWO = 112  # by `_registers`, at which a thread really takes the 128 that two blocks leave it
 _REGISTERS = {1: (0, 248), 2: (24, 240), 3: (32, 160)}  # of a producer's and a consumer's threads
 _SPARE_REGISTERS = 24
 _WIDEST_OF_THREE = 192
@@ -197,6 +199,12 @@ class Sweep:
     def registers(self) -> tuple[int, int]:
         return _REGISTERS[self.consumers]
 
+    @property
+    def residents(self) -> int:
+        """Blocks on an SM. Over a cache of narrow heads, one consumer alone is slower than the memory."""
+        is_small = self.consumers == 1 and self._registers(True) <= _REGISTERS_OF_TWO
+        return 2 if self.config.key_splits and is_small and not self.windows else 1
+
     def _registers(self, overlaps: bool) -> int:
         sums = sum(x.padded_width for x in self.summed.values()) // 2
         pending = len(self.summed) * self.step * self.problem.dtype.itemsize // 8
@@ -238,7 +246,10 @@ class Sweep:
         staged = sum(count * cols * x.itemsize for (x, cols), count in self._chunks(staging).items())
         sizes = [size(key) for ring in self.rings for key in ring]
         needed = (sum(round_up(n * x, 1024) for x in sizes) for n in range(1, _MOST_STAGES + 1))
-        return sum(x <= _SHARED_BYTES - private - self.lines * staged for x in needed)
+        return sum(
+            x <= _SHARED_BYTES // self.residents - _BLOCK_BYTES - private - self.lines * staged
+            for x in needed
+        )
 
     @cached_property
     def _staging(self) -> int:

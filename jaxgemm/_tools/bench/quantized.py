@@ -1,5 +1,6 @@
 """The cases of quantized products. XLA's part in each is the expression that dequantizes and multiplies."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -78,6 +79,31 @@ def weight_only(
         libraries={dtype: on_floats, **(libraries or {})},
         prepare=prepare,
         copies=min(math.ceil(_BEYOND_CACHES / stored), _MOST_COPIES),
+    )
+
+
+def in_format(
+    group: str, shape: Shape, dtype: str, values: str, size: int, symmetric: bool, backend: str | None
+) -> Case:
+    """As `weight_only`, for 4-bit weights that `quantize` makes, which may have a table or offsets."""
+    m, n, k, _ = shape
+
+    def rounded(w: Any) -> jaxgemm.Quantized:
+        return jaxgemm.quantize(w, values, block=(size, 1), symmetric=symmetric)
+
+    def check(inputs: Sequence[np.ndarray], result: np.ndarray) -> Error:
+        (x, w), rows, cols = inputs, sample(m), sample(n)
+        weights = np.asarray(rounded(w[:, cols].astype("float32")).dequantize(), np.float64)
+        return compare(result[np.ix_(rows, cols)], x[rows].astype(np.float64) @ weights)
+
+    return dataclasses.replace(
+        weight_only(group, shape, dtype, "int4", size, backend=backend),
+        name=f"{shape} {dtype} by {values} in groups of {size}" + " with offsets" * (not symmetric),
+        operands=(RandomArray((m, k), dtype), RandomArray((k, n), dtype, k**-0.5)),
+        xla=None,
+        check=check,
+        libraries={dtype: lambda x, w: bind_jax(_matmul, (x, rounded(w).dequantize()))},
+        prepare=lambda x, w: (x, jaxgemm.prepack(rounded(w), backend=backend)),
     )
 
 

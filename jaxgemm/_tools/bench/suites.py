@@ -188,6 +188,14 @@ def _weight_only(rows: Iterable[int], options: Options) -> Iterator[Case]:
             yield dataclasses.replace(case, xla=None) if m <= 16 or on_cpu else case
 
 
+def _formats(options: Options) -> Iterator[Case]:
+    forms = ("int4", 128, True), ("int4", 32, True), ("int4", 32, False), ("nf4", 64, True)
+    for form, m in itertools.product(forms, (32, 64, 128, 512)):
+        yield quantized.in_format(
+            f"m = {m}", Shape(m, 13824, 5120), options.dtypes()[0], *form, options.backend
+        )
+
+
 def _both_quantized(options: Options) -> Iterator[Case]:
     (dtype,) = options.dtypes()
     for values, side in ("float8_e4m3fn", None), ("int8", None), ("float8_e4m3fn", 128):
@@ -285,6 +293,7 @@ SUITES = {
     "quantized-prefill": Suite(
         "the same with 32 to 512 rows", functools.partial(_weight_only, (32, 64, 128, 512))
     ),
+    "quantized-formats": Suite("the same with short groups, offsets and a table", _formats),
     "8-bit": Suite("large fp8 and int8 products with scales; torch too where it is", _both_quantized),
     "grouped": Suite(
         "ragged_dot, its gradients, int4 experts and a training step",
@@ -318,6 +327,6 @@ SUITES = {
 COLLECTIONS = {
     "hopper": ("dense", "fused", "odd", "skinny", "batched", "f32", "mlp", "movement"),
     "cpu": ("square", "arm-tiles", "decode", "overhead", "interpreter"),
-    "quantized": ("quantized-decode", "quantized-prefill", "8-bit"),
+    "quantized": ("quantized-decode", "quantized-prefill", "quantized-formats", "8-bit"),
     "networks": ("alexnet", "googlenet", "gpt2"),
 }

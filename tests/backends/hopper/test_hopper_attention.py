@@ -141,7 +141,7 @@ def test_equal_layers_lower_one_kernel_and_memory_follows_the_length():
 
 
 @pytest.mark.parametrize("mask", ["", "causal", "lengths"])
-@pytest.mark.parametrize(("keys", "width", "splits"), [(1000, 16, 3), (512, 16, 1)])
+@pytest.mark.parametrize(("keys", "width", "splits"), [(1000, 16, 3), (512, 16, 1), (2200, 16, 2)])
 def test_runs_of_equal_flags_give_the_table_that_all_keys_give(mask, keys, width, splits, monkeypatch):
     problem = attention(3, keys, 8, heads=(9, 1, 1), mask=mask)
     arrays = {FIRST_ARRAY: np.int32([-(2**31), -1, 0, 1, 16, 17, keys - 1, keys, 2**31 - 1])}
@@ -151,3 +151,11 @@ def test_runs_of_equal_flags_give_the_table_that_all_keys_give(mask, keys, width
     np.testing.assert_array_equal(
         by_runs, jax.jit(lambda: masks.split_visits(problem, arrays, width, splits).table)()
     )
+
+
+def test_a_split_with_several_words_lists_its_tiles():
+    lengths, problem = [1, 500, 512, 513, 1030, 2048], attention(1, 2048, 8, heads=(6, 1, 1), mask="lengths")
+    table = jax.jit(lambda x: masks.split_visits(problem, {FIRST_ARRAY: x}, 16, 1).table)(np.int32(lengths))
+    for length, (_, altered, visits, *tiles) in zip(lengths, np.reshape(table, (6, -1)), strict=True):
+        whole, is_cut = length // 16, length % 16 > 0
+        assert (altered, tiles[:visits]) == (is_cut, [*[whole] * is_cut, *range(whole)])

@@ -11,7 +11,7 @@ import jax
 from jaxgemm._backends.hopper.chip import Chip
 from jaxgemm._backends.hopper.config import MAX_SPLITS, AttentionConfig
 from jaxgemm._backends.hopper.geometry import WGMMA_ROWS
-from jaxgemm._backends.hopper.sweep import sweeps
+from jaxgemm._backends.hopper.sweep import Sweep, sweeps
 from jaxgemm._core.attention import FEW_QUERIES, KEYS, QUERIES, VALUE_WIDTH, WIDTH, Attention
 from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.layout import ceil_div, round_up
@@ -61,16 +61,18 @@ def _with_split_keys(
     """So that all SMs read, in as few parts as will do. Each part is a result that must be merged."""
     heads = problem.size(problem.batch)
 
+    def sweep_of(config: AttentionConfig) -> Sweep:
+        return sweeps(problem, replace(config, key_splits=1))[0]
+
     def time(splits: int) -> float:
         return ceil_div(heads * splits, chip.cores) / splits * (1 + _MERGING * math.log2(splits))
 
-    for config in configs[:3]:
-        (sweep,) = sweeps(problem, replace(config, key_splits=1))
+    for config in sorted(configs[:3], key=lambda x: -sweep_of(x).residents * (heads > chip.cores)):
+        sweep = sweep_of(config)
         tiles = ceil_div(problem.sizes[KEYS], sweep.step)
         fewest = ceil_div(tiles, MOST_SPLIT_TILES)
-        for splits in sorted(range(fewest, min(tiles, max(fewest, _MOST_SPLITS), MAX_SPLITS) + 1), key=time)[
-            :3
-        ]:
+        counts = range(fewest, min(tiles, max(fewest, _MOST_SPLITS), MAX_SPLITS) + 1)
+        for splits in sorted(counts, key=time)[:3]:
             own = replace(config, key_splits=splits)
             if not any(x.misfit() or x.stages < 2 for x in sweeps(problem, own)):
                 yield own

@@ -18,6 +18,7 @@ _EXPANDING, _OVERLAP = 85, 0.73
 _ALONE = 1.7  # more for expanding, if there is one consumer
 _START = 300  # a tile's start and end take as long as so much more of k
 _LEAST_WORK = 1 << 29  # multiply-adds, below which the kernel for a few rows starts sooner
+_BESIDE_OFFSETS = 160 * 1024  # bytes of stages that leave L1 room for two arrays' lines
 _MOST_CANDIDATES = 12
 
 
@@ -49,7 +50,7 @@ def _time(geometry: Geometry) -> float:
 
 
 def _geometries(problem: Product, chip: Chip) -> Iterator[Geometry]:
-    rows = problem.typical_group().m
+    rows, has_offsets = problem.typical_group().m, problem.b.scales and problem.b.scales.format.has_offset
     # The narrowest tiles that cover the rows in so many parts.
     parts = (ceil_div(rows, widest) + more for widest in (WGMMA_COLS, 128) for more in (0, 1, 2))
     widths = dict.fromkeys(round_up(ceil_div(rows, x), 16) for x in parts)
@@ -62,8 +63,9 @@ def _geometries(problem: Product, chip: Chip) -> Iterator[Geometry]:
             (x for x in deepest if not x.misfit() and x.step_k <= max(64, problem.k // 4)), None
         ):
             most = 1 if problem.grouped else max(1, min(found.wave // found.tiles, problem.k // 512))
+            stages = 3 if has_offsets and 4 * found.stage_bytes > _BESIDE_OFFSETS else 4
             for splits in {nonempty_splits(found.k_steps, x) for x in (1, ceil_div(most, 2), most)}:
-                yield replace(found, config=replace(found.config, splits=splits))
+                yield replace(found, config=replace(found.config, splits=splits, stages=stages))
 
 
 @functools.lru_cache(maxsize=1024)

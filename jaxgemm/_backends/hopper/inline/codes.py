@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
@@ -21,6 +22,7 @@ from jaxgemm._backends.hopper.geometry import WGMMA_ROWS
 from jaxgemm._backends.hopper.inline import pairs
 from jaxgemm._backends.hopper.inline.mosaic import (
     PER_THREAD,
+    THREADS,
     Ref,
     Swizzle,
     address_of,
@@ -30,7 +32,7 @@ from jaxgemm._backends.hopper.inline.mosaic import (
 )
 from jaxgemm._backends.hopper.inline.wgmma import ACC_LAYOUT
 from jaxgemm._core.blocks import INT4, INT8
-from jaxgemm._core.formats import look_up
+from jaxgemm._core.formats import look_up, select_by_bits
 from jaxgemm._core.problem import F32, INT32
 
 _WGMMA = plgpu.Layout.WGMMA
@@ -42,6 +44,10 @@ def _word(value: int) -> Any:
 
 def _thread_bits(first: int, count: int) -> Any:
     return arith.andi(arith.shrui(mgpu.thread_idx(), _word(first)), _word(2**count - 1))
+
+
+def _shared_address(smem: Any, offset: Any) -> Any:
+    return arith.addi(arith.trunci(offset.type, address_of(smem)), offset)
 
 
 def _matrix_type(cols: int, dtype: np.dtype) -> Any:
@@ -78,7 +84,7 @@ def load_codes(smem: Ref, ks: range, dtype: np.dtype, k_major: bool, *, interpre
         row, col = (line, arith.muli(_thread_bits(0, 2), _word(2)))[:: 1 if k_major else -1]
         own = arith.addi(arith.muli(row, _word(width)), arith.divui(col, _word(per_byte)))
         own = arith.xori(own, arith.andi(arith.shrui(own, _word(3)), _word(width - 16)))  # the swizzle
-        start = arith.addi(arith.trunci(own.type, address_of(source)), own)
+        start = _shared_address(source, own)
 
         @functools.cache
         def read(row: int, col: int) -> Any:
@@ -103,21 +109,20 @@ def as_floats(
     dtype: np.dtype,
     table: str,
     entries: Sequence[jax.Array],
-    zero: jax.Array | None,
     *,
+    is_biased: bool,
     interpret: bool,
 ) -> jax.Array:
-    """The values of those codes in a 16-bit type, plus any whole numbers `zero`.
+    """The values of those codes in a 16-bit type. If int4 `is_biased`, they have `pairs.int4_bias` added.
 
-    For a table, `entries` has `pairs.table_in_lanes`.
+    For a table, `entries` has `pairs.table_in_lanes`. With k contiguous, `look_up_pairs` is faster.
     """
-    if zero is not None and (interpret or code_dtype != INT4):
-        return as_floats(loaded, code_dtype, k_major, dtype, table, entries, None, interpret=interpret) + zero
     if interpret and code_dtype != INT4:
         return lax.bitcast_convert_type(loaded.astype(np.uint8), code_dtype).astype(F32).astype(dtype)
     if interpret:
         nibbles = loaded >> lax.broadcasted_iota(INT32, loaded.shape, int(k_major)) % 2 * 4 & 15
-        return (look_up(nibbles, table) if table else (nibbles ^ 8) - 8).astype(dtype)
+        bias = pairs.int4_bias(dtype) * is_biased
+        return (look_up(nibbles, table) if table else (nibbles ^ 8) - 8 + bias).astype(dtype)
     kind, is_integer = pairs.kind_for(dtype), code_dtype in (INT4, INT8)
     if not k_major:  # a byte each, of which the odd lines have the upper half
         joining = f"mad.lo.u32 w, $2, {1 << (16 if is_integer else 8)}, $1; shr.u32 w, w, $3;"
@@ -130,36 +135,77 @@ def as_floats(
     values = (
         pairs.from_table("$0", "t2", "w", 0, "$4")
         if table
-        else pairs.from_codes("$0", "w", 0, code_dtype, kind, "" if zero is None else "$4")
+        else pairs.from_codes("$0", "w", 0, code_dtype, kind) + " mov.b32 $0, t1;" * is_biased
     )
     text = f"{{ .reg .b32 w; {pairs.declarations(kind)} {joining} {values} }}"
 
-    zeros = [] if zero is None else [zero]
-
     @plgpu.inline_mgpu(
-        arg_types=(ACC_LAYOUT, *[PER_THREAD] * len(entries), *[_WGMMA] * len(zeros)),
+        arg_types=(ACC_LAYOUT, *[PER_THREAD] * len(entries)),
         return_type=_matrix_type(loaded.shape[1], dtype),
     )
-    def convert(_: Any, loaded: Any, *more: Any) -> Any:
+    def convert(_: Any, loaded: Any, *entries: Any) -> Any:
         shift = arith.muli(_thread_bits(2, 1), _word(4 * (code_dtype == INT4)))
-        others = [itertools.repeat(element(x.registers.item(), 0)) if table else _words(x) for x in more]
-        operands = (
-            [element(x, 0), element(y, 0), shift, *own]
-            for (x, y), *own in zip(loaded.registers.reshape(-1, 2), *others, strict=False)
-        )
-        given = [*operands]
+        shared = shift, *(element(x.registers.item(), 0) for x in entries)
+        operands = ([element(x, 0), element(y, 0), *shared] for x, y in loaded.registers.reshape(-1, 2))
+        return _matrix((ptx(text, "=r" + ",r" * len(x), x, shift.type) for x in operands), dtype)
 
-        def expanded(index: int) -> Any:
-            """Shuffles and permutations run on different units, so each gets half of a table's codes."""
-            if not (table and k_major) or index & 2:
-                return ptx(text, "=r" + ",r" * len(given[index]), given[index], shift.type)
-            by_bytes = pairs.from_table_by_bytes("r", "w", index % 2, table, dtype)
-            own = f"{{ .reg .b32 w, r, t<4>; mad.lo.u32 w, $2, 256, $1; {by_bytes} mov.b32 $0, r; }}"
-            return ptx(own, "=r,r,r", [given[index & -2][0], given[index | 1][0]], shift.type)
+    return convert(loaded, *entries)
 
-        return _matrix(map(expanded, range(len(given))), dtype)
 
-    return convert(loaded, *entries, *zeros)
+def fill_table(smem: Ref, table: str, dtype: np.dtype) -> None:
+    """Row i gets both values of the byte i, once for each lane, so that no two lanes meet in a bank.
+
+    Each warpgroup writes all of it, and so need not wait for another.
+    """
+    entries = pairs.table_parts(table, dtype)[:, 0].copy().view(np.uint16).astype(INT32)
+    low = select_by_bits(plgpu.broadcasted_iota(INT32, (THREADS,), 0, layout=PER_THREAD) >> 3, entries)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_THREAD))
+    def fill(_: Any, target: Any, low: Any) -> None:
+        start = _shared_address(target, arith.muli(_thread_bits(0, 7), _word(16)))
+        for i, high in enumerate(entries << 16):
+            both = arith.ori(element(low.registers.item(), 0), _word(int(high)))
+            ptx(f"st.shared.v4.b32 [$0+{16 * THREADS * i}], {{$1,$1,$1,$1}};", "r,r", [start, both])
+
+    fill(smem, low)
+    plgpu.commit_smem()
+
+
+def look_up_pairs(smem: Ref, loaded: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`as_floats` for a table's codes with k contiguous, from what `fill_table` stored."""
+
+    @plgpu.inline_mgpu(arg_types=(read_only(), ACC_LAYOUT), return_type=_matrix_type(loaded.shape[1], dtype))
+    def look(_: Any, source: Any, loaded: Any) -> Any:
+        start = _shared_address(source, arith.muli(_thread_bits(0, 5), _word(4)))
+        text = "{ .reg .b32 a; mad.lo.u32 a, $1, 128, $2; ld.shared.b32 $0, [a]; }"
+        given = (element(x, 0) for x in loaded.registers.flat[::2])
+        return _matrix((ptx(text, "=r,r,r", [x, start], x.type) for x in given), dtype)
+
+    return look(smem, loaded)
+
+
+def rough_quotient(x: jax.Array, y: jax.Array, limit: float, *, interpret: bool) -> jax.Array:
+    """Of f32 matrices, within the limit on both sides, and never NaN. A true division would take a branch."""
+    if interpret:
+        return jnp.clip(jnp.nan_to_num(x / y, nan=-limit), -limit, limit)
+    steps = f"rcp.approx.ftz.f32 t, $2; mul.f32 t, t, $1; max.f32 t, t, {-limit}; min.f32 $0, t, {limit};"
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT,) * 2, return_type=plgpu.ShapeDtypeStruct(x.shape, F32, ACC_LAYOUT)
+    )
+    def divide(_: Any, x: Any, y: Any) -> Any:
+        def of_registers(*own: Any) -> Any:
+            operands = [element(x, 0) for x in own]
+            return vector.broadcast(
+                own[0].type, ptx(f"{{ .reg .f32 t; {steps} }}", "=f,f,f", operands, operands[0].type)
+            )
+
+        registers = np.frompyfunc(of_registers, 2, 1)(x.registers, y.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
+
+    return plgpu.layout_cast(
+        divide(plgpu.layout_cast(x, ACC_LAYOUT), plgpu.layout_cast(y, ACC_LAYOUT)), _WGMMA
+    )
 
 
 def multiply_add(x: jax.Array, factor: jax.Array, term: jax.Array, *, interpret: bool) -> jax.Array:

@@ -47,17 +47,9 @@ def from_table(first: str, second: str, word: str, pair: int, entry: str) -> str
     )
 
 
-def from_table_by_bytes(target: str, word: str, pair: int, table: str, dtype: np.dtype) -> str:
-    """One pair of the four codes in a word's low half. ptxas shares the steps that both pairs have.
-
-    A permutation picks among 8 bytes. So each byte of a value takes two, and a third to choose between them.
-    """
-    planes = table_parts(table, dtype)[:, :1].copy().view(np.uint8).T.copy().view(np.uint32)
-    text = f"and.b32 t0, {word}, 0x7777; shr.u32 t1, {word}, 1; lop3.b32 t1, t1, 0x4444, 0x3210, {_AND_XOR};"
-    for plane, (a, b, c, d) in zip(("t2", "t3"), planes, strict=True):
-        text += f" prmt.b32 {plane}, {a:#x}, {b:#x}, t0; prmt.b32 {target}, {c:#x}, {d:#x}, t0;"
-        text += f" prmt.b32 {plane}, {plane}, {target}, t1;"
-    return f"{text} prmt.b32 {target}, t2, t3, {0x7362 if pair else 0x5140:#x};"
+def int4_bias(dtype: np.dtype) -> int:
+    """What `from_codes` takes off, of the value that it leaves in t1."""
+    return (1024 if dtype == F16 else 128) + 8
 
 
 def from_codes(target: str, word: str, pair: int, dtype: np.dtype, kind: str, shift: str = "") -> str:

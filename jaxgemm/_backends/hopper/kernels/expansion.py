@@ -28,12 +28,15 @@ from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import F16, F32, INT32
 
 _F16_UNITS = {"int4": 2.0**-3, "int8": 2.0**-7, "iq4_nl": 2.0**-7, "float8_e4m3fn": 2.0**-8}
-_LARGEST_ZERO = 120  # so that its sum with any code is exact
+_LARGEST_ZERO = 120.0  # so that its sum with any code is exact
 _AHEAD = 32  # of k, whose loads from shared memory are under way
 
 
 class Terms(NamedTuple):
-    """A weight is `(code * unit + zero) * scale + rest`. Any may be absent."""
+    """A weight is `(code * unit + zero) * scale + rest`. Any may be absent.
+
+    Without a unit, `zero` also takes off the bias that an int4 code has as a float.
+    """
 
     scale: Any = None
     rest: Any = None
@@ -44,6 +47,13 @@ class Terms(NamedTuple):
 def _has_lines_first(geometry: Geometry) -> bool:
     """Of the scales. Neighbouring lanes must read neighbouring ones, if each k has its own."""
     return geometry.a_k_major or not geometry.scale_run
+
+
+def _has_pairs(geometry: Geometry) -> bool:
+    """Whether a lane can load two runs' scales at once. Each load holds up those from shared memory."""
+    problem, scales = geometry.problem, geometry.problem.a.scales
+    is_each_run = scales and scales.k == geometry.scale_run < geometry.step_k
+    return bool(scales and is_each_run and geometry.a_k_major and ceil_div(problem.k, scales.k) % 2 == 0)
 
 
 def prepare_entries(geometry: Geometry, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -59,11 +69,12 @@ class Expansion:
     work: Work
     first_line: jax.Array
     gmem: Sequence[Ref]
+    table_smem: Sequence[Ref]  # if `codes.fill_table` has stored one
     interpret: bool
 
     def __post_init__(self) -> None:
         self.weights, self.dtype = self.geometry.problem.a, self.geometry.dtype
-        self.table = self.weights.scales.format.table if self.weights.scales else ""
+        self.table = self.geometry.table
         self.table_entries = [pairs.table_in_lanes(self.table, self.dtype)] if self.table else []
 
     def load(self, step: Any) -> list[list[jax.Array]]:
@@ -72,25 +83,26 @@ class Expansion:
         A column is a run of k. If each k has its own, a warp's 16 rows hold them one after the other.
         """
         geometry, problem, scales = self.geometry, self.geometry.problem, self.weights.scales
-        line, column = (plgpu.broadcasted_iota(INT32, (WGMMA_ROWS, 8), i, layout=ACC_LAYOUT) for i in (0, 1))
-        if geometry.scale_run:
-            k = jnp.minimum(column * geometry.scale_run, geometry.step_k - 1)
+        in_pairs = _has_pairs(geometry)
+        layout = plgpu.Layout.WGMMA if in_pairs else ACC_LAYOUT
+        line, column = (plgpu.broadcasted_iota(INT32, (WGMMA_ROWS, 8), i, layout=layout) for i in (0, 1))
+        if run := geometry.scale_run:
+            k = column * run
         else:
             line, k = line & -16, (line & 15) * 8 + column & geometry.step_k - 1
-        k = jnp.minimum(self.work.first_k + step * geometry.step_k + k, problem.k - 1)
+        first = self.work.first_k + step * geometry.step_k
+        k = jnp.minimum(first + k, jnp.minimum(first + geometry.step_k, problem.k) - 1)
 
         def entries(gmem: Ref, top: int) -> jax.Array:
             assert scales is not None
-            down, across = (
-                quotient(jnp.minimum(self.first_line + top + line, problem.m - 1), scales.lines),
-                quotient(k, scales.k),
-            )
+            down = quotient(jnp.minimum(self.first_line + top + line, problem.m - 1), scales.lines)
+            across = quotient(k, scales.k) & -2 | column & 1 if in_pairs else quotient(k, scales.k)
             offsets = (
                 down * ceil_div(problem.k, scales.k) + across
                 if _has_lines_first(geometry)
                 else across * ceil_div(problem.m, scales.lines) + down
             )
-            return gather(gmem.at[self.work.a_matrix], offsets, ACC_LAYOUT, interpret=self.interpret)
+            return gather(gmem.at[self.work.a_matrix], offsets, layout, interpret=self.interpret)
 
         return [
             [entries(gmem, top) for gmem in self.gmem] for top in range(0, geometry.consumer_rows, WGMMA_ROWS)
@@ -110,16 +122,18 @@ class Expansion:
         found["scale"] = lax.optimization_barrier((scale / unit if found else scale).astype(self.dtype))
         for offset in offsets:
             is_zero_point, rounded = self.weights.format == ZERO_POINT, found["scale"].astype(F32) * unit
-            if self.weights.dtype in (INT4, INT8):  # a true division would take a branch
-                steps = (
-                    offset
-                    if is_zero_point
-                    else offset * jnp.sign(scale) * jnp.square(lax.rsqrt(jnp.maximum(jnp.abs(scale), 1e-30)))
-                )
-                zero = jnp.round(jnp.clip(steps, -_LARGEST_ZERO, _LARGEST_ZERO))
+            if self.weights.dtype in (INT4, INT8):
+                if is_zero_point:
+                    zero = jnp.round(jnp.clip(offset, -_LARGEST_ZERO, _LARGEST_ZERO))
+                else:
+                    zero = jnp.round(
+                        codes.rough_quotient(offset, scale, _LARGEST_ZERO, interpret=self.interpret)
+                    )
             found["rest"] = (offset - zero) * scale if is_zero_point else offset - zero * rounded
-        if "unit" in found or not isinstance(zero, float):
+        if "unit" in found:
             found["zero"] = zero * unit
+        elif not isinstance(zero, float):
+            found["zero"] = zero - pairs.int4_bias(self.dtype) * (self.weights.dtype == INT4)
         return Terms(**{name: lax.optimization_barrier(x.astype(self.dtype)) for name, x in found.items()})
 
     def parts(self, smem: Sequence[Ref], terms: Sequence[Terms]) -> Iterator[tuple[int, int, jax.Array]]:
@@ -147,19 +161,36 @@ class Expansion:
             )
 
         places = [*itertools.product(range(0, geometry.step_k, part), range(len(smem)))]
-        loads = itertools.starmap(load, places)
-        waiting = [*itertools.islice(loads, _AHEAD // part)]
-        for place in places:
-            waiting += itertools.islice(loads, 1)
-            loaded, own = waiting.pop(0)
+        loads: Iterator[Any] = itertools.starmap(load, places)
+        if self.table_smem:
+            early = _early(loads, _AHEAD // part)
+            loads = ((codes.look_up_pairs(self.table_smem[0], x, self.dtype), own) for x, own in early)
+        for place, (loaded, own) in zip(places, _early(loads, _AHEAD // part), strict=True):
             yield *place, self._decoded(loaded, own)
 
     def _decoded(self, loaded: jax.Array, terms: Terms) -> jax.Array:
         form, interpret = (self.weights.dtype, self.geometry.a_k_major, self.dtype), self.interpret
-        zero = terms.zero if terms.unit is None else None
-        x = codes.as_floats(loaded, *form, self.table, self.table_entries, zero, interpret=interpret)
+        is_biased = self.weights.dtype == INT4 and terms.unit is None and terms.zero is not None
+        x = (
+            loaded
+            if self.table_smem
+            else codes.as_floats(
+                loaded, *form, self.table, self.table_entries, is_biased=is_biased, interpret=interpret
+            )
+        )
         if terms.unit is not None:
             x = codes.multiply_add(x, terms.unit, terms.zero, interpret=interpret)
+        elif terms.zero is not None:
+            x += terms.zero
         if terms.rest is not None:
             return codes.multiply_add(x, terms.scale, terms.rest, interpret=interpret)
         return x if terms.scale is None else x * terms.scale
+
+
+def _early(items: Iterator[Any], count: int) -> Iterator[Any]:
+    """Each is made so many before it is needed."""
+    waiting = [*itertools.islice(items, count)]
+    for item in items:
+        waiting.append(item)
+        yield waiting.pop(0)
+    yield from waiting

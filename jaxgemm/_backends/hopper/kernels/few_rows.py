@@ -78,7 +78,7 @@ class _Job(Job):
         self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
     ) -> None:
         problem, config, ring, interpret = self.problem, self.config, self.ring, self.interpret
-        (a_gmem, b_gmem, inputs_gmem, tail), (batch, across) = operands, divide(index, self.tiles)
+        (a_gmem, b_gmem, inputs_gmem, _), (batch, across) = operands, divide(index, self.tiles)
         smem, met = scratch.pop("sums"), scratch.pop("met")
         tile = Tile(batch, lax.axis_index(_CLUSTER_AXIS), jnp.int32(0), across * config.cols)
         share = Share(
@@ -114,7 +114,7 @@ class _Job(Job):
             parts = gather_from_blocks(smem, config.cluster, offsets, share.layout, interpreter_gmem=shared)
             return sum(parts[1:], parts[0])
 
-        self.store(share, loaded, total, self.pitch, tail, results_gmem)
+        self.store(share, loaded, total, self.pitch, results_gmem)
         if config.cluster > 1:  # a block's shared memory ends with it
             self._meet(met)
 

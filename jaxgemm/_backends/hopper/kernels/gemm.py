@@ -19,7 +19,7 @@ from jaxgemm._backends.hopper import bf16x6
 from jaxgemm._backends.hopper.choice.quantized import as_multiplied
 from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.hopper.geometry import SWIZZLE, WGMMA_COLS, WGMMA_ROWS, Geometry, aligned_row
-from jaxgemm._backends.hopper.inline import wgmma
+from jaxgemm._backends.hopper.inline import codes, wgmma
 from jaxgemm._backends.hopper.inline.memory import clear_outside
 from jaxgemm._backends.hopper.inline.mosaic import Ref, RefUnion, Swizzle, Tiles, hidden_zero
 from jaxgemm._backends.hopper.inline.transposing import load_transposed
@@ -68,6 +68,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
         *results_gmem: Ref,
         ring: dict[str, Ref],
         staging: Ref,
+        table: Sequence[Ref],
     ) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
         scheduler = GroupScheduler(geometry, *sizes_gmem) if problem.grouped else TileScheduler(geometry)
@@ -84,6 +85,8 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
             output = epilogue.Epilogue(
                 geometry, arithmetic, warpgroup, interpret, inputs_gmem, results_gmem, statistics, **staging
             )
+            for smem in table:
+                codes.fill_table(smem, geometry.table, geometry.dtype)
             first_row = 0 if config.ping_pong else warpgroup * geometry.consumer_rows
 
             def compute(work: Work) -> None:
@@ -95,7 +98,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
                 if geometry.promotes:
                     sums = main_loop.sum_promoted(work, first_row, BlockScales(geometry, tile, scales_gmem))
                 elif geometry.expands:
-                    expansion = Expansion(geometry, work, tile.row, scales_gmem, interpret)
+                    expansion = Expansion(geometry, work, tile.row, scales_gmem, table, interpret)
                     sums = main_loop.sum_expanded(work, first_row, expansion)
                 else:
                     sums = [main_loop.multiply(work, first_row)]
@@ -134,6 +137,9 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
         out_type=statistics.result_types(types) if statistics else types,
         scratch_types={
             "ring": _scratch_types(geometry, interpret),
+            "table": [
+                plgpu.SMEM((size // 4,), INT32) for size in [geometry.table_bytes] if size and not interpret
+            ],
             "staging": epilogue.scratch_types(geometry, interpret),
         },
         product=geometry.original,

@@ -135,7 +135,7 @@ class Schedule:
         most = max(1, int(_SHARE_OF_L2 * chip.l2_bytes / (width * problem.sizes[sweep.other])))
         self.section = max(x for x in range(1, min(most, heads) + 1) if heads % x == 0)
         self.items = heads * self.tiles
-        self.blocks = min(self.items, chip.cores)
+        self.blocks = min(self.items, chip.cores * sweep.residents)
 
     def for_each(self, table: Ref, work: Callable[[Item, jax.Array], jax.Array]) -> jax.Array:
         """`work` takes and gives the next stage of the rings."""

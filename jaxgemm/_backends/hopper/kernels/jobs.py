@@ -112,7 +112,8 @@ class Job(ABC):
             for own in share.with_partners()
         ]
         whole = (*tail.weights, *tail.cache[2:]) if tail else ()
-        return Loaded(inputs, [share.load(x, self.problem.out_shape) for x in whole])
+        layer = tail.cache[1][0] if self.is_cached else None
+        return Loaded(inputs, [share.load(x, self.problem.out_shape) for x in whole], layer)
 
     def store(
         self,
@@ -120,7 +121,6 @@ class Job(ABC):
         loaded: "Loaded",
         total: Callable[[jax.Array, int], jax.Array],
         pitch: int,
-        tail: Any,
         gmem: Sequence[Ref],
     ) -> None:
         """`total` gives the sums at these offsets in a tile that has `pitch` of them in a row.
@@ -141,7 +141,7 @@ class Job(ABC):
             own, other = (plgpu.layout_cast(x[0], share.layout).astype(F32) for x in (results, *partners))
             results = [own * loaded.of_tail[0] + other * loaded.of_tail[1]]
         if self.is_cached:
-            share.store(layer_at(gmem[0], tail.cache[1][0]), results[0], loaded.of_tail[-1])
+            share.store(layer_at(gmem[0], loaded.layer), results[0], loaded.of_tail[-1])
             return
         for target, result in zip(gmem, results, strict=False):
             share.store(
@@ -163,6 +163,7 @@ class Job(ABC):
 class Loaded(NamedTuple):
     inputs: Sequence[dict[int, jax.Array]]  # for a share, and then for its partners
     of_tail: Sequence[jax.Array]  # the weights, and then the places
+    layer: Any  # of a stacked cache
 
 
 def _with_its_index(x: Any) -> Any:

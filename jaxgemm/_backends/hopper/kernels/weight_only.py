@@ -115,7 +115,7 @@ class _Job(Job):
         self, index: jax.Array, operands: Sequence[Any], results_gmem: Sequence[Ref], **scratch: Any
     ) -> None:
         problem, config, interpret = self.problem, self.config, self.interpret
-        (a_gmem, b_gmem, inputs_gmem, tail), smem, met = operands, scratch["smem"], scratch["met"]
+        (a_gmem, b_gmem, inputs_gmem), smem, met = operands[:3], scratch["smem"], scratch["met"]
         matrix, index = divide(index, self.tiles_down * self.tiles_across)
         across, down = (
             divide(index, self.tiles_across)[::-1] if problem.grouped else divide(index, self.tiles_down)
@@ -134,7 +134,7 @@ class _Job(Job):
                 sum_squares(share, inputs_gmem[self.squares], smem.at[warpgroup], pitch)
             block.share_out(multiply(block), smem, met)
             total = functools.partial(block.total, smem)
-            self.store(share, early or self.load(share, operands), total, pitch, tail, results_gmem)
+            self.store(share, early or self.load(share, operands), total, pitch, results_gmem)
 
         a = self.own(a_gmem, problem.a, batch)
         if not problem.grouped:
