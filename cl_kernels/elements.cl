@@ -10,6 +10,7 @@
 //   USE_CLANG  1: use Clang's own vector operations. PoCL may leave vloadn and convert_type as function
 //              calls, which spill every register, and Mesa splits vloadn into scalar loads
 //   USE_MARKS  1: every work item counts itself as it ends, so that the host can tell a killed job
+//   AS_FUNCTION  1: the kernel is a plain function (codegen/functions.py). `place` has the item's ids, then the sizes
 
 #if USE_FP16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
@@ -39,7 +40,16 @@
 #define LEAVE goto end
 #define END_KERNEL end: atomic_inc(finished_items)  // one mark for a group would hold two registers until here
 #else
+#if AS_FUNCTION
+#define MARK_PARAMETER , const uint *place
+#define __kernel static __attribute__((noinline))
+#define __local
+#define reqd_work_group_size(x, y, z)
+#define get_global_id(axis) (size_t)place[axis]
+#define get_global_size(axis) (size_t)place[3 + (axis)]
+#else
 #define MARK_PARAMETER
+#endif
 #define LEAVE return
 #define END_KERNEL
 #endif

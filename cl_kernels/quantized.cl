@@ -48,7 +48,7 @@ typedef VECTOR(float, WIDTH) Floats;
 #define values_i4(lanes, aligned, p, col) \
     CONVERT(float, lanes, REINTERPRET(int, lanes, JOIN(nibbles_, lanes)((p) + (col) / 2, col)) >> 28)
 #ifdef TABLE
-__constant float table[16] = {TABLE};
+static __constant float table[16] = {TABLE};
 #define values_t4(lanes, aligned, p, col) JOIN(look_up_, lanes)(JOIN(nibbles_, lanes)((p) + (col) / 2, col) >> 28)
 INLINE float look_up_1(const uint code) { return table[code]; }
 INLINE float4 look_up_4(const uint4 codes) { return (float4)(table[codes.x], table[codes.y], table[codes.z], table[codes.w]); }

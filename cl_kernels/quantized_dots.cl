@@ -4,6 +4,7 @@
 // neighbours load neighbouring bytes. Their sums meet once, in local memory, in a fixed order.
 //
 //   GROUP_SIZE     a multiple of SPLITS
+//   ABREAST        tiles that an item takes one after the other. On a GPU it is 1
 //   STEP           values of k in one step
 //   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
 //   INTEGER_STEPS  1: such a step is also within one block of an int8 A, and B holds integers
@@ -17,6 +18,7 @@
 //   ARM_DOT        1: the device lists Arm's. Its macro proves nothing: some compilers define all that they know
 
 typedef VECTOR(SUM, PARTIAL_LANES) Partial;
+#define AHEAD 4096  // bytes that a CPU asks for, beyond the next tile
 #define EACH_SUM(i, j) UNROLL for (int i = 0; i < M0; i++) UNROLL for (int j = 0; j < N0; j++)
 
 INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
@@ -29,6 +31,24 @@ INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
     sum += a.x * b.x, sum += a.y * b.y, sum += a.z * b.z, sum += a.w * b.w;
 #endif
     return sum;
+}
+
+// Each round adds neighbouring lanes, and puts two vectors into one.
+INLINE Sums across_lanes(Partial sums[N0])
+{
+    SUM lanes[N0 + PARTIAL_LANES];
+#if PARTIAL_LANES > 1
+    UNROLL for (int merged = 1; merged < PARTIAL_LANES; merged *= 2) {
+        UNROLL for (int j = 0; j < N0; j += 2) {
+            if (j > 0 && j * merged >= N0) continue;
+            const Partial first = sums[j], second = sums[j + ((j + 1) * merged < N0)];
+            sums[j / 2] = (Partial)(first.even, second.even);
+            ADD_TO(WIDTH, sums[j / 2], (Partial)(first.odd, second.odd));
+        }
+    }
+#endif
+    UNROLL for (int j = 0; j < N0; j += PARTIAL_LANES) SCATTER(SUM, PARTIAL_LANES, sums[j / PARTIAL_LANES], lanes, j);
+    return GATHER(SUM, LANES, lanes, 0);
 }
 
 #if WIDE_LOADS
@@ -102,18 +122,18 @@ INLINE Floats of_words(__global const STORED(RHS_SCALE_FORMAT) *entries, const u
 __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS const Sizes sizes MARK_PARAMETER)
 {
-    // Tiles down the result come first, so that they find their lines of B in the cache. On a CPU, groups do.
+    // Tiles down the result come first, so that they find their lines of B in the cache.
     const uint split = get_global_id(0) % SPLITS, tile = get_global_id(0) / SPLITS, z = get_global_id(2);
-    const uint abreast = PARTIAL_LANES > 1 ? GROUP_SIZE : 1, tiles_down = count_tiles(&sizes, M0);
-    const Share share = FIND_SHARE(&sizes, z, tile / abreast % tiles_down, M0);
+    const uint tiles_down = count_tiles(&sizes, M0);
+    const Share share = FIND_SHARE(&sizes, z, tile % tiles_down, M0);
     const uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z) + share.group;
     const uint row = share.row;
-    const uint col = (tile / abreast / tiles_down * abreast + tile % abreast) * N0;
+    uint col = tile / tiles_down * ABREAST * N0;
     const uint k = col < sizes.n ? share.k_end : 0, whole_steps_end = OVERLAPS ? k : k / STEP * STEP;
 
-#if WORD_LANES  // a group's tiles share their rows, which its items put in the order of the nibbles
-    __local Floats staged[MOST_STEPS][M0][8];
-    NO_UNROLL for (uint step = get_local_id(0); step < (share.k_end + OVERLAPS * (STEP - 1)) / STEP; step += GROUP_SIZE) {
+#if WORD_LANES  // the item's tiles share their rows, in the order of the nibbles
+    Floats staged[MOST_STEPS][M0][8];
+    NO_UNROLL for (uint step = 0; step < (share.k_end + OVERLAPS * (STEP - 1)) / STEP; step++) {
         const uint first = MIN(step * STEP, sizes.k - STEP);
         NO_UNROLL for (int i = 0; i < M0; i++) {
             const uint2 line = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
@@ -124,132 +144,127 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
             UNROLL for (int v = 0; v < 8; v++) staged[step][i][v] = a[v];
         }
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-
-    uint2 rows[M0], cols[N0];
-    UNROLL for (int i = 0; i < M0; i++) rows[i] = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
-    UNROLL for (int j = 0; j < N0; j++) cols[j] = rhs_line(&sizes, rhs_matrix, MIN(col + j, sizes.n - 1));
-    Partial sums[M0][N0];
-    EACH_SUM(i, j) sums[i][j] = 0;
-#if RUN
-    volatile Partial earlier[M0][N0];
-    EACH_SUM(i, j) earlier[i][j] = 0;
-#endif
-
-#define ADD_VECTORS(along, count, b_vector) \
-    do { \
-        Floats a[M0]; \
-        UNROLL for (int i = 0; i < M0; i++) a[i] = read_lhs(OPERAND(lhs), rows[i], along, count); \
-        UNROLL for (int j = 0; j < N0; j++) { \
-            const Floats b = b_vector; \
-            UNROLL for (int i = 0; i < M0; i++) sums[i][j] = add_products(sums[i][j], a[i], b); \
-        } \
-    } while (0)
-
-    NO_UNROLL for (INDEX along = split * STEP; along < whole_steps_end; along += SPLITS * STEP) {
-#if PARTIAL_LANES > 1  // a line is too short for a CPU to see the next tile's coming
-        UNROLL for (int j = 0; j < N0; j++)
-            REQUEST_LINE(rhs + cols[j].x + (N0 * (size_t)sizes.k + along) * RHS_BITS / 8);
-#endif
-#if WORD_LANES
-        __local const Floats (*a)[8] = staged[along / STEP];
-        const INDEX first = OVERLAPS ? MIN(along, k - STEP) : along;
-        UNROLL for (int j = 0; j < N0; j++) {
-            const Words words = READ(uint, WIDTH, 0, rhs + cols[j].x + first / 2);
-            const Floats scale = RHS_SCALES ? of_words(rhs_scales, cols[j], first) : 1;
-            Floats parts[M0];
-            UNROLL for (int v = 0; v < 8; v++) {
-                Floats b = from_nibbles(words, v);
-                if (RHS_SCALES == 2) b = SCALED(RHS, b, scale, of_words(rhs_offsets, cols[j], first));
-                UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i][v] * b : a[i][v] * b;
-            }
-            UNROLL for (int i = 0; i < M0; i++) sums[i][j] += RHS_SCALES == 1 ? parts[i] * scale : parts[i];
-        }
-#elif WIDE_LOADS
-        uint4 words[N0];
-        UNROLL for (int j = 0; j < N0; j++) words[j] = READ(uint, 4, 1, rhs + cols[j].x + along / (8 / RHS_BITS));
-#ifdef DOT
-        UNROLL for (int i = 0; i < M0; i++) {
-            __global const uchar *const values = lhs + rows[i].x + along;
-#if RHS_BITS == 4  // a byte of B holds an even and an odd value, so A's are sorted likewise
-            const uchar16 first = as_uchar16(READ(uint, 4, 1, values)), second = as_uchar16(READ(uint, 4, 1, values + 16));
-            const uint4 a = as_uint4((uchar16)(first.even, second.even)), odd = as_uint4((uchar16)(first.odd, second.odd));
-#else
-            const uint4 a = READ(uint, 4, 1, values), odd = 0;
-#endif
-            const float scale = LHS_SCALES ? lhs_entry(lhs_scales, rows[i], along) : 1;
-            const float row_sum = RHS_SCALES == 2 ? DOTS(a, (uint4)0x01010101) + DOTS(odd, (uint4)0x01010101) : 0;
-            UNROLL for (int j = 0; j < N0; j++) {
-                const uint4 b = words[j];
-                const int total = RHS_BITS == 4 ? (DOTS(a, b << 4 & 0xf0f0f0f0u) + DOTS(odd, b & 0xf0f0f0f0u)) >> 4 : DOTS(a, b);
-#if INTEGER_SUMS
-                sums[i][j] = as_int(as_uint(sums[i][j]) + as_uint(total));
-#else
-                const float factor = RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1;
-                const float shift = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) * row_sum : 0;
-                sums[i][j] += SCALED(RHS, (float)total, factor, shift) * scale;
-#endif
-            }
-        }
-#else
-        float scales[N0], offsets[N0];
-        UNROLL for (int j = 0; j < N0; j++) {
-            scales[j] = (RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1) * (RHS_BITS == 4 ? 0.0625f : 1);
-            offsets[j] = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) * (RHS_BITS == 4 && RHS_SHIFTS_FIRST ? 16 : 1)
-                                         : -0.0f;
-        }
-        // Words move through the first place, as a loop that is not unrolled needs few registers.
-        NO_UNROLL for (uint first = along; first < along + STEP; first += STEP / 4) {
-            ADD_VECTORS(first, WIDTH, SCALED(RHS, from_word(words[j].x, 0), scales[j], offsets[j]));
-            if (RHS_BITS == 4) ADD_VECTORS(first + WIDTH, WIDTH, SCALED(RHS, from_word(words[j].x, 1), scales[j], offsets[j]));
-            UNROLL for (int j = 0; j < N0; j++) words[j] = words[j].yzwx;
-        }
-#endif
-#else
-        UNROLL for (int part = 0; part < STEP; part += WIDTH)
-            ADD_VECTORS(along + part, WIDTH, read_rhs(OPERAND(rhs), cols[j], along + part, WIDTH));
-#endif
-#if RUN
-        if (along / (SPLITS * STEP) % RUN == RUN - 1) EACH_SUM(i, j) END_RUN(Partial, earlier[i][j], sums[i][j]);
-#endif
-    }
-#if RUN
-    EACH_SUM(i, j) sums[i][j] += earlier[i][j];
-#endif
-#if K_LEFTOVER
-    NO_UNROLL for (uint along = whole_steps_end + split * WIDTH; along < k; along += SPLITS * WIDTH)
-        ADD_VECTORS(along, k - along, read_rhs(OPERAND(rhs), cols[j], along, k - along));
-#endif
-
-    Sums totals[M0][1];
-    UNROLL for (int i = 0; i < M0; i++) {
-        SUM across[N0];
-        UNROLL for (int j = 0; j < N0; j++) {
-            SUM lanes[PARTIAL_LANES];
-            SCATTER(SUM, PARTIAL_LANES, sums[i][j], lanes, 0);
-            UNROLL for (int apart = PARTIAL_LANES / 2; apart > 0; apart /= 2)
-                UNROLL for (int lane = 0; lane < apart; lane++) ADD_TO(1, lanes[lane], lanes[lane + apart]);
-            across[j] = lanes[0];
-        }
-        totals[i][0] = GATHER(SUM, LANES, across, 0);
-    }
 
 #if SPLITS > 1
     __local Sums shared[GROUP_SIZE][M0];
-    const uint item = get_local_id(0);
-    UNROLL for (int i = 0; i < M0; i++) shared[item][i] = totals[i][0];
-    barrier(CLK_LOCAL_MEM_FENCE);
-    NO_UNROLL for (uint i = split; i < M0 && row + i < share.end_row; i += SPLITS) {
-        Sums total = 0;
-        NO_UNROLL for (int other = 0; other < SPLITS; other++) ADD_TO(LANES, total, shared[item - split + other][i]);
-        if (col < sizes.n) finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col, 0, total);
-    }
-#else
-    NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, share.end_row) && col < sizes.n; out_row++) {
-        finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col, 0, totals[0][0]);
-        MOVE_ROWS_UP(totals);
-    }
 #endif
+
+    const uint end_col = MIN(col + ABREAST * N0, sizes.n);
+    do {
+        uint2 rows[M0], cols[N0];
+        UNROLL for (int i = 0; i < M0; i++) rows[i] = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
+        UNROLL for (int j = 0; j < N0; j++) cols[j] = rhs_line(&sizes, rhs_matrix, MIN(col + j, sizes.n - 1));
+        Partial sums[M0][N0];
+        EACH_SUM(i, j) sums[i][j] = 0;
+#if RUN
+        volatile Partial earlier[M0][N0];
+        EACH_SUM(i, j) earlier[i][j] = 0;
+#endif
+
+#define ADD_VECTORS(along, count, b_vector) \
+        do { \
+            Floats a[M0]; \
+            UNROLL for (int i = 0; i < M0; i++) a[i] = read_lhs(OPERAND(lhs), rows[i], along, count); \
+            UNROLL for (int j = 0; j < N0; j++) { \
+                const Floats b = b_vector; \
+                UNROLL for (int i = 0; i < M0; i++) sums[i][j] = add_products(sums[i][j], a[i], b); \
+            } \
+        } while (0)
+
+        NO_UNROLL for (INDEX along = split * STEP; along < whole_steps_end; along += SPLITS * STEP) {
+#if PARTIAL_LANES > 1  // a line is too short for a CPU to see the next tiles' coming
+            UNROLL for (int j = 0; j < N0; j++)
+                REQUEST_LINE(rhs + cols[j].x + (N0 * (size_t)sizes.k + along) * RHS_BITS / 8 + AHEAD);
+#endif
+#if WORD_LANES
+            const Floats (*a)[8] = staged[along / STEP];
+            const INDEX first = OVERLAPS ? MIN(along, k - STEP) : along;
+            UNROLL for (int j = 0; j < N0; j++) {
+                const Words words = READ(uint, WIDTH, 0, rhs + cols[j].x + first / 2);
+                const Floats scale = RHS_SCALES ? of_words(rhs_scales, cols[j], first) : 1;
+                Floats parts[M0];
+                UNROLL for (int v = 0; v < 8; v++) {
+                    Floats b = from_nibbles(words, v);
+                    if (RHS_SCALES == 2) b = SCALED(RHS, b, scale, of_words(rhs_offsets, cols[j], first));
+                    UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i][v] * b : a[i][v] * b;
+                }
+                UNROLL for (int i = 0; i < M0; i++) sums[i][j] += RHS_SCALES == 1 ? parts[i] * scale : parts[i];
+            }
+#elif WIDE_LOADS
+            uint4 words[N0];
+            UNROLL for (int j = 0; j < N0; j++) words[j] = READ(uint, 4, 1, rhs + cols[j].x + along / (8 / RHS_BITS));
+#ifdef DOT
+            UNROLL for (int i = 0; i < M0; i++) {
+                __global const uchar *const values = lhs + rows[i].x + along;
+#if RHS_BITS == 4  // a byte of B holds an even and an odd value, so A's are sorted likewise
+                const uchar16 first = as_uchar16(READ(uint, 4, 1, values)), second = as_uchar16(READ(uint, 4, 1, values + 16));
+                const uint4 a = as_uint4((uchar16)(first.even, second.even)), odd = as_uint4((uchar16)(first.odd, second.odd));
+#else
+                const uint4 a = READ(uint, 4, 1, values), odd = 0;
+#endif
+                const float scale = LHS_SCALES ? lhs_entry(lhs_scales, rows[i], along) : 1;
+                const float row_sum = RHS_SCALES == 2 ? DOTS(a, (uint4)0x01010101) + DOTS(odd, (uint4)0x01010101) : 0;
+                UNROLL for (int j = 0; j < N0; j++) {
+                    const uint4 b = words[j];
+                    const int total = RHS_BITS == 4 ? (DOTS(a, b << 4 & 0xf0f0f0f0u) + DOTS(odd, b & 0xf0f0f0f0u)) >> 4 : DOTS(a, b);
+#if INTEGER_SUMS
+                    sums[i][j] = as_int(as_uint(sums[i][j]) + as_uint(total));
+#else
+                    const float factor = RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1;
+                    const float shift = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) * row_sum : 0;
+                    sums[i][j] += SCALED(RHS, (float)total, factor, shift) * scale;
+#endif
+                }
+            }
+#else
+            float scales[N0], offsets[N0];
+            UNROLL for (int j = 0; j < N0; j++) {
+                scales[j] = (RHS_SCALES ? rhs_entry(rhs_scales, cols[j], along) : 1) * (RHS_BITS == 4 ? 0.0625f : 1);
+                offsets[j] = RHS_SCALES == 2 ? rhs_entry(rhs_offsets, cols[j], along) * (RHS_BITS == 4 && RHS_SHIFTS_FIRST ? 16 : 1)
+                                             : -0.0f;
+            }
+            // Words move through the first place, as a loop that is not unrolled needs few registers.
+            NO_UNROLL for (uint first = along; first < along + STEP; first += STEP / 4) {
+                ADD_VECTORS(first, WIDTH, SCALED(RHS, from_word(words[j].x, 0), scales[j], offsets[j]));
+                if (RHS_BITS == 4) ADD_VECTORS(first + WIDTH, WIDTH, SCALED(RHS, from_word(words[j].x, 1), scales[j], offsets[j]));
+                UNROLL for (int j = 0; j < N0; j++) words[j] = words[j].yzwx;
+            }
+#endif
+#else
+            UNROLL for (int part = 0; part < STEP; part += WIDTH)
+                ADD_VECTORS(along + part, WIDTH, read_rhs(OPERAND(rhs), cols[j], along + part, WIDTH));
+#endif
+#if RUN
+            if (along / (SPLITS * STEP) % RUN == RUN - 1) EACH_SUM(i, j) END_RUN(Partial, earlier[i][j], sums[i][j]);
+#endif
+        }
+#if RUN
+        EACH_SUM(i, j) sums[i][j] += earlier[i][j];
+#endif
+#if K_LEFTOVER
+        NO_UNROLL for (uint along = whole_steps_end + split * WIDTH; along < k; along += SPLITS * WIDTH)
+            ADD_VECTORS(along, k - along, read_rhs(OPERAND(rhs), cols[j], along, k - along));
+#endif
+
+        Sums totals[M0][1];
+        UNROLL for (int i = 0; i < M0; i++) totals[i][0] = across_lanes(sums[i]);
+
+#if SPLITS > 1
+        const uint item = get_local_id(0);
+        UNROLL for (int i = 0; i < M0; i++) shared[item][i] = totals[i][0];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        NO_UNROLL for (uint i = split; i < M0 && row + i < share.end_row; i += SPLITS) {
+            Sums total = 0;
+            NO_UNROLL for (int other = 0; other < SPLITS; other++) ADD_TO(LANES, total, shared[item - split + other][i]);
+            if (col < sizes.n) finish_vector(EPILOGUE_ARGUMENTS &sizes, z, row + i, col, 0, total);
+        }
+#else
+        NO_UNROLL for (uint out_row = row; out_row < MIN(row + M0, share.end_row) && col < sizes.n; out_row++) {
+            finish_vector(EPILOGUE_ARGUMENTS &sizes, z, out_row, col, 0, totals[0][0]);
+            MOVE_ROWS_UP(totals);
+        }
+#endif
+    } while (ABREAST > 1 && (col += N0) < end_col);
     END_KERNEL;
 }

@@ -84,7 +84,8 @@ def _bytes_configs(problem: Product, device: Description) -> Iterator[BytesConfi
 def _cpu_configs(problem: Product, device: Description) -> Iterator[QuantizedConfig]:
     m0 = next(rows for rows in (4, 2, 1) if rows <= 2 * problem.m - 1)
     n0 = 2 if m0 == 4 and device.float_lanes == 8 else 4  # AVX2 has 16 registers, and the others 32
-    dots = [DotsConfig(m0=m0, n0=size) for size in (n0, 2, 8)]
+    is_light = m0 == 1 and device.float_lanes == 16 and not (problem.b.format and problem.b.format.has_offset)
+    dots = [DotsConfig(m0=m0, n0=size) for size in (8 if is_light else n0, 4, 2, 8)]
     if problem.b.k_major and problem.m <= _FEW_ROWS:
         yield from dots
 

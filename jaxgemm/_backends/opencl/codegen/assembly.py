@@ -30,6 +30,7 @@ Defines = Mapping[str, int | str | None]
 class Source(NamedTuple):
     kernel: str
     text: str
+    units: tuple[str, ...] = ()  # further texts, which are compiled apart and linked to it
 
 
 def assemble(kernel: str, device: Description, defines: Defines, printed: str = "") -> Source:

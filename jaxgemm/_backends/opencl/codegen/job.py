@@ -31,6 +31,10 @@ class Launch(NamedTuple):
     group: Grid
     item_work: int
 
+    @property
+    def work(self) -> int:
+        return math.prod(self.grid) * self.item_work
+
 
 class ImageView(NamedTuple):
     """The buffer named `buffer` as an image of four elements a pixel."""

@@ -22,6 +22,7 @@ from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.problem import INT32, Major, Operand, Product
 
 GROUP_SIZE = 64  # on a GPU
+_ITEM_COLS = 96  # on a CPU, over which an item spreads the cost of its start
 _WIDE_LOAD = 16  # bytes
 
 
@@ -134,12 +135,13 @@ def _dots(
     unit = max(block if b.scales and b.scales.k < problem.k else 1, lanes)
     overlaps = in_words and problem.k >= step and problem.k % unit == 0
     additions = 1 if in_words else step // lanes if device.is_cpu else step
-    group = 16 if device.is_cpu else GROUP_SIZE
+    group, abreast = (1, _ITEM_COLS // config.n0) if device.is_cpu else (GROUP_SIZE, 1)
     defines = {
         "M0": config.m0,
         "N0": config.n0,
         "SPLITS": config.splits,
         "GROUP_SIZE": group,
+        "ABREAST": abreast,
         "STEP": step,
         "RUN": 0 if problem.has_integer_sums else run_length(problem.k // (step * config.splits), additions),
         "K_LEFTOVER": problem.k % step != 0 and not overlaps,
@@ -156,7 +158,7 @@ def _dots(
         "KHR_DOT": device.has_integer_dot,
         **_defines(problem, device, config.n0, swap=False),
     }
-    across = round_up(ceil_div(problem.n, config.n0), group if device.is_cpu else 1)
+    across = ceil_div(problem.n, config.n0 * abreast)
     tiles = count_tiles(problem, config.m0) * across
     work = 2 * config.m0 * config.n0 + WORK_PER_ELEMENT * (config.m0 + config.n0)
     return Launch(
@@ -165,7 +167,7 @@ def _dots(
         product_sizes(problem, (0, problem.k), (problem.m, problem.k, problem.n, problem.k)),
         grid=(tiles * config.splits, 1, problem.batch_size),
         group=(group, 1, 1),
-        item_work=work * (ceil_div(problem.k, config.splits) + len(problem.program.steps)),
+        item_work=work * abreast * (ceil_div(problem.k, config.splits) + len(problem.program.steps)),
     )
 
 

@@ -15,6 +15,7 @@ from jaxgemm._core.weights import Origin
 
 POOL_BYTES = 256 << 20
 POOL_BUFFERS = 16
+_ALIGNMENT = 4096  # bytes: a page, which suits any image or vector
 
 
 class Transfer(enum.Enum):
@@ -27,6 +28,11 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
+def _aligned(size: int, alignment: int) -> np.ndarray:
+    block = np.empty(size + alignment, np.uint8)
+    return block[-block.ctypes.data % alignment :][:size]
+
+
 def choose_transfer(queue: cl.CommandQueue, device: Description) -> Transfer:
     if not device.unified_memory:
         return Transfer.COPIED
@@ -35,9 +41,8 @@ def choose_transfer(queue: cl.CommandQueue, device: Description) -> Transfer:
 
 def _works_in_host_memory(queue: cl.CommandQueue) -> bool:
     """OpenCL lets a driver cache a USE_HOST_PTR buffer elsewhere, so see whether a write shows unasked."""
-    block = np.zeros(256, np.uint8)
-    start = -block.ctypes.data % 64 + 4  # less aligned than any array of JAX's
-    probe = block[start : start + 12]
+    probe = _aligned(16, 64)[4:]  # less aligned than any array of JAX's
+    probe[:] = 0
     buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
     cl.enqueue_fill_buffer(queue, buffer, np.uint8(1), 0, probe.size).wait()
     return bool(probe.all())
@@ -48,6 +53,7 @@ class Staging:
 
     def __init__(self, queue: cl.CommandQueue, transfer: Transfer) -> None:
         self._queue = queue
+        self._shared = transfer is Transfer.SHARED
         self._mapped = transfer is not Transfer.COPIED
         self._idle: list[tuple[int, cl.Buffer]] = []  # with their sizes, the longest idle first
 
@@ -56,6 +62,9 @@ class Staging:
         return [size for size, _ in self._idle]
 
     def allocate(self, size: int) -> cl.Buffer:
+        if self._shared:  # so that its address is known
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+            return cl.Buffer(self._queue.context, flags, hostbuf=_aligned(size, _ALIGNMENT))
         flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self._mapped else 0)
         return cl.Buffer(self._queue.context, flags, size)
 

@@ -1,10 +1,13 @@
-"""What stops PoCL from building kernels for a CPU, and the cases that can be mended."""
+"""What PoCL can and cannot build for a CPU, and the cases that can be mended."""
 
 import ctypes
 import os
 import shutil
+import sys
 
 import pyopencl as cl
+
+from jaxgemm._backends.opencl.description import Description
 
 # The one binary that the `pocl` extra installs, and where its device struct keeps the pointer `llvm_cpu`.
 _WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
@@ -41,6 +44,16 @@ def obstacle(device: cl.Device) -> str | None:
             "Install a newer PoCL, or run `pip install 'jaxgemm[pocl]'`"
         )
     return None
+
+
+def may_call_functions(device: Description) -> bool:
+    """A function's local memory lies on the stack, which glibc makes 2 MiB if it has no limit."""
+    if sys.platform != "linux" or not (device.is_cpu and device.has_clang_vectors) or device.is_mesa:
+        return False
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return 4 * device.local_memory <= (2 << 20 if limit == resource.RLIM_INFINITY else limit)
 
 
 def _has_unknown_cpu(device: cl.Device) -> bool:

@@ -6,9 +6,11 @@ import os
 import tempfile
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyopencl as cl
+from tqdm import tqdm
 
 from jaxgemm._backends.opencl.codegen.assembly import Source
 from jaxgemm._core.target import cache_folder
@@ -43,7 +45,7 @@ class Programs:
         device = self._device
         forced_options = os.environ.get("PYOPENCL_BUILD_OPTIONS")
         key = device.platform.version, device.name, device.version, device.driver_version, forced_options
-        digest = hashlib.sha256(repr((key, _OPTIONS, source.text)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((key, _OPTIONS, source.text, *source.units)).encode()).hexdigest()
         return cache_folder() / "programs" / f"{source.kernel}-{digest[:40]}.bin"
 
     def _load(self, path: Path) -> cl.Program | None:
@@ -55,10 +57,14 @@ class Programs:
         return None
 
     def _compile(self, source: Source, path: Path) -> cl.Program:
-        program = cl.Program(self._context, source.text)
+        program, *units = (cl.Program(self._context, x) for x in (source.text, *source.units))
         try:
             with _quietly():
-                program.build(_OPTIONS, cache_dir=False)  # type: ignore[arg-type]
+                if units:
+                    parts = tqdm([program, *units], "building kernels", leave=False, delay=2)
+                    program = cl.link_program(self._context, [x.compile(_OPTIONS) for x in parts])
+                else:
+                    program.build(_OPTIONS, cache_dir=False)  # type: ignore[arg-type]
             cl.Kernel(program, source.kernel)  # some Mali drivers do the real compilation only now
         except cl.Error as error:
             raise RuntimeError(f"{source.kernel} failed to build on {self._device.name}:\n{error}") from None
@@ -72,6 +78,9 @@ class Programs:
         return program
 
 
-def _quietly() -> warnings.catch_warnings:
-    """pyopencl warns of any build log, and NVIDIA's and Intel's compilers write one on success."""
-    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """pyopencl warns of build logs, which NVIDIA and Intel always write, and of uncached units."""
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        warnings.filterwarnings("ignore", "Pre-build attribute access")
+        yield

@@ -1,6 +1,5 @@
 """One OpenCL context, and how a job runs in it. Not thread-safe."""
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 from tqdm import tqdm
 
+from jaxgemm._backends.opencl.codegen.functions import through_functions
 from jaxgemm._backends.opencl.codegen.job import (
     Constant,
     Grid,
@@ -21,11 +21,13 @@ from jaxgemm._backends.opencl.codegen.job import (
     split_launch,
     work_per_core,
 )
+from jaxgemm._backends.opencl.codegen.sequence import as_sequence
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._backends.opencl.runtime import launching
+from jaxgemm._backends.opencl.runtime import launching, pocl
 from jaxgemm._backends.opencl.runtime.helpers import building_beside
 from jaxgemm._backends.opencl.runtime.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._backends.opencl.runtime.programs import Programs
+from jaxgemm._backends.opencl.runtime.sequences import BoundSequence
 from jaxgemm._core.weights import Origin
 
 _READ_IN_PLACE = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
@@ -49,6 +51,7 @@ class BoundJob(NamedTuple):
     host_flags: list[int]  # empty unless the kernels work in the caller's arrays and need nothing else
     is_brief: bool
     resident: list[Any]  # a kernel does not keep its arguments alive
+    sequence: BoundSequence | None = None  # which then stands for the launches
 
 
 class Slot:
@@ -75,6 +78,7 @@ class Session:
         self.staging = Staging(self.queue, self.transfer)
         self._marks = launching.CompletionMarks(self.queue) if description.is_mesa else None
         self._description = description
+        self._calls_functions = pocl.may_call_functions(description)
         self._retained = retained
         self._bound: weakref.WeakKeyDictionary[Job, BoundJob] = weakref.WeakKeyDictionary()
         self._slots: weakref.WeakValueDictionary[tuple[Any, ...], Slot] = weakref.WeakValueDictionary()
@@ -82,22 +86,30 @@ class Session:
     def bind(self, job: Job) -> BoundJob:
         """Builds the job's kernels, or fetches them from the cache."""
         if job not in self._bound:
-            self._build(job)
-            resident, slots = self._make_resident(job)
-            in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.images
-            flags = [_READ_IN_PLACE] * len(job.inputs) + [_WRITE_IN_PLACE] * len(job.outputs)
-            work = sum(math.prod(launch.grid) * launch.item_work for launch in job.launches)
-            self._bound[job] = BoundJob(
-                [self._bind(launch, job, resident) for launch in job.launches],
-                flags if in_place else [],
-                is_brief=self._description.is_cpu and work < _BRIEF_WORK,
-                resident=[resident, slots],
-            )
+            self._bound[job] = self._bind_job(job)
         return self._bound[job]
+
+    def _bind_job(self, job: Job) -> BoundJob:
+        in_place = self.transfer is Transfer.SHARED and not job.scratch and not job.images
+        resident, slots = self._make_resident(job)
+        if in_place and self._calls_functions and (sequence := as_sequence(job, self._description)):
+            bound = BoundSequence(self.queue, self.programs.get(sequence.source), job, sequence, resident)
+            return BoundJob([], [], False, [resident, slots], bound)
+        self._build(launches := self._as_built(job))
+        flags = [_READ_IN_PLACE] * len(job.inputs) + [_WRITE_IN_PLACE] * len(job.outputs)
+        work = sum(launch.work for launch in job.launches)
+        return BoundJob(
+            [self._bind(launch, job, resident) for launch in launches],
+            flags if in_place else [],
+            is_brief=self._description.is_cpu and work < _BRIEF_WORK,
+            resident=[resident, slots],
+        )
 
     def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
         """`arrays` are the job's inputs, then its outputs, all C-contiguous. Returns the kernels' events."""
         bound = self._bound.get(job) or self.bind(job)
+        if bound.sequence:
+            return [bound.sequence.run(arrays)]
         if job.windows:
             given = len(job.inputs) - len(job.windows)
             flat = {i: as_bytes(arrays[i]) for i in {x.input for x in job.windows}}
@@ -146,7 +158,7 @@ class Session:
 
     def prebind(self, job: Job, likes: Sequence[Any]) -> launching.PreboundKernel:
         """`likes` have the shapes and types of the job's inputs, then of its outputs."""
-        kernel, arguments, group, (piece,), _ = self._bind(job.launches[0], job, {})
+        kernel, arguments, group, (piece,), _ = self._bind(self._as_built(job)[0], job, {})
         hosts = [np.empty(like.shape, like.dtype) for like in likes]
         buffers = self._buffers_over(self.bind(job), hosts)
         for index, position in arguments:
@@ -155,8 +167,11 @@ class Session:
             self.queue, kernel, piece.size, group, hosts, buffers, len(job.inputs)
         )
 
-    def _build(self, job: Job) -> None:
-        missing = [x for x in dict.fromkeys(x.source for x in job.launches) if not self.programs.has(x)]
+    def _as_built(self, job: Job) -> Sequence[Launch]:
+        return through_functions(job.launches) if self._calls_functions and not job.images else job.launches
+
+    def _build(self, launches: Sequence[Launch]) -> None:
+        missing = [x for x in dict.fromkeys(x.source for x in launches) if not self.programs.has(x)]
         with building_beside(missing, self._description.compute_units if self._description.is_cpu else 1):
             for source in tqdm(missing, "building kernels", leave=False, delay=2) if missing else ():
                 self.programs.get(source)
@@ -201,9 +216,7 @@ class Session:
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
         group = fit_group(launch.group, limit, self._description)
         pieces = list(split_launch(launch, group, self._description))
-        return BoundLaunch(
-            kernel, arguments, group, pieces, math.prod(launch.grid) * launch.item_work / len(pieces)
-        )
+        return BoundLaunch(kernel, arguments, group, pieces, launch.work / len(pieces))
 
     def _launch(self, bound: BoundJob, buffers: list[Any]) -> list[cl.Event]:
         queue, queued = self.queue, 0.0

@@ -1,0 +1,49 @@
+"""Runs a `Sequence`. Its kernels find their buffers by address, so a call makes no OpenCL object for any."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from jaxgemm._backends.opencl.codegen.job import Job
+from jaxgemm._backends.opencl.codegen.sequence import Sequence
+from jaxgemm._backends.opencl.runtime.launching import wait_for
+
+_IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+
+
+class BoundSequence:
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        program: cl.Program,
+        job: Job,
+        sequence: Sequence,
+        resident: Mapping[str, Any],
+    ) -> None:
+        """The resident buffers lie in arrays of the host's."""
+        self._queue, self._items = queue, sequence.items
+        self._given = len(job.inputs) - len(job.windows), len(job.inputs), len(job.inputs) + len(job.outputs)
+        self._windows = np.array(job.windows, np.int64).reshape(-1, 3).T
+        addresses = (resident[x].hostbuf.ctypes.data if x and x in resident else 0 for x in sequence.buffers)
+        self._addresses, self._counts = np.fromiter(addresses, np.int64), np.zeros(64, np.uint32)
+        arrays = self._addresses, sequence.words, self._counts
+        self._buffers = [cl.Buffer(queue.context, _IN_PLACE, hostbuf=x) for x in arrays]
+        self._kernel = cl.Kernel(program, sequence.source.kernel)
+        self._kernel.set_args(*self._buffers, np.uint32(sequence.tasks))
+
+    def run(self, arrays: Any) -> cl.Event:
+        """As `Session.run`."""
+        (windows, outputs, end), addresses, (inputs, starts, _) = self._given, self._addresses, self._windows
+        given = [x.ctypes.data for x in arrays]
+        addresses[:windows], addresses[outputs:end] = given[:windows], given[windows:]
+        addresses[windows:outputs] = addresses[inputs] + starts
+        self._counts[:] = 0
+        try:
+            event = cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self._items,), (1,))
+            wait_for(self._queue, [event])
+        except BaseException:
+            self._queue.finish()  # even on Ctrl-C: no kernel may outlive the arrays that it writes
+            raise
+        return event
