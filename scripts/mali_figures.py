@@ -122,6 +122,8 @@ def figures(output: str) -> dict[str, Any]:
         r"^block\d+ \{\n(.*?)^\}", output.rpartition("\nblock0 {")[2], re.DOTALL | re.MULTILINE
     )
     loops = [x for x in blocks if x.count("LOAD") > 2 and "FEXP" not in x and "id(" not in x]
+    if dots := max((x.count("IDP") for x in loops), default=0):
+        return row | {"loop's 8-bit dot products": dots}
     fma, loop = max((x.count("FMA."), x) for x in loops or [""])  # a pair of halves counts once
     if fma >= 8 and "clause" not in loop:
         row |= {

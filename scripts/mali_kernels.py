@@ -7,6 +7,7 @@ its sizes.
 """
 
 import argparse
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,10 +25,14 @@ from jaxgemm._backends.opencl.choice import defaults, quantized
 from jaxgemm._backends.opencl.codegen.gemm import schedule_product
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import Description, describe_named
+from jaxgemm._backends.opencl.passes.attention import attend_p, offer_attention
 from jaxgemm._backends.opencl.passes.region_job import RegionJob
 from jaxgemm._core.blocks import E4M3, INT4, INT8
 from jaxgemm._core.formats import AFFINE, Scaled
 from jaxgemm._core.problem import F16, F32, Major, Operand, Patches, Product, Scales
+from jaxgemm._dispatch.plans import Request
+from jaxgemm._ir.graph import Graph
+from jaxgemm._ir.nodes import Scope, Substitute
 
 
 def layer(m: int, k: int, dtype: str, n: int = 517) -> Product:
@@ -139,9 +144,29 @@ def loops(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
         yield f"loops-{name}-{dtype}", RegionJob(traced, backend).job
 
 
+def attentions(device: Description, longer: int) -> Iterator[tuple[str, Job]]:
+    def step(
+        x: jax.Array, keys: jax.Array, values: jax.Array, at: jax.Array, is_word: jax.Array
+    ) -> jax.Array:
+        keys, values = (lax.dynamic_update_slice_in_dim(y, x, at, 1) for y in (keys, values))
+        is_visible = (jnp.arange(keys.shape[1]) <= at + jnp.arange(x.shape[1])[:, None]) & is_word
+        scores = 30 * jnp.tanh(x @ keys.mT / 240)
+        return jax.nn.softmax(jnp.where(is_visible, scores, -1e4)) @ values
+
+    backend: Any = SimpleNamespace(runtime=SimpleNamespace(description=device))
+    for queries, width, dtype in itertools.product((1, 131), (64, 128, 50), ("float32", "float16")):
+        cache = (9, 515 + longer, width), dtype
+        likes = ((9, queries, width), dtype), cache, cache, ((), "int32"), ((515 + longer,), "bool")
+        traced = jax.make_jaxpr(step)(*(jax.ShapeDtypeStruct(*x) for x in likes))
+        graph = offer_attention(Graph(traced, Scope(Request())), device, lambda _: True).commit()
+        (node,) = (x for x in graph.nodes if x.name == attend_p.name)
+        alone = Substitute.tracing(functools.partial(attend_p.bind, **node.params), node.inputs)
+        yield f"attention-{dtype}-{queries}x{width}", RegionJob(alone.jaxpr, backend).job
+
+
 def default_kernels(device: Description) -> Iterator[tuple[str, str]]:
     """Names and sources."""
-    kinds = products, quantized_products, grouped_products, loops
+    kinds = products, quantized_products, grouped_products, loops, attentions
     for kind, (suffix, longer) in itertools.product(kinds, {"": 0, "-long": 8192}.items()):
         yield from ((name + suffix, job.launches[-1].source.text) for name, job in kind(device, longer))
 

@@ -1,4 +1,4 @@
-"""Attention and caches inside an OpenCL region, on a CPU."""
+"""Attention and caches inside an OpenCL region, by the kernels of a CPU and of a Mali."""
 
 import functools
 
@@ -15,14 +15,17 @@ import jaxgemm
 from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._tools.bench import networks
 
-pytestmark = needs_regions
+pytestmark = [needs_regions, pytest.mark.filterwarnings("error:jaxgemm forms no region")]
 on_opencl = functools.partial(jaxgemm.accelerate, backend="opencl")
 
 
-@pytest.fixture(autouse=True)
-def _on_a_cpu(opencl):
-    if not open_runtime().description.is_cpu:
+@pytest.fixture(autouse=True, params=["cpu", "mali"])
+def device(request, opencl):
+    if request.param == "mali":
+        request.getfixturevalue("emulation")
+    elif not open_runtime().description.is_cpu:
         pytest.skip("needs a CPU as the OpenCL device")
+    return request.param
 
 
 def kernels_of(fn, *args):
@@ -38,7 +41,7 @@ def exactly(fn, *args):
 
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.slow
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(16)
 def test_each_form_keeps_its_meaning(name):
     form, args = FORMS[name], arguments()
     np.testing.assert_allclose(jax.jit(on_opencl(form))(*args), jax.jit(form)(*args), rtol=1e-4, atol=1e-4)
@@ -94,7 +97,7 @@ def test_a_cache_is_written_after_the_callback(rows, write):
 
 @pytest.mark.parametrize("is_stacked", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.slow
-def test_a_token_is_one_callback_with_weights_as_arguments(is_stacked):
+def test_a_token_is_one_callback_with_weights_as_arguments(device, is_stacked):
     sizes = networks.Decoder(layers=3, width=128, hidden=192, heads=4, key_heads=2, vocabulary=64, context=40)
 
     def weights(name, *spec):
@@ -103,5 +106,6 @@ def test_a_token_is_one_callback_with_weights_as_arguments(is_stacked):
 
     args = sizes.parameters(weights, is_stacked), np.int32(37), *normal(*[sizes.cache_shape] * 2)
     fast = jax.jit(on_opencl(sizes.step))
-    assert jaxgemm.explain(fast, *args).totals.callbacks == 1
+    is_looped = is_stacked and device == "mali"  # only a CPU reads a stack of weights in place
+    assert jaxgemm.explain(fast, *args).totals.callbacks == (4 if is_looped else 1)
     assert_close(fast(*args), jax.jit(sizes.step)(*args), 2e-5)

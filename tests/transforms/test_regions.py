@@ -78,15 +78,50 @@ def test_a_mali_takes_a_whole_network_in_one_trip(emulation, name, asked):
 
 @pytest.mark.parametrize(("stacked", "quantized"), [(False, False), (True, False), (True, True)])
 @pytest.mark.slow
-def test_a_decoder_leaves_its_cache_on_the_host_and_its_weights_on_the_device(
-    emulation, traffic, stacked, quantized
-):
-    sizes = networks.Decoder(
-        layers=3, width=64, hidden=96, heads=4, key_heads=2, vocabulary=128, context=2048
-    )
+def test_a_small_cache_crosses_to_a_mali_and_the_weights_stay_there(emulation, traffic, stacked, quantized):
+    sizes = networks.Decoder(layers=3, width=64, hidden=96, heads=4, key_heads=2, vocabulary=128, context=200)
     totals = check_case(models.decoder("", sizes, stacked, quantized, "opencl"), traffic)
-    assert totals.callbacks == sizes.layers + 1
-    assert totals.bytes_copied < 8000
+    assert totals.callbacks == 1
+    assert totals.bytes_copied < 2 * 4 * np.prod(sizes.cache_shape) + 8000
+
+
+@pytest.mark.parametrize(
+    ("context", "imports", "callbacks"), [(1024, False, 1), (32768, False, 5), (32768, True, 1)]
+)
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.slow
+def test_prices_decide_where_a_malis_cache_lives(
+    emulation, monkeypatch, context, imports, callbacks, stacked
+):
+    runtime = open_runtime()
+    monkeypatch.setattr(
+        runtime, "description", dataclasses.replace(runtime.description, imports_memory=imports)
+    )
+    sizes = networks.Decoder(layers=4, key_heads=9, vocabulary=128, context=context)
+    params, cache = (
+        sizes.parameters(networks.draw, stacked),
+        jax.ShapeDtypeStruct(sizes.cache_shape, "float32"),
+    )
+    plans = jaxgemm.explain(on_opencl(functools.partial(sizes.step, params)), np.int32(0), cache, cache)
+    assert plans.totals.callbacks == callbacks
+    assert ("attention" in {x.kernel for x in plans}) == (callbacks == 1)
+
+
+def test_a_region_takes_only_its_own_layer_of_a_stacked_cache(emulation, traffic):
+    def layers(x, w, cache):
+        for keys in (cache[i] for i in range(3)):
+            x = jnp.sort(jax.nn.softmax(x @ w @ keys.T) @ keys @ w)  # which ends a region
+        return x
+
+    x, w, cache = (y / 4 for y in normal((9, 16), (16, 16), (3, 50, 16)))
+    fast = jax.jit(on_opencl(layers))
+    with jax.enable_x64(True):
+        expected = layers(*map(wide, (x, w, cache)))
+    assert_close(fast(x, w, cache), expected)
+    traffic[1].clear()
+    fast(x, w, cache).block_until_ready()
+    assert sum(traffic[1]) == jaxgemm.explain(fast, x, w, cache).totals.bytes_copied < 3 * cache.nbytes
+    assert cache[0].nbytes in traffic[1]
 
 
 @pytest.mark.slow

@@ -12,6 +12,9 @@ from typing import Any
 
 NAME = "opencl"  # of the backend
 CACHED_BYTES = 256 << 10  # this much stays in any CPU core's own cache
+POOL_BYTES = 256 << 20  # of staging buffers that are kept between calls
+CACHE_LINE = 64  # bytes
+_LEAST_IMPORT = 256 << 10  # bytes. Copying fewer takes no longer than the system calls of an import
 _MALI_MODELS = {
     "bifrost": "G31 G51 G52 G71 G72 G76",
     "valhall": "G57 G68 G77 G78 G310 G510 G610 G710 G615 G715",
@@ -34,6 +37,7 @@ class Description:
     global_memory: int = 4 << 30
     local_memory: int = 32768
     unified_memory: bool = True
+    imports_memory: bool = False  # by cl_arm_import_memory_host
     fp16: bool = False
     fp64: bool = False
     has_integer_dot: bool = False  # Khronos's, as an instruction
@@ -60,6 +64,10 @@ class Description:
         if not self.is_cpu:
             return self.has_arm_dot or self.has_integer_dot
         return bool(self.byte_dot) and (self.byte_dot != "AVX2" or weights.name == "int4")
+
+    def may_import(self, nbytes: int) -> bool:
+        """Where the hardware keeps no caches coherent, the driver wants whole lines."""
+        return self.imports_memory and nbytes >= _LEAST_IMPORT and nbytes % CACHE_LINE == 0
 
     @property
     def is_mesa(self) -> bool:

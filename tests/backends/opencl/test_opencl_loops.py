@@ -211,3 +211,29 @@ def test_known_filters_are_packed_and_no_patches_are_stored(device, use, dtype, 
     (plan,) = jaxgemm.explain(layer, x)
     assert plan.kernel == ("patches" if groups == 1 else "depthwise")
     assert_close(jax.jit(layer)(x), np.maximum(convolve(x, w, **options) + wide(bias), 0))
+
+
+@pytest.mark.parametrize(
+    ("queries", "width", "dtype"), [(1, 72, "float32"), (19, 10, "float32"), (9, 8, "float16")]
+)
+def test_attention_over_a_cache_with_hidden_keys_and_a_row_that_sees_none(device, use, queries, width, dtype):
+    def step(q, keys, values, at, sees):
+        keys, values = (lax.dynamic_update_slice_in_dim(x, q, at, 1) for x in (keys, values))
+        is_visible = (jnp.arange(131) <= at + jnp.arange(queries)[:, None]) & sees[..., None]
+        return jax.nn.softmax(jnp.where(is_visible, q @ keys.mT / 8, -jnp.finfo(dtype).max)) @ values
+
+    use(device)
+    q, keys, values = normal((2, queries, width), *[(2, 131, width)] * 2, dtype=dtype)
+    fast, sees = jax.jit(jaxgemm.accelerate(step, backend="opencl")), np.ones((2, queries), bool)
+    assert [x.kernel for x in jaxgemm.explain(fast, q, keys, values, np.int32(0), sees)] == ["attention"]
+
+    def check(*args, at, given=None):
+        with jax.enable_x64(True):
+            expected = step(*map(wide, args), at, sees)
+        assert_close(fast(*given or args, np.int32(at), sees), expected, 1e-5 if dtype == "float32" else 2e-3)
+
+    unused = np.where(np.arange(131)[:, None] >= 128, np.nan, values).astype(dtype)
+    check(q, keys, values, at=60, given=(q, keys, unused))
+    sees[1, 0] = False
+    check(0 * q, abs(keys), abs(values), at=131 - queries)
+    check(q, keys, values, at=3)

@@ -10,6 +10,9 @@ from jaxgemm._backends.opencl.description import Description, cpu_features
 from jaxgemm._jax.internals import CPU_HAS_BF16_DOTS
 
 LEAST_FLOPS = 4_000_000  # of a function that a region could speed up on a CPU
+# The time for an array to cross, as a multiple of a copy's. An import is taken to cost as much as mapping and
+# unmapping. Each page of a staging buffer that is not from the pool must be cleared and faulted in.
+IMPORTED, UNPOOLED = 1 / 3, 3
 
 
 class Work(NamedTuple):
@@ -55,7 +58,7 @@ class Prices(NamedTuple):
         launch = self.launch / (1 if work.flops or work.taps else 8)
         return launch + work.flops / flops + (work.nbytes + work.taps) / self.nbytes
 
-    def crossing(self, nbytes: int, *, waits: bool) -> float:
+    def crossing(self, nbytes: float, *, waits: bool) -> float:
         """`waits`: the value ends one callback, or needs another."""
         return nbytes / self.copied_bytes + self.callback / (2 if waits else 20)
 

@@ -1,5 +1,6 @@
-"""An attention, with where its arrays lie, as a launch of attention.cl."""
+"""An attention, with where its arrays lie, as a launch of attention.cl, or on a GPU of attention_teams.cl."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,16 @@ from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble
 from jaxgemm._backends.opencl.codegen.epilogue import EXPRESSIONS, literal
 from jaxgemm._backends.opencl.codegen.job import Launch, pack_sizes
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._core.attention import FIRST_ARRAY, KEY_INDEX, KEYS, QUERIES, QUERY_INDEX, Attention
+from jaxgemm._core.attention import (
+    FIRST_ARRAY,
+    KEY_INDEX,
+    KEYS,
+    QUERIES,
+    QUERY_INDEX,
+    VALUE_WIDTH,
+    WIDTH,
+    Attention,
+)
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.masks import mask_of
 from jaxgemm._core.problem import F32, HALF_TYPES, INT32
@@ -15,6 +25,7 @@ from jaxgemm._core.program import PREDICATES, Program
 
 _MANY_QUERIES = 8  # from here on, vectors of them are full enough
 _WIDEST = 512  # of a head. A tile of k and v lies on the stack
+_GROUP, _TILE = 64, 64  # as attention_teams.cl has them
 _OF_INTEGERS = {"quotient": "{0} / {1}", "remainder": "{0} % {1}", "to_float": "CONVERT(float, LANES, {0})"}
 
 
@@ -27,8 +38,6 @@ class Strided(NamedTuple):
 
 
 def refusal(problem: Attention, device: Description) -> str | None:
-    if not device.is_cpu or device.float_lanes < 4:
-        return "only a CPU has the kernel"
     if problem.d_out or problem.statistics or problem.sink:
         return "the OpenCL kernel has no gradients, statistics or sinks"
     if {problem.q.dtype, problem.k.dtype, problem.v.dtype, problem.out.dtype} - {F32, *HALF_TYPES}:
@@ -36,6 +45,10 @@ def refusal(problem: Attention, device: Description) -> str | None:
     if any(x.dtype.name not in FORMATS or x.dtype.itemsize > 4 for x in problem.inputs):
         return "its mask has 64 bits"
     is_large = max(problem.sizes[2:4]) > _WIDEST or max(x.size for x in problem.arguments) >= 2**31
+    local_bytes = (
+        4 * (16 if problem.sizes[0] >= _MANY_QUERIES else 1) * (sum(problem.sizes[2:4]) + _TILE + _GROUP)
+    )
+    is_large |= not device.is_cpu and local_bytes > device.local_memory
     return "it is too large for the OpenCL kernel" if is_large else None
 
 
@@ -47,8 +60,15 @@ def attention_launch(
     device: Description,
 ) -> Launch:
     """`arrays` are in the kernel's order, and `fresh` and `starts` are as it describes them."""
-    (queries, keys, width, value_width, *_), lanes = problem.sizes, min(device.float_lanes, 16)
+    queries, keys, width, value_width, *_ = problem.sizes
     is_across, batch = queries >= _MANY_QUERIES, problem.batch or (len(problem.sizes),)
+    if device.is_cpu:
+        lanes = key_lanes = value_lanes = min(device.float_lanes, 16)
+        rows, team, group, items = 1, 1, 1, ceil_div(queries, 2 * lanes if is_across else 1)
+    else:
+        lanes, group, (rows, team) = 1, _GROUP, (4, 16) if is_across else (1, _GROUP)
+        key_lanes, value_lanes = _aligned_lanes(4, *arrays[1:4:2]), _aligned_lanes(rows, *arrays[2:5:2])
+        items = ceil_div(queries, rows) * team
     inputs = (
         f"DO({i}, {FORMATS[x.dtype.name]}, {'int' if x.dtype == INT32 else 'float'}, "
         f"{int((QUERIES if is_across else KEYS) in x.labels)})"
@@ -56,11 +76,13 @@ def attention_launch(
     )
     defines: Defines = {
         "ACROSS_QUERIES": is_across,
+        "TEAM": team,
+        "ROWS": None if device.is_cpu else rows,
         "LANES": lanes,
         "KEY_WIDTH": width,
-        "KEY_LANES": lanes_dividing(width, lanes),
+        "KEY_LANES": lanes_dividing(width, key_lanes),
         "VALUE_WIDTH": value_width,
-        "VALUE_LANES": lanes_dividing(value_width, lanes),
+        "VALUE_LANES": lanes_dividing(value_width, value_lanes),
         "FORMAT": FORMATS[problem.dtype.name],
         "OUT_FORMAT": FORMATS[problem.out.dtype.name],
         "BATCH_AXES": len(batch),
@@ -71,15 +93,21 @@ def attention_launch(
         "ZERO_IF_MASKED": problem.zero_if_masked,
     }
     places = (y for x in arrays for y in (x.offset, *(x.strides.get(i, 0) for i in (QUERIES, KEYS, *batch))))
-    grid = ceil_div(queries, 2 * lanes if is_across else 1), problem.size(problem.batch), 1
+    grid = items, problem.size(problem.batch), 1
     return Launch(
-        assemble("attention", device, defines),
+        assemble("attention" if device.is_cpu else "attention_teams", device, defines),
         (*(x.buffer for x in arrays), starts),
-        pack_sizes(queries, keys, *fresh, *problem.shape(problem.batch) or [1], *places),
+        pack_sizes(queries, keys, *fresh, width, value_width, *problem.shape(problem.batch) or [1], *places),
         grid,
-        group=(1, 1, 1),
-        item_work=problem.flops // (grid[0] * grid[1]),
+        group=(group, 1, 1),
+        item_work=max(1, problem.flops // math.prod(grid)),
     )
+
+
+def _aligned_lanes(widest: int, *arrays: Strided) -> int:
+    """Of vectors along the width that are all aligned. Mesa would split any others."""
+    steps = (y for x in arrays for label, y in x.strides.items() if label not in (WIDTH, VALUE_WIDTH))
+    return math.gcd(widest, *steps, *(x.offset for x in arrays))
 
 
 def _statements(problem: Attention, program: Program) -> str:

@@ -78,6 +78,7 @@ class Job:
     constants: Mapping[str, Constant] = field(default_factory=dict)
     arena: Mapping[str, int] = field(default_factory=dict)  # as `scratch`
     windows: tuple[Window, ...] = ()  # they are the last of `inputs`, which the caller leaves out
+    unread: frozenset[str] = frozenset()  # inputs of which only windows are read
 
 
 class Piece(NamedTuple):

@@ -44,8 +44,6 @@ def offer_attention(graph: Graph, device: Description, is_offered: Callable[[Nod
             raise NotFused(why)
         return plan_of(op.problem)
 
-    if not device.is_cpu:
-        return graph
     graph, new = multiply_head_masks(graph), dict[Value, Value]()
     for rewrite in [*rewrites(graph, planner=plan, is_wanted=is_offered)]:
         new.update(zip(rewrite.exits, rewrite.graft(graph), strict=True))

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxgemm._backends.opencl.choice.prices import Prices, Work
-from jaxgemm._backends.opencl.description import NAME
+from jaxgemm._backends.opencl.choice.prices import IMPORTED, UNPOOLED, Prices, Work
+from jaxgemm._backends.opencl.description import NAME, POOL_BYTES, Description
 from jaxgemm._backends.opencl.passes import partition
 from jaxgemm._backends.opencl.passes.attention import attend_p
 from jaxgemm._backends.opencl.region.builder import DTYPES, MOST_ELEMENTS
@@ -64,10 +64,15 @@ def is_step(eqn: Any) -> bool:
 class Placement:
     graph: Graph
     anchors: Mapping[Node, Request]  # the products and convolutions, with what was asked for each
-    prices: Prices
-    copies_operands: bool
+    device: Description
 
-    def on_device(self) -> set[Node]:
+    def __post_init__(self) -> None:
+        self.prices, self.copies_operands = Prices.of(self.device), not self.device.is_cpu
+        arguments = (_nbytes(x) for x in self.graph.inputs if not (x.is_known or is_prepacked(x)))
+        staged = sum(x for x in arguments if not self.device.may_import(x))
+        self._staging_cost = UNPOOLED if self.copies_operands and staged > POOL_BYTES else 1
+
+    def on_device(self, at_least: Container[Node] = ()) -> set[Node]:
         """Broadcasts too, which cost nothing on either side."""
         gains, follows_anchor = dict[Node, float](), set[Node | None]()
         readers: dict[Value, list[Node | None]] = defaultdict(list)
@@ -78,7 +83,8 @@ class Placement:
             if any(x.is_known for x in node.outputs):
                 continue
             if node in self.anchors or (not node.composite and (_may_move(node) or self._is_window(node))):
-                gains[node] = math.inf if self._must_go(node, has_weights) else self._gain(node)
+                must_go = node in at_least or self._must_go(node, has_weights)
+                gains[node] = math.inf if must_go else self._gain(node)
             if not _spreads(node, gains):
                 for value in node.inputs:
                     readers[_before_broadcasts(value, gains)].append(node)
@@ -106,7 +112,7 @@ class Placement:
             return self._product_work(call)
         if node.name == attend_p.name:  # XLA stores the scores, which matters once they leave the caches
             problem, nbytes = node.params["problem"], sum(map(_nbytes, node.inputs[1:3]))
-            copied = nbytes // 2 + max(0, 4 * problem.scores - CACHED_SCORES)
+            copied = nbytes // 2 * self.device.is_cpu + max(0, 4 * problem.scores - CACHED_SCORES)
             return Work(flops=problem.flops, nbytes=nbytes, copied=copied, has_packed_weights=True)
         if node.name in POOLS:  # XLA's are less slow than its depthwise convolutions
             return Work(taps=node.outputs[0].aval.size * math.prod(node.params["window_dimensions"]) // 8)
@@ -157,13 +163,15 @@ class Placement:
         for call in calls_of(node):
             is_batched = bool(set(call.bare.out).intersection(call.bare.a.labels, call.bare.b.labels))
             return not is_batched or any(x.is_known for x in call.written)
-        return True
+        return node.name != attend_p.name
 
     def _crossing(self, value: Value, *, waits: bool) -> float:
         if value.is_known:
             return 0
         is_free = is_prepacked(value) or not (self.copies_operands or value.producer)
-        return self.prices.crossing(0 if is_free else _nbytes(value), waits=waits)
+        nbytes = 0 if is_free else _nbytes(value)
+        cost = IMPORTED if self.device.may_import(nbytes) and not waits else self._staging_cost
+        return self.prices.crossing(cost * nbytes, waits=waits)
 
 
 def is_prepacked(value: Value) -> bool:

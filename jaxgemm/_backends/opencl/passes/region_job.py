@@ -208,8 +208,12 @@ class RegionJob:
                 or (has_width and at.stride(len(labels) - 1) != 1)
             ):
                 x = self.builder.dense(x)
-            buffer, _, at = x.element.detail
-            return Strided(buffer, at.offset, {labels[axis]: step for axis, step in at.terms})
+            buffer, dtype, at = x.element.detail
+            steps = {labels[axis]: step for axis, step in at.terms}
+            size = dtype.itemsize * (1 + sum((x.shape[axis] - 1) * step for axis, step in at.terms))
+            if buffer in self.builder.inputs and 2 * size <= self.builder.sizes[buffer]:  # one of a stack
+                return Strided(self.builder.window(buffer, at.offset * dtype.itemsize, size), 0, steps)
+            return Strided(buffer, at.offset, steps)
 
         given, like = [*map(self._read, node.inputs)], [x.labels for x in problem.given.values()]
         out, count = self.builder.empty(node.outputs[0].aval.shape, problem.out.dtype), len(like)

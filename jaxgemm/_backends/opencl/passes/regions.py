@@ -14,9 +14,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from jaxgemm._backends.opencl.choice.prices import LEAST_FLOPS, Prices
+from jaxgemm._backends.opencl.choice.prices import LEAST_FLOPS
 from jaxgemm._backends.opencl.codegen.job import Job
 from jaxgemm._backends.opencl.description import NAME, may_have_mali
 from jaxgemm._backends.opencl.passes import partition, unrolling
@@ -155,10 +156,10 @@ class _Draft:
             or node.name == attend_p.name
         }
         asked = {node: replace(x, backend=NAME) if is_fastest else x for node, x in self._anchors.items()}
-        self._placement = Placement(
-            graph, asked, Prices.of(opencl.runtime.description), opencl.copies_operands
-        )
+        self._placement = Placement(graph, asked, opencl.runtime.description)
         on_device = self._placement.on_device() if self._anchors else set()
+        if not (outvoted := self._outvoted(on_device)) <= on_device:
+            on_device = self._placement.on_device(outvoted)
         self._order = self._arrange(on_device)
         while (
             stranded := self._without_anchors()
@@ -224,6 +225,14 @@ class _Draft:
         return None
 
     # The regions.
+
+    def _outvoted(self, on_device: set[Node]) -> set[Node]:
+        """An unrolled loop's layers are rejected together, so the first must go where most of them do."""
+        layers = defaultdict[int, set[Node]](set)
+        for node in self._anchors:
+            if any(id(x.eqn) in self._unrolled for x in node.within):
+                layers[self._key(node)].add(node)
+        return set().union(*(own for own in layers.values() if 2 * len(own & on_device) > len(own)))
 
     def _arrange(self, on_device: set[Node]) -> list[Node | Region]:
         """Steps that follow no anchor, and those that only spread a value, are repeated where needed."""
@@ -323,8 +332,10 @@ class _Draft:
                 warnings.warn(f"jaxgemm forms no region, since {obstacle}.", stacklevel=2)
             return self._reject(region.steps, Cause.NO_REGION(obstacle))
         plans = tuple(self._plan_in(node, built.changes) for node in region.steps if node in self._anchors)
-        crossing = tuple(x.aval for x in region.inputs + region.outputs if not is_prepacked(x))
-        region.job = built.job
+        region.job = job = built.job
+        read = [x for x, name in zip(region.inputs, job.inputs, strict=False) if name not in job.unread]
+        crossing = tuple(x.aval for x in read + region.outputs if not is_prepacked(x))
+        crossing += tuple(jax.core.ShapedArray((x.size,), jnp.uint8) for x in job.windows)
         region.plan = RegionPlan(plans, len(built.job.launches), crossing, region.ended_by)
 
     def _plan_in(self, node: Node, changes: Mapping[int, Any]) -> Plan:

@@ -74,11 +74,13 @@ class JobBuilder:
             place and self.device.is_cpu and place.buffer in self.inputs and place.at.terms == whole.terms
         ):
             return x
-        name = self._buffer("window", size := x.size * x.dtype.itemsize)
-        self._windows[name] = Window(
-            self.inputs.index(place.buffer), place.at.offset * x.dtype.itemsize, size
-        )
+        name = self.window(place.buffer, place.at.offset * x.dtype.itemsize, x.size * x.dtype.itemsize)
         return Array.in_buffer(name, x.shape, x.dtype)
+
+    def window(self, buffer: str, start: int, size: int) -> str:
+        """Those bytes of an input. A device that copies gets them alone, if nothing reads the rest."""
+        self._windows[name := self._buffer("window", size)] = Window(self.inputs.index(buffer), start, size)
+        return name
 
     def reshape(self, x: Array, shape: Shape) -> Array:
         return x.reshape(shape) or Array.in_buffer(self.buffer_of(x), shape, x.dtype)
@@ -140,6 +142,7 @@ class JobBuilder:
             constants=self.constants,
             arena=arena,
             windows=tuple(self._windows.values()),
+            unread=frozenset(self.inputs) - read - viewed,
         )
 
     def _for_image(self, name: str, view: ImageView) -> str:

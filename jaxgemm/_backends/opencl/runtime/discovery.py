@@ -119,6 +119,7 @@ def describe(device: cl.Device) -> Description:
         global_memory=device.global_mem_size,
         local_memory=device.local_mem_size,
         unified_memory=bool(device.host_unified_memory),
+        imports_memory="cl_arm_import_memory_host" in extensions,
         fp16="cl_khr_fp16" in extensions,
         fp64="cl_khr_fp64" in extensions,
         has_arm_dot="cl_arm_integer_dot_product_int8" in extensions,

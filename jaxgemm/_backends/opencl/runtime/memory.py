@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from jaxgemm._backends.opencl.description import Description
+from jaxgemm._backends.opencl.description import POOL_BYTES, Description
 from jaxgemm._core import weights
 from jaxgemm._core.weights import Origin
 
-POOL_BYTES = 256 << 20
-POOL_BUFFERS = 16
+POOL_BUFFERS = 128  # for a decoder's caches
 _ALIGNMENT = 4096  # bytes: a page, which suits any image or vector
 
 
@@ -75,8 +74,9 @@ class Staging:
     def give_back(self, buffer: cl.Buffer) -> None:
         if (size := buffer.size) <= POOL_BYTES:
             self._idle.append((size, buffer))
-        while len(self._idle) > POOL_BUFFERS or sum(self.idle_sizes) > POOL_BYTES:
-            del self._idle[0]
+        held = sum(self.idle_sizes)
+        while len(self._idle) > POOL_BUFFERS or held > POOL_BYTES:
+            held -= self._idle.pop(0)[0]
 
     def upload(self, buffer: cl.Buffer, rows: np.ndarray, pitch: int) -> None:
         """Writes a matrix of bytes with its rows `pitch` apart."""

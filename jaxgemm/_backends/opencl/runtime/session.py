@@ -25,6 +25,7 @@ from jaxgemm._backends.opencl.codegen.sequence import as_sequence
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime import launching, pocl
 from jaxgemm._backends.opencl.runtime.helpers import building_beside
+from jaxgemm._backends.opencl.runtime.imports import Importer
 from jaxgemm._backends.opencl.runtime.memory import Retained, Staging, Transfer, as_bytes, choose_transfer
 from jaxgemm._backends.opencl.runtime.programs import Programs
 from jaxgemm._backends.opencl.runtime.sequences import BoundSequence
@@ -76,6 +77,7 @@ class Session:
         self.transfer = transfer or choose_transfer(self.queue, description)
         self.programs = Programs(self.context)
         self.staging = Staging(self.queue, self.transfer)
+        self._importer = Importer(self.context, description)
         self._marks = launching.CompletionMarks(self.queue) if description.is_mesa else None
         self._description = description
         self._calls_functions = pocl.may_call_functions(description)
@@ -117,7 +119,12 @@ class Session:
             arrays = [*arrays[:given], *windows, *arrays[given:]]
         if bound.host_flags:
             return self._launch(bound, self._buffers_over(bound, arrays))
+        with self._importer.lending() as lend:
+            return self._run_staged(job, bound, arrays, lend)
 
+    def _run_staged(
+        self, job: Job, bound: BoundJob, arrays: Sequence[np.ndarray], lend: Callable[[np.ndarray], Any]
+    ) -> list[cl.Event]:
         shared = self.transfer is Transfer.SHARED
         inputs, outputs = arrays[: len(job.inputs)], arrays[len(job.inputs) :]
         buffers: dict[str, Any] = {}
@@ -129,10 +136,12 @@ class Session:
 
         for name, host in zip(job.inputs, inputs, strict=True):
             view = _view_of(job, name)
-            if shared and not view:
+            if name in job.unread:
+                buffers[name] = None
+            elif shared and not view:
                 buffers[name] = cl.Buffer(self.context, _READ_IN_PLACE, 0, host)
             else:
-                buffers[name] = self._stage(as_bytes(host), job.origins.get(name), view, borrow)
+                buffers[name] = self._stage(as_bytes(host), job.origins.get(name), view, borrow, lend)
         for name, host in zip(job.outputs, outputs, strict=True):
             buffers[name] = (
                 cl.Buffer(self.context, _WRITE_IN_PLACE, 0, host) if shared else borrow(host.nbytes)
@@ -252,8 +261,9 @@ class Session:
         origin: Origin | None,
         view: ImageView | None,
         borrow: Callable[[int], cl.Buffer],
+        lend: Callable[[np.ndarray], Any],
     ) -> cl.Buffer:
-        """A device copy of the bytes `host`, with the row pitch that `view` needs."""
+        """The bytes `host` on the device, with the row pitch that `view` needs."""
         rows, pitch = _in_rows(host, view)
         size = len(rows) * pitch
 
@@ -263,6 +273,8 @@ class Session:
 
         padding = None if size == host.nbytes else (len(rows), pitch)
         buffer = self._retained.copy_of(host, origin, padding, lambda: upload(self.staging.allocate(size)))
+        if buffer is None and not view:
+            buffer = lend(host)
         return upload(borrow(size)) if buffer is None else buffer
 
     def _image_over(self, buffer: cl.Buffer, view: ImageView) -> cl.Image:
