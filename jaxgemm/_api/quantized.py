@@ -199,6 +199,15 @@ class Quantized(StandIn):
             return self._with_rows(np.asarray(index))
         return super().__getitem__(index)  # type: ignore[misc]
 
+    @property
+    def T(self) -> Any:
+        """A checkpoint's `(n, k)` stays a `Quantized` as Flax's `(k, n)`."""
+        if self.ndim != 2 or self.order is not None or isinstance(self._leaves[0], jax.core.Tracer):
+            return self.dequantize().T
+        form = self._format
+        turned = self._with(matrix=form.matrix[::-1], block=form.block[::-1], transposed=not form.transposed)
+        return turned._running_along(-1 if form.transposed else -2)
+
     def _with_rows(self, rows: np.ndarray) -> "Quantized":
         stored = self._parts().take(jnp.asarray(rows), 0).as_stored()
         return self.tree_unflatten(self._format, (*(*stored.arrays, None)[:3], *self._leaves[3:]))

@@ -302,3 +302,16 @@ def test_a_permutation_of_rows_stays_quantized():
     assert isinstance(q[rows], Quantized)
     np.testing.assert_array_equal(q[rows], np.asarray(q)[rows])
     assert isinstance(q[rows // 2], jax.Array)
+
+
+@pytest.mark.parametrize("shape", [(6, 64), (32, 32), (4, 8), (5, 7)])
+@pytest.mark.parametrize(
+    ("dtype", "block"), [("int4", (1, 2)), ("nf4", (4, 1)), ("int8", (None, 1)), ("int8", (2, 2))]
+)
+@pytest.mark.sampled(6)
+def test_a_transposed_matrix_stays_quantized(shape, dtype, block):
+    q, x = quantize(normal(shape), dtype, block=block, symmetric=dtype == "nf4"), normal((3, shape[1]))
+    assert (type(q.T), q.T.block) == (Quantized, block[::-1])
+    np.testing.assert_array_equal(q.T, np.asarray(q).T)
+    np.testing.assert_array_equal(q.T.T, np.asarray(q))
+    assert_close(jax.jit(jaxgemm.accelerate(jnp.matmul))(x, q.T), wide(x) @ wide(np.asarray(q)).T)

@@ -101,13 +101,14 @@ def grouped_mm(dtype: str, part: str) -> dict[str, Library]:
     return {"torch": bind}
 
 
-def onnx_runtime() -> dict[str, Library]:
+def onnx_runtime(*, rounds_rows: bool = False) -> dict[str, Library]:
     """`MatMulNBits` on f32 rows and 4-bit weights, where ONNX Runtime and onnx are installed."""
     present = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
-    return {"ONNX Runtime": _bind_onnx_runtime} if present else {}
+    accuracy_level = 4 if rounds_rows else 1  # its names for int8 and f32
+    return {"ONNX Runtime": functools.partial(_bind_onnx_runtime, accuracy_level)} if present else {}
 
 
-def _bind_onnx_runtime(x: jax.Array, values: jax.Array, scale: jax.Array) -> Bound:
+def _bind_onnx_runtime(accuracy_level: int, x: jax.Array, values: jax.Array, scale: jax.Array) -> Bound:
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
@@ -115,6 +116,7 @@ def _bind_onnx_runtime(x: jax.Array, values: jax.Array, scale: jax.Array) -> Bou
     unsigned = (np.asarray(values).astype(np.int8).T + 8).view(np.uint8).reshape(n, groups, -1)
     weights = {"w": unsigned[..., ::2] | unsigned[..., 1::2] << 4, "scale": np.asarray(scale).T.ravel()}
     sizes: dict[str, Any] = {"K": k, "N": n, "bits": 4, "block_size": k // groups}
+    sizes["accuracy_level"] = accuracy_level
     graph = helper.make_graph(
         [helper.make_node("MatMulNBits", ["x", *weights], ["y"], domain="com.microsoft", **sizes)],
         "product",

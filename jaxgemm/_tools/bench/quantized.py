@@ -82,6 +82,13 @@ def weight_only(
     )
 
 
+def rounded_rows(group: str, shape: Shape, libraries: Mapping[str, Library], backend: str | None) -> Case:
+    """As `weight_only`, for int4 in groups of 32, where the f32 rows may be rounded to int8."""
+    case = weight_only(group, shape, "float32", "int4", 32, libraries=libraries, backend=backend)
+    ours = jaxgemm.accelerate(jnp.matmul, backend=backend, quantize_inputs="int8")
+    return dataclasses.replace(case, ours=ours, xla=None, tolerance=2 / 127)
+
+
 def in_format(
     group: str, shape: Shape, dtype: str, values: str, size: int, symmetric: bool, backend: str | None
 ) -> Case:

@@ -186,6 +186,9 @@ def _weight_only(rows: Iterable[int], options: Options) -> Iterator[Case]:
             )
             # With few rows the peer to beat is the float product.
             yield dataclasses.replace(case, xla=None) if m <= 16 or on_cpu else case
+        if peers is not None:
+            group, peers = f"int4 weights, int8 inputs, m = {m}", libraries.onnx_runtime(rounds_rows=True)
+            yield from (quantized.rounded_rows(group, Shape(m, *x), peers, options.backend) for x in layers)
 
 
 def _formats(options: Options) -> Iterator[Case]:
