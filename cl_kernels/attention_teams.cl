@@ -22,6 +22,8 @@ void attention_teams(ATTENTION_PARAMETERS MARK_PARAMETER)
     const int team = get_local_id(0) / TEAM, member = get_local_id(0) % TEAM, row = member % ROWS;
     __local Rows *const queries = all_queries[team], *const sums = all_sums[team], *const scores = all_scores[team];
     FIND_MATRICES;
+    __local uint kept[ARRAYS];  // so that `at` takes no registers from the dot products
+    if (get_local_id(0) == 0) UNROLL for (int i = 0; i < ARRAYS; i++) kept[i] = at[i];
     const int query = get_global_id(0) / TEAM * ROWS + row;
 
     q += at[Q] + MIN(query, (int)sizes.queries - 1) * sizes.strides[Q].query;
@@ -72,6 +74,7 @@ void attention_teams(ATTENTION_PARAMETERS MARK_PARAMETER)
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
+        UNROLL for (int i = 0; i < ARRAYS; i++) at[i] = kept[i];
         const float before = top;
         EACH_SCORE(key) {
             find_scores(PLACE(key), SCORE(key), results);

@@ -32,6 +32,11 @@ from jaxgemm._core.target import cache_folder
 GPU_IDS = {"G610": "a867", "G52": "7212"}
 _PACKAGES = "mesa-opencl-icd,mesa-drm-shim,python3-minimal,libpython3-stdlib"
 _MARK = "@@@"
+# The no-op driver cannot upload a table of constants, so it is read from a made-up address, by the same loads.
+_TABLE, _TABLE_ADDRESS = (
+    r"static __constant float table\[16\].*",
+    "#define table ((__constant float *)(1ul << 32))",
+)
 # What runs under qemu. It spares the emulator NumPy, which pyopencl would load.
 _BUILDER = f"""
 import os, sys
@@ -91,10 +96,8 @@ def run_mesa(root: Path, gpu: str, cache: Path, paths: list[Path]) -> list[str]:
     start, *outputs = run.stdout.decode(errors="replace").split(_MARK)
     if run.returncode and not outputs:
         raise SystemExit(f"Mesa did not start:\n{start}")
-    # The no-op driver cannot upload a table of constants, and so ends the process after such a kernel.
-    return outputs + (
-        run_mesa(root, gpu, cache, paths[len(outputs) :]) if 0 < len(outputs) < len(paths) else []
-    )
+    rest = paths[len(outputs) :]  # after a kernel that crashed it
+    return outputs + (run_mesa(root, gpu, cache, rest) if outputs and rest else [])
 
 
 def compile_all(root: Path, gpu: str, sources: list[str]) -> list[str]:
@@ -104,7 +107,7 @@ def compile_all(root: Path, gpu: str, sources: list[str]) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         paths = [Path(scratch, f"{index}.cl") for index in range(len(sources))]
         for path, text in zip(paths, sources, strict=True):
-            path.write_text(text, encoding="utf-8")
+            path.write_text(re.sub(_TABLE, _TABLE_ADDRESS, text), encoding="utf-8")
         return run_mesa(root, gpu, shutil.copytree(library, Path(scratch, "cache")), paths)
 
 

@@ -25,6 +25,7 @@ from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import Product
 
+_SHORT_K = 1024  # a longer sum has a second accumulator
 _FEW_ROWS = 8  # on a CPU. From here on, vectors of rows are full enough
 _WEIGHTS_WORTH_A_CALL = 1 << 18  # XLA expands fewer sooner than a callback returns
 _MOST_ROWS = 512  # beside which XLA's expanding the weights still counts
@@ -111,7 +112,11 @@ def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
         b.scales and b.scales.format.has_offset
     )
     tiles = tiles[::-1] if problem.m <= 2 and not is_light else tiles
-    if device.splits_unaligned_loads and problem.k % 16 and b.dtype not in (INT4, INT8):
+    if device.mali_model and problem.m > 2 and problem.k > _SHORT_K and b.dtype != INT8:
+        tiles.insert(0, (3, 2))
+    is_ragged = device.splits_unaligned_loads and problem.k % 16 and b.dtype not in (INT4, INT8)
+    dots_nibbles = (problem.a.dtype, b.dtype) == (INT8, INT4) and device.dots_bytes(INT4)
+    if is_ragged or dots_nibbles:
         tiles.insert(0, (min(problem.m, 2), 2))
     for m0, n0 in tiles:
         items = problem.batch_size * ceil_div(problem.m, m0) * ceil_div(problem.n, n0)

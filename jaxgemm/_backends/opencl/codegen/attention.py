@@ -45,9 +45,8 @@ def refusal(problem: Attention, device: Description) -> str | None:
     if any(x.dtype.name not in FORMATS or x.dtype.itemsize > 4 for x in problem.inputs):
         return "its mask has 64 bits"
     is_large = max(problem.sizes[2:4]) > _WIDEST or max(x.size for x in problem.arguments) >= 2**31
-    local_bytes = (
-        4 * (16 if problem.sizes[0] >= _MANY_QUERIES else 1) * (sum(problem.sizes[2:4]) + _TILE + _GROUP)
-    )
+    rows = 16 if problem.sizes[0] >= _MANY_QUERIES else 1  # of a GPU's work-group
+    local_bytes = 4 * rows * (sum(problem.sizes[2:4]) + _TILE) + 1024
     is_large |= not device.is_cpu and local_bytes > device.local_memory
     return "it is too large for the OpenCL kernel" if is_large else None
 
