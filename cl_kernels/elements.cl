@@ -28,8 +28,12 @@
 // A prefetch. Mesa's way through SPIR-V ends the process at one, on a CPU too.
 #if USE_CLANG && (defined(__x86_64__) || defined(__aarch64__))
 #define REQUEST_LINE(p) __builtin_prefetch(p, 0, 2)
+#define REQUEST_LINE_INTO_L1(p) __builtin_prefetch(p, 0, 3)
+#define RARELY(condition) __builtin_expect(condition, 0)
 #else
 #define REQUEST_LINE(p)
+#define REQUEST_LINE_INTO_L1(p)
+#define RARELY(condition) (condition)
 #endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

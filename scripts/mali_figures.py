@@ -32,11 +32,9 @@ from jaxgemm._core.target import cache_folder
 GPU_IDS = {"G610": "a867", "G52": "7212"}
 _PACKAGES = "mesa-opencl-icd,mesa-drm-shim,python3-minimal,libpython3-stdlib"
 _MARK = "@@@"
-# The no-op driver cannot upload a table of constants, so it is read from a made-up address, by the same loads.
-_TABLE, _TABLE_ADDRESS = (
-    r"static __constant float table\[16\].*",
-    "#define table ((__constant float *)(1ul << 32))",
-)
+# The no-op driver cannot upload a table, so it is read from a made-up address, by the same loads.
+_TABLE = r"static __constant float table\[16\].*"
+_TABLE_ADDRESS = "#define table ((__constant float *)(1ul << 32))"
 # What runs under qemu. It spares the emulator NumPy, which pyopencl would load.
 _BUILDER = f"""
 import os, sys

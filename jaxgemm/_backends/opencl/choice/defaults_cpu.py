@@ -43,7 +43,7 @@ def preferences(problem: Product, device: Description) -> Iterator[OpenCLConfig]
     if m <= 4 and not problem.transpose_b:  # b is streamed, 8 rows at a time
         yield from _blocked(m, 1 if m == 1 else 4, (4 if m == 1 else 2) * lanes, 8, 4, 2048)
     if m <= _FEW_ROWS:
-        depth, width = (128, 256) if problem.transpose_b else (32, 1024)
+        depth, width = (128, 256) if problem.transpose_b else (24, 1536)
         yield from _blocked(m, tile.m0, tile.n0, depth, 64 if m <= 64 else _FEW_ROWS, width)
     if widened or problem.keeps_layout:
         yield from _blocked(m, tile.m0, tile.n0, 128, 192, 256)

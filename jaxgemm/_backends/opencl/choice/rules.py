@@ -120,7 +120,7 @@ def _check_blocked(problem: Product, config: OpenCLConfig, device: Description) 
         raise ValueError(f"{rule} takes neither rhs_image nor local_size: {config}")
     rows, cols = config.m0 * config.v0, config.n0 * config.h0
     if device.is_cpu:
-        elements = rows * round_up(config.k0, 16) + cols * (config.k0 + 1) + rows * cols
+        elements = rows * round_up(config.k0, 16) + config.n0 * config.k0 + rows * cols
     else:
         most = min(_MAX_SHARING_ITEMS, device.max_group_size)
         if config.m0 % 4 or config.n0 % 4 or config.k0 % 4 or config.k0 > 32 or config.v0 * config.h0 > most:
