@@ -69,6 +69,7 @@ def test_arrays_of_one_shape_and_type_share_a_leaf():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(2)
 def test_a_model_sees_its_tree(kind, backend):
     layers = KINDS[kind]()
     result = jax.jit(accelerate(model, backend=backend))(Stacked(layers), X)

@@ -168,6 +168,7 @@ def test_random_grouped_products(device, request):
 
 @pytest.mark.parametrize("device", [*QUANTIZING, "tpu"], indirect=True)
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_random_moves(device, request):
     draw = random.Random(0)
     for _ in range(100 if request.config.getoption("long") else 3):

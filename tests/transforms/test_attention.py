@@ -61,7 +61,7 @@ def test_a_form_is_found_on_either_side_of_grad(name):
 
 @pytest.mark.parametrize("name", FORMS | NEAR_MISSES)
 @pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 def test_values_and_gradients_stay(name, is_inside):
     form = (FORMS | NEAR_MISSES)[name]
     ours = with_gradients(accelerate(form)) if is_inside else accelerate(with_gradients(form))
@@ -138,7 +138,7 @@ def test_it_is_found_under_transformations(name, order):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("name", SETTINGS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(7)
 def test_values_under_transformations(name, order):
     setting, form = SETTINGS[name][0], FORMS["jax_nn_bias_and_mask"]
     assert_same(ORDERS[order](setting, form), with_gradients(setting(form)), *ARGS)
@@ -166,7 +166,7 @@ def test_on_an_explicit_mesh_each_device_has_its_shard(spec):
     ],
     ids=["jvp", "second derivative", "vmap of grad"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_other_derivatives_stay_right(transform, is_inside):
     form = FORMS["jax_nn_grouped_causal"]
     assert_same(

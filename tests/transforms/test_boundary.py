@@ -291,7 +291,7 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.parametrize("kind", ["int4", "float8_e4m3fn"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_quantized_weights_are_array_like_anywhere(name, kind):
     use, q = USES[name], quantize(W, kind, block=(8, 1))
     expected = jax.tree.leaves(use(q.dequantize()))

@@ -61,7 +61,7 @@ def model(loop, update):
 
 @pytest.mark.parametrize("loop", [scanned, restacked, set_back])
 @pytest.mark.parametrize("update", UPDATES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_stacked_cache_keeps_its_values(loop, update):
     arrays = normal((SEQUENCES, 3, 2 * HEADS, WIDTH), *[(LAYERS, SEQUENCES, LENGTH, HEADS, WIDTH)] * 2)
     step, at = model(loop, update), np.int32([20, 39])

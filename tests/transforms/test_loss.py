@@ -49,7 +49,7 @@ def exactly(step, *args):
 
 @pytest.mark.parametrize(("name", "head"), zip(FORMS, itertools.cycle(HEADS)))
 @pytest.mark.parametrize("backend", ["pallas", None])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_forms(small, name, head, backend):
     step, args = step_of(FORMS[name], head), (H, W, BIAS, LABELS, MASK)
     fast = jax.jit(jaxgemm.accelerate(step, backend=backend)).lower(*args)
@@ -116,7 +116,7 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_near_misses_keep_their_meaning(small, name):
     def step(h, w):
         results, backward = jax.vjp(lambda h, w: NEAR_MISSES[name](h @ w.T), h, w)
@@ -178,7 +178,7 @@ def test_inside_grad(small):
 
 @pytest.mark.parametrize("backend", ["pallas", None])
 @pytest.mark.parametrize("how", ["rows", "words", "both", "rows in shard_map", "words in shard_map"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_on_a_mesh(small, how, backend):
     rows, words = (y if x in how or how == "both" else None for x, y in (("rows", "a"), ("words", "b")))
     mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))

@@ -53,6 +53,7 @@ def attend(q, k, v, is_visible):
 
 @pytest.mark.parametrize("queries", [3, 45])
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.sampled(3)
 def test_ragged_sizes_flat_inputs_and_a_row_that_sees_nothing(queries, dtype):
     q, k, v = normal((2, queries, 24), (2, 101, 24), (2, 101, 10), dtype=dtype)
     is_visible = np.tri(queries, 101, 30, bool) & (np.arange(queries) != 1)[:, None]
@@ -79,6 +80,7 @@ def test_a_mask_of_heads_is_part_of_the_attention():
     ],
     ids=["a row", "a slice"],
 )
+@pytest.mark.sampled(3)
 def test_a_cache_is_written_after_the_callback(rows, write):
     def step(x, w, keys, values, at):
         q, k, v = ((x @ own).reshape(rows, 2, 16) for own in w)
@@ -97,6 +99,7 @@ def test_a_cache_is_written_after_the_callback(rows, write):
 
 @pytest.mark.parametrize("is_stacked", [False, True], ids=["unrolled", "scanned"])
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_a_token_is_one_callback_with_weights_as_arguments(device, is_stacked):
     sizes = networks.Decoder(layers=3, width=128, hidden=192, heads=4, key_heads=2, vocabulary=64, context=40)
 

@@ -78,6 +78,7 @@ def test_a_mali_takes_a_whole_network_in_one_trip(emulation, name, asked):
 
 @pytest.mark.parametrize(("stacked", "quantized"), [(False, False), (True, False), (True, True)])
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_a_small_cache_crosses_to_a_mali_and_the_weights_stay_there(emulation, traffic, stacked, quantized):
     sizes = networks.Decoder(layers=3, width=64, hidden=96, heads=4, key_heads=2, vocabulary=128, context=200)
     totals = check_case(models.decoder("", sizes, stacked, quantized, "opencl"), traffic)

@@ -96,6 +96,7 @@ def stacks(width, hidden):
     return [(2, *shape) for shape in (*sizes, (hidden, width))]
 
 
+@pytest.mark.slow
 def test_quantized_layers_under_scan_and_their_gradient():
     x, *w = normal((3, 32), *stacks(32, 64))
     w = [jaxgemm.quantize(y / 6, "int4", block=(16, 1)) for y in w]

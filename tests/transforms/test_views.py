@@ -241,6 +241,7 @@ def test_gradients_through_a_step_that_is_computed_again(name, order):
 @needs_kernels
 @pytest.mark.parametrize("order", ["outside", "inside"])
 @pytest.mark.parametrize("name", [*SINGLE_STEPS, "gelu"])
+@pytest.mark.sampled(3)
 def test_only_the_forward_pass_reads_a_kernels_result_of_a_single_step(name, order):
     def loss(x, w):
         return jnp.square(x + SINGLE_STEPS.get(name, jax.nn.gelu)(x @ w[0] + x[0]) @ w[1]).sum()

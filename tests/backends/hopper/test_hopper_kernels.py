@@ -180,7 +180,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_product(case):
     fields, chosen = CASES[case]
     check(hopper(), product(**fields), chosen)
@@ -355,6 +355,7 @@ GROUPED = {
 
 @pytest.mark.parametrize("name", GROUPED)
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_groups_keep_their_nans_and_sizes_stay_in_bounds(name):
     problem = GROUPED[name]
     arguments = a, b, sizes, *_ = random_arguments(problem)

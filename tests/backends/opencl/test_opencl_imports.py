@@ -126,6 +126,7 @@ def test_a_refusal_means_a_copy_and_no_import_outlives_its_call(driver, monkeypa
 
 
 @needs_regions
+@pytest.mark.slow
 def test_a_token_reads_its_cache_in_place(driver, use):
     def step(x, w, keys, values, at):
         q, k, v = (x @ own for own in w)

@@ -216,6 +216,7 @@ def test_known_filters_are_packed_and_no_patches_are_stored(device, use, dtype, 
 @pytest.mark.parametrize(
     ("queries", "width", "dtype"), [(1, 72, "float32"), (19, 10, "float32"), (9, 8, "float16")]
 )
+@pytest.mark.slow
 def test_attention_over_a_cache_with_hidden_keys_and_a_row_that_sees_none(device, use, queries, width, dtype):
     def step(q, keys, values, at, sees):
         keys, values = (lax.dynamic_update_slice_in_dim(x, q, at, 1) for x in (keys, values))

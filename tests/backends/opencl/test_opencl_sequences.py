@@ -66,6 +66,7 @@ def test_each_step_sees_all_of_the_one_before(runtime, use, launches, cores):
 
 @pytest.mark.parametrize(("is_stacked", "values"), [(False, "nf4"), (True, "int4")])
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_a_token_is_one_launch(launches, is_stacked, values):
     sizes = networks.Decoder(layers=9, width=128, hidden=192, heads=4, key_heads=2, vocabulary=64, context=40)
 
