@@ -91,13 +91,14 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
     Sums totals[H0][V0][M0][ROW_VECTORS];
 #endif
 
-    // The items share the columns evenly. There are enough of them that none gets more than H0 tiles.
+    // The items share the columns evenly, and the rows unless groups decide. None gets more than V0 x H0 tiles.
+    const uint height = M_GROUPS ? BLOCK_ROWS : ((sizes.m - 1) / M0 / get_global_size(1) + 1) * M0;
     const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
     const uint col = get_global_id(0) * width, z = get_global_id(2);
-    const Share share = FIND_SHARE(&sizes, z, get_global_id(1), BLOCK_ROWS);
+    const Share share = FIND_SHARE(&sizes, z, get_global_id(1), height);
     const uint row = share.row, matrix = batch_index(&sizes, OF_RHS, z) + share.group;
     if (col >= sizes.n || row >= sizes.m) LEAVE;
-    const int rows = MIN(share.end_row - row, (uint)BLOCK_ROWS), cols = MIN(sizes.n - col, width);
+    const int rows = MIN(share.end_row - row, height), cols = MIN(sizes.n - col, width);
     const int tiles_down = (rows + M0 - 1) / M0;
     const size_t lhs_pitch = sizes.lhs_pitch, rhs_pitch = sizes.rhs_pitch;
     lhs += (size_t)batch_index(&sizes, OF_LHS, z) * sizes.lhs_rows * lhs_pitch + row * (LHS_K_FASTEST ? lhs_pitch : 1);

@@ -7,6 +7,7 @@
 //   SWAP   1: LHS is B and RHS is A, so that a tile is the transpose of its part of the result
 
 #define BLOCK_ROWS (V0 * M0)
+#define ROWS_AHEAD 16
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS
@@ -38,6 +39,11 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
         const int depth = MIN(share.k_end - k, (uint)K0);
         for (int j = 0; j < depth; j++) {
             const uint2 line = rhs_line(&sizes, rhs_matrix, k + j);
+            // These rows, and LHS's below, are too short and too far apart for the hardware to see them coming.
+            const uint2 next = rhs_line(&sizes, rhs_matrix, MIN(k + j + ROWS_AHEAD, share.k_end - 1));
+            UNROLL for (int byte = 0; byte <= H0 * N0 * RHS_BITS / 8; byte += 64)
+                REQUEST_LINE(rhs + next.x + (size_t)col * RHS_BITS / 8 + byte);
+            if (RHS_SCALES) REQUEST_LINE(rhs_scales + next.y + BLOCK_OF(col, RHS_BLOCK_COLS));
             NO_UNROLL for (int v = 0; v * WIDTH < cols || v % ROW_VECTORS; v++) {
                 rhs_chunk[v / ROW_VECTORS][j][v % ROW_VECTORS] =
                     read_rhs(OPERAND(rhs), line, col + v * WIDTH, cols - v * WIDTH);
@@ -49,7 +55,6 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
                 const uint2 line = lhs_line(&sizes, lhs_matrix, row + MIN(y + i, rows - 1));
                 NO_UNROLL for (int j = 0; j < depth; j += WIDTH)
                     lhs_chunk[i][j / WIDTH] = read_lhs(OPERAND(lhs), line, k + j, depth - j);
-                // The next tile's rows are too short and too far apart for the hardware to see them coming.
                 const uint2 next = lhs_line(&sizes, lhs_matrix, row + MIN(y + M0 + i, rows - 1));
                 UNROLL for (int byte = 0; byte <= K0 * LHS_BITS / 8; byte += 64)
                     REQUEST_LINE(lhs + next.x + (size_t)k * LHS_BITS / 8 + byte);
