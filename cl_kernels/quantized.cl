@@ -11,6 +11,8 @@
 //   ALIGNED                  1: a row is whole loads of 16 bytes
 // and INTEGER_SUMS           1: both are bare i8, and SUM is int
 //     TABLE                  the values of the 16 codes, if an operand is t4
+//     BYTE_DOT               a CPU's dot product of bytes, if it is used: VNNI, SDOT, PLAIN for any CPU, or AVX2, which
+//                            is for int4 only, since its sums of two products saturate
 
 typedef VECTOR(float, WIDTH) Floats;
 
@@ -20,6 +22,31 @@ typedef VECTOR(float, WIDTH) Floats;
     sum = REINTERPRET(int, lanes, REINTERPRET(uint, lanes, sum) + REINTERPRET(uint, lanes, CONVERT(int, lanes, floats)))
 #else
 #define ADD_TO(lanes, sum, floats) sum += (floats)
+#endif
+
+#ifdef BYTE_DOT
+#define VNNI 1
+#define AVX2 2
+#define SDOT 3
+#define PLAIN 4
+typedef VECTOR(int, WIDTH) Quads;  // of bytes
+
+// x86 takes the bytes of `a` as unsigned, and the others as signed.
+INLINE Quads add_dots(Quads sums, const Quads a, const Quads b)
+{
+#if BYTE_DOT == VNNI  // as text, since PoCL may name the CPU after an older one
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#elif BYTE_DOT == AVX2
+    Quads pairs;
+    __asm__("vpmaddubsw %2, %1, %0\n\tvpmaddwd %3, %0, %0" : "=&v"(pairs) : "v"(a), "v"(b), "v"((Quads)0x00010001));
+    sums += pairs;
+#elif BYTE_DOT == SDOT && defined(__ARM_FEATURE_DOTPROD)
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+#else
+    UNROLL for (int byte = 0; byte < 4; byte++) sums += (a << 8 * byte >> 24) * (b << 8 * byte >> 24);
+#endif
+    return sums;
+}
 #endif
 
 // In integers, since a GPU may flush the subnormal f32 that moving the bits alone would give.

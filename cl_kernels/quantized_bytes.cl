@@ -4,36 +4,12 @@
 // values, with neighbouring columns side by side. A's words are broadcast from where they lie.
 //
 //   SPAN       values of k that share both operands' scales, and are summed as integers. It divides k and K0
-//   BYTE_DOT   VNNI, AVX2 (for int4 only: its sums of two products saturate), SDOT, or PLAIN for any CPU
 
-#define VNNI 1
-#define AVX2 2
-#define SDOT 3
-#define PLAIN 4
 #define BLOCK_ROWS (V0 * M0)
 #define BIAS (BYTE_DOT == VNNI || BYTE_DOT == AVX2 ? 0x80808080 : 0)  // x86 wants one operand unsigned
 
-typedef VECTOR(int, WIDTH) Words;
-
-// `a` has the bias.
-INLINE Words add_dots(Words sums, const Words a, const Words b)
-{
-#if BYTE_DOT == VNNI  // as text, since PoCL may name the CPU after an older one
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-#elif BYTE_DOT == AVX2
-    Words pairs;
-    __asm__("vpmaddubsw %2, %1, %0\n\tvpmaddwd %3, %0, %0" : "=&v"(pairs) : "v"(a), "v"(b), "v"((Words)0x00010001));
-    sums += pairs;
-#elif BYTE_DOT == SDOT && defined(__ARM_FEATURE_DOTPROD)
-    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
-#else
-    UNROLL for (int byte = 0; byte < 4; byte++) sums += (a << 8 * byte >> 24) * (b << 8 * byte >> 24);
-#endif
-    return sums;
-}
-
 // Four nibbles, from the low half of each word, as bytes with their signs.
-INLINE Words spread(Words x)
+INLINE Quads spread(Quads x)
 {
     x = (x & 0xff) | (x & 0xff00) << 8;
     x = (x | x << 4) & 0x0f0f0f0f;
@@ -44,15 +20,16 @@ __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void quantized_bytes(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), EPILOGUE_PARAMETERS
                      const Sizes sizes MARK_PARAMETER)
 {
-    __local Words chunk[H0][K0 / 4][ROW_VECTORS], starts[H0][K0 / SPAN][ROW_VECTORS];
+    __local Quads chunk[H0][K0 / 4][ROW_VECTORS], starts[H0][K0 / SPAN][ROW_VECTORS];
     __local Floats scales[H0][K0 / SPAN][ROW_VECTORS], offsets[H0][K0 / SPAN][ROW_VECTORS];
     __local Sums sums[BLOCK_ROWS][H0 * ROW_VECTORS];
 
     const uint z = get_global_id(2), height = ((sizes.m - 1) / M0 / get_global_size(1) + 1) * M0;
-    const uint row = get_global_id(1) * height, col = get_global_id(0) * H0 * N0;
+    const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
+    const uint row = get_global_id(1) * height, col = get_global_id(0) * width;
     const uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z);
-    if (row >= sizes.m) LEAVE;
-    const int rows = MIN(sizes.m - row, height), cols = MIN(sizes.n - col, (uint)(H0 * N0));
+    if (row >= sizes.m || col >= sizes.n) LEAVE;
+    const int rows = MIN(sizes.m - row, height), cols = MIN(sizes.n - col, width);
 
     for (uint k = 0; k < sizes.k; k += K0) {
         const int depth = MIN(sizes.k - k, (uint)K0);
@@ -70,7 +47,7 @@ void quantized_bytes(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs),
                 }
             }
             NO_UNROLL for (int s = 0; s < depth / SPAN; s++) UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-                Words excess = 0;
+                Quads excess = 0;
                 NO_UNROLL for (int j = s * SPAN / 4; j < (s + 1) * SPAN / 4; j += 2) {
                     if (RHS_BITS == 4) chunk[h][j + 1][v] = spread(chunk[h][j][v] >> 16), chunk[h][j][v] = spread(chunk[h][j][v]);
                     if (BIAS) excess = add_dots(add_dots(excess, (int)BIAS, chunk[h][j][v]), (int)BIAS, chunk[h][j + 1][v]);
@@ -97,7 +74,7 @@ void quantized_bytes(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs),
                 Sums tile[M0][ROW_VECTORS];
                 EACH_VECTOR(i, v) tile[i][v] = 0;
                 NO_UNROLL for (int s = 0; s < depth / SPAN; s++) {
-                    Words dots[M0][ROW_VECTORS];
+                    Quads dots[M0][ROW_VECTORS];
                     EACH_VECTOR(i, v) dots[i][v] = starts[h][s][v];
                     _Pragma("unroll 8") for (int j = 0; j < SPAN / 4; j++)
                         EACH_VECTOR(i, v) dots[i][v] = add_dots(dots[i][v], words[i][s * SPAN / 4 + j], chunk[h][s * SPAN / 4 + j][v]);

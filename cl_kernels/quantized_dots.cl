@@ -9,6 +9,7 @@
 //   WIDE_LOADS     1: a step is one aligned load of 16 bytes from each line of B, all within one block
 //   INTEGER_STEPS  1: such a step is also within one block of an int8 A, and B holds integers
 //   WORD_LANES     1: a step is one vector of words from each line of B, each word eight 4-bit values of one block
+//   BYTE_DOT       defined: such a word is also within one block of an int8 A, and B holds integers
 //   OVERLAPS       1: the last such step ends with k, and A counts as 0 where it repeats the one before
 //   STEP_BLOCKS    that such a step spans
 //   RHS_TABLE      1: B is t4
@@ -108,6 +109,43 @@ INLINE void deinterleave(Floats x[8])
     }
 }
 
+#ifdef BYTE_DOT
+// A row's part of a step. The dot products take B's values plus 8, and `start` makes up for that.
+typedef struct {
+    Quads even, odd, start;
+    Floats scale, sum;
+} Staged;
+
+INLINE Staged stage(OPERAND_PARAMETERS(LHS, lhs), const uint2 line, const uint first, const uint repeated)
+{
+    float scales[WIDTH];
+    int is_new[WIDTH];
+    UNROLL for (int i = 0; i < WIDTH; i++) {
+        scales[i] = LHS_SCALES ? lhs_entry(lhs_scales, line, first + 8 * i) : 1;
+        is_new[i] = -(8 * i >= repeated);
+    }
+    const Quads front = READ(int, WIDTH, 0, lhs + line.x + first), back = READ(int, WIDTH, 0, lhs + line.x + first + STEP / 2);
+    const Words low = REINTERPRET(uint, WIDTH, (Quads)(front.even, back.even) & GATHER(int, WIDTH, is_new, 0));
+    const Words high = REINTERPRET(uint, WIDTH, (Quads)(front.odd, back.odd) & GATHER(int, WIDTH, is_new, 0));
+#define EVEN_BYTES(low, high) \
+    REINTERPRET(int, WIDTH, ((low) & 0xff) | ((low) >> 8 & 0xff00) | ((high) & 0xff) << 16 | ((high) & 0xff0000) << 8)
+    const Quads even = EVEN_BYTES(low, high), odd = EVEN_BYTES(low >> 8, high >> 8);
+    const Quads sum = add_dots(add_dots(0, 0x01010101, even), 0x01010101, odd);
+    return (Staged){even, odd, -8 * sum, GATHER(float, WIDTH, scales, 0), CONVERT(float, WIDTH, sum)};
+}
+#else
+typedef struct { Floats values[8]; } Staged;
+
+INLINE Staged stage(OPERAND_PARAMETERS(LHS, lhs), const uint2 line, const uint first, const uint repeated)
+{
+    Staged a;
+    UNROLL for (int v = 0; v < 8; v++)
+        a.values[v] = v * WIDTH < repeated ? 0 : read_lhs(OPERAND(lhs), line, first + v * WIDTH, WIDTH);
+    deinterleave(a.values);
+    return a;
+}
+#endif
+
 // The scale, or the offset, of each word of a step.
 INLINE Floats of_words(__global const STORED(RHS_SCALE_FORMAT) *entries, const uint2 line, const size_t along)
 {
@@ -132,16 +170,12 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
     const uint k = col < sizes.n ? share.k_end : 0, whole_steps_end = OVERLAPS ? k : k / STEP * STEP;
 
 #if WORD_LANES  // the item's tiles share their rows, in the order of the nibbles
-    Floats staged[MOST_STEPS][M0][8];
+    Staged staged[MOST_STEPS][M0];
     NO_UNROLL for (uint step = 0; step < (share.k_end + OVERLAPS * (STEP - 1)) / STEP; step++) {
         const uint first = MIN(step * STEP, sizes.k - STEP);
         NO_UNROLL for (int i = 0; i < M0; i++) {
             const uint2 line = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
-            Floats a[8];
-            UNROLL for (int v = 0; v < 8; v++)
-                a[v] = first + v * WIDTH < step * STEP ? 0 : read_lhs(OPERAND(lhs), line, first + v * WIDTH, WIDTH);
-            deinterleave(a);
-            UNROLL for (int v = 0; v < 8; v++) staged[step][i][v] = a[v];
+            staged[step][i] = stage(OPERAND(lhs), line, first, step * STEP - first);
         }
     }
 #endif
@@ -178,18 +212,28 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
                 REQUEST_LINE(rhs + cols[j].x + (N0 * (size_t)sizes.k + along) * RHS_BITS / 8 + AHEAD);
 #endif
 #if WORD_LANES
-            const Floats (*a)[8] = staged[along / STEP];
+            const Staged *const a = staged[along / STEP];
             const INDEX first = OVERLAPS ? MIN(along, k - STEP) : along;
             UNROLL for (int j = 0; j < N0; j++) {
                 const Words words = READ(uint, WIDTH, 0, rhs + cols[j].x + first / 2);
                 const Floats scale = RHS_SCALES ? of_words(rhs_scales, cols[j], first) : 1;
+#ifdef BYTE_DOT
+                const Quads even = REINTERPRET(int, WIDTH, (words ^ 0x88888888) & 0x0f0f0f0f);
+                const Quads odd = REINTERPRET(int, WIDTH, (words ^ 0x88888888) >> 4 & 0x0f0f0f0f);
+                UNROLL for (int i = 0; i < M0; i++) {
+                    const Floats total = CONVERT(float, WIDTH, add_dots(add_dots(a[i].start, even, a[i].even), odd, a[i].odd));
+                    const Floats shift = RHS_SCALES == 2 ? of_words(rhs_offsets, cols[j], first) * a[i].sum : -0.0f;
+                    sums[i][j] += SCALED(RHS, total, scale, shift) * a[i].scale;
+                }
+#else
                 Floats parts[M0];
                 UNROLL for (int v = 0; v < 8; v++) {
                     Floats b = from_nibbles(words, v);
                     if (RHS_SCALES == 2) b = SCALED(RHS, b, scale, of_words(rhs_offsets, cols[j], first));
-                    UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i][v] * b : a[i][v] * b;
+                    UNROLL for (int i = 0; i < M0; i++) parts[i] = v ? parts[i] + a[i].values[v] * b : a[i].values[v] * b;
                 }
                 UNROLL for (int i = 0; i < M0; i++) sums[i][j] += RHS_SCALES == 1 ? parts[i] * scale : parts[i];
+#endif
             }
 #elif WIDE_LOADS
             uint4 words[N0];

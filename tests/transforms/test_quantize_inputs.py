@@ -35,7 +35,8 @@ def test_rows_are_rounded_in_blocks_on_a_cpu(opencl, symmetric):
         np.delete(found, 3, 0), np.maximum((np.round(blocks / scale) * scale).reshape(-1, 96) @ wide(w), 0)
     )
     assert np.isnan(found[3]).all()
-    assert "rounded" not in str(jaxgemm.explain(fast, x[:2], w))
+    has_narrow_vectors = open_runtime().description.float_lanes < 16
+    assert ("rounded" in str(jaxgemm.explain(fast, x[:2], w))) == has_narrow_vectors
 
 
 @needs_kernels

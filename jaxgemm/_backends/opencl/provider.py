@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxgemm._backends.opencl.choice.defaults import wins_on_cpu
+from jaxgemm._backends.opencl.choice.quantized import gains_from_int8_rows
 from jaxgemm._backends.opencl.codegen.quantized import QuantizedConfig
 from jaxgemm._backends.opencl.description import NAME, may_have_mali
 from jaxgemm._backends.opencl.passes.regions import form_regions
@@ -44,12 +45,13 @@ class OpenCLProvider(Provider):
     def input_block(
         self, target: Target, dtype: np.dtype, weights: Quantization, group: int, sizes: Shape
     ) -> int | None:
-        """Short blocks keep one large value from spoiling a whole row. A few rows wait for memory anyway."""
+        """Short blocks keep one large value from spoiling a whole row."""
         (rows, _, k), is_integer = sizes, weights.dtype in (INT4, INT8) and not weights.format.table
-        is_fit = dtype == INT8 and is_integer and rows >= 16 and k % 32 == 0 and group % 16 == 0
+        is_fit = dtype == INT8 and is_integer and k % 32 == 0 and group % 16 == 0
         opencl: Any = is_fit and is_present(self.name, target) and self.open(target)
-        has_dot = opencl and opencl.runtime.description.dots_bytes(weights.dtype)
-        return (64 if math.gcd(k, group) % 64 == 0 else 32) if has_dot else None
+        if not (opencl and gains_from_int8_rows(rows, weights.dtype, opencl.runtime.description)):
+            return None
+        return 64 if math.gcd(k, group) % 64 == 0 else 32
 
     def passes(self, graph: Graph) -> Passes:
         return Passes(before_products=[form_regions])

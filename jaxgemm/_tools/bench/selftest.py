@@ -44,8 +44,9 @@ def cases_for(backend: Backend) -> Iterator[Case]:
             layers=8, width=128, hidden=192, heads=4, key_heads=2, vocabulary=259, context=70
         )
         yield replace(models.decoder("a small decoder", sizes, False, True, "opencl"), group="opencl regions")
-        rounded = quantized.rounded_rows("opencl regions", Shape(33, 259, 544), {}, "opencl")
-        yield replace(rounded, name=f"int8 inputs: {rounded.name}", libraries={}, copies=1)
+        for rows in 3, 33:
+            rounded = quantized.rounded_rows("opencl regions", Shape(rows, 259, 544), {}, "opencl")
+            yield replace(rounded, name=f"int8 inputs: {rounded.name}", libraries={}, copies=1)
         text = functools.partial(networks.encoder, layers=1, width=48, heads=2)
         yield replace(
             models.model("a small encoder", text, [RandomArray((2, 45), "int32")], "opencl"),

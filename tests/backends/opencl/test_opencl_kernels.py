@@ -221,17 +221,47 @@ INTEGER_WEIGHTS = [
 ]
 
 
+@pytest.fixture(params=["PLAIN-4", "PLAIN-16", "VNNI-16", "AVX2-8"])
+def dotting_cpu(request, as_cpu):
+    """Named by its instruction, and the floats in a vector."""
+    (dot, lanes), own = request.param.split("-"), as_cpu.description
+    feature = {"VNNI": "avx512_vnni", "AVX2": "avx2"}.get(dot)
+    if feature and not (own.byte_dot and feature in cpu_features()):
+        pytest.skip(f"needs a CPU with {feature}")
+    traits = {"driver": own.driver, "is_cpu": True, "float_lanes": int(lanes)}
+    return disguised(as_cpu, own.name, as_cpu.session.transfer, byte_dot=dot, **traits)
+
+
 @pytest.mark.parametrize("weights", INTEGER_WEIGHTS)
-@pytest.mark.parametrize(("dot", "feature"), [("", ""), ("VNNI", "avx512_vnni"), ("AVX2", "avx2")])
+@pytest.mark.slow
+@pytest.mark.sampled(5)
+def test_dot_products_of_bytes_on_a_cpu(dotting_cpu, weights):
+    problem = quantized(product(13, 53, 320, transpose_b=True), weights, (INT8, 1, 32))
+    check_quantized(dotting_cpu, problem, BytesConfig(m0=2, vectors=2, k0=128, v0=4, h0=1))
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "weights", "rows"),
+    [
+        (1, 352, (INT4, 1, 32, F16), (INT8, 1, 32)),  # the last step overlaps
+        (3, 320, (INT4, 1, 64, F32, ZERO_POINT), (INT8, 1, 64)),
+        (5, 296, (INT4, 1, 8, F16, AFFINE), (INT8, 1, 8)),  # or is left over
+        (2, 256, (INT4, 1, None), (INT8, 1, None)),
+    ],
+)
 @pytest.mark.slow
 @pytest.mark.sampled(3)
-def test_dot_products_of_bytes_on_a_cpu(as_cpu, dot, feature, weights):
-    own = as_cpu.description
-    if dot and not (own.byte_dot and feature in cpu_features()):
-        pytest.skip(f"needs a CPU with {feature}")
-    cpu = disguised(as_cpu, own.name, as_cpu.session.transfer, driver=own.driver, is_cpu=True, byte_dot=dot)
-    problem = quantized(product(13, 53, 320, transpose_b=True), weights, (INT8, 1, 32))
-    check_quantized(cpu, problem, BytesConfig(m0=2, vectors=2, k0=128, v0=4, h0=1))
+def test_a_few_int8_rows_meet_4_bit_weights_as_bytes(dotting_cpu, m, k, weights, rows):
+    job = check_quantized(dotting_cpu, quantized(product(m, 21, k, transpose_b=True), weights, rows))
+    assert {"#define WORD_LANES 1", f"#define BYTE_DOT {dotting_cpu.description.byte_dot}"} <= {
+        *job.launches[0].source.text.splitlines()
+    }
+
+
+@pytest.mark.slow
+def test_a_cpus_blocks_of_even_height_cover_all_rows(as_cpu):
+    """Three blocks of up to 16 rows take 12, 12 and 9."""
+    check_product(as_cpu, product(33, 40, 50), OpenCLConfig("native", m0=4, n0=8, k0=16, v0=4, h0=2))
 
 
 @pytest.mark.parametrize("weights", INTEGER_WEIGHTS)

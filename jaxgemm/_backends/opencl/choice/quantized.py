@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from jaxgemm._backends.opencl.codegen.gemm import ITEMS_PER_CORE
 from jaxgemm._backends.opencl.codegen.job import work_per_core
 from jaxgemm._backends.opencl.codegen.quantized import (
@@ -129,6 +131,12 @@ def _gpu_configs(problem: Product, device: Description) -> Iterator[DotsConfig]:
         splits = 1 << max(1, min(wanted, problem.k // 64, GROUP_SIZE)).bit_length() - 1
         for count in splits, splits * 4, splits // 4:
             yield DotsConfig(m0=m0, n0=n0, splits=min(max(count, 1), GROUP_SIZE))
+
+
+def gains_from_int8_rows(rows: int, weights: np.dtype, device: Description) -> bool:
+    """A few rows wait for memory, unless narrow vectors must expand 4-bit weights."""
+    is_slow_to_expand = device.is_cpu and device.float_lanes < 16 and weights == INT4
+    return device.dots_bytes(weights) and (rows >= 2 * _FEW_ROWS or is_slow_to_expand)
 
 
 def wins_on_cpu(problem: Product) -> bool:

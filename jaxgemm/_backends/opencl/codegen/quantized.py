@@ -148,6 +148,7 @@ def _dots(
         "OVERLAPS": overlaps,
         "WIDE_LOADS": is_wide,
         "WORD_LANES": in_words,
+        "BYTE_DOT": device.byte_dot or None if in_words and integer_span(problem, 8) == 8 else None,
         "STEP_BLOCKS": ceil_div(step, block),
         "RHS_TABLE": bool(b.format and b.format.table),
         "MOST_STEPS": most_steps if in_words else None,
@@ -209,8 +210,8 @@ def _bytes(
     }
     across = ceil_div(problem.n, n0 * config.h0)
     down = ceil_div(problem.m, config.m0 * config.v0)
-    if across * down * problem.batch_size % device.compute_units and across < 8 * device.compute_units:
-        down = round_up(down, device.compute_units // math.gcd(across, device.compute_units))
+    others = down * problem.batch_size  # narrower blocks, as many for every core
+    across = round_up(across * others, device.compute_units) // others
     defines = {
         **defines,
         "SPAN": span,
