@@ -92,8 +92,8 @@ void gemm_blocked(__global const Element *restrict lhs, __global const Element *
 #endif
 
     // The items share the columns evenly, and the rows unless groups decide. None gets more than V0 x H0 tiles.
-    const uint height = M_GROUPS ? BLOCK_ROWS : ((sizes.m - 1) / M0 / get_global_size(1) + 1) * M0;
-    const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
+    const uint height = M_GROUPS ? BLOCK_ROWS : EVEN_PART(sizes.m, M0, 1);
+    const uint width = EVEN_PART(sizes.n, N0, 0);
     const uint col = get_global_id(0) * width, z = get_global_id(2);
     const Share share = FIND_SHARE(&sizes, z, get_global_id(1), height);
     const uint row = share.row, matrix = batch_index(&sizes, OF_RHS, z) + share.group;

@@ -83,6 +83,10 @@ INLINE uint count_tiles(const Sizes *sizes, const uint height)
     return M_GROUPS ? MIN(tiles, sizes->m) : tiles;
 }
 
+// An item's part of `size`, in whole tiles, where those along an axis of the grid share it evenly. Only a CPU's
+// launch is never cut into pieces, so only there is the grid whole.
+#define EVEN_PART(size, tile, axis) ((((size) - 1) / (tile) / get_global_size(axis) + 1) * (tile))
+
 // Of tile number `tile` down matrix `z`. A tile that is not needed starts at m or later.
 INLINE Share find_share(EACH_INPUT(INPUT_PARAMETER) const Sizes *sizes, const uint z, uint tile, const uint height)
 {

@@ -22,8 +22,8 @@ void quantized_blocked(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs
 
     // The items share the rows and the columns evenly, in whole tiles. Groups decide that for A's side.
     const uint z = get_global_id(2);
-    uint end_row = sizes.lhs_rows, height = ((end_row - 1) / M0 / get_global_size(1) + 1) * M0;
-    uint end_col = sizes.rhs_pitch, width = ((end_col - 1) / N0 / get_global_size(0) + 1) * N0;
+    uint end_row = sizes.lhs_rows, height = EVEN_PART(end_row, M0, 1);
+    uint end_col = sizes.rhs_pitch, width = EVEN_PART(end_col, N0, 0);
     uint row = get_global_id(1) * height, col = get_global_id(0) * width;
     uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z);
     const Share share = FIND_SHARE(&sizes, z, get_global_id(!SWAP), SWAP ? H0 * N0 : BLOCK_ROWS);

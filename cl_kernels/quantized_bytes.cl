@@ -24,8 +24,8 @@ void quantized_bytes(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs),
     __local Floats scales[H0][K0 / SPAN][ROW_VECTORS], offsets[H0][K0 / SPAN][ROW_VECTORS];
     __local Sums sums[BLOCK_ROWS][H0 * ROW_VECTORS];
 
-    const uint z = get_global_id(2), height = ((sizes.m - 1) / M0 / get_global_size(1) + 1) * M0;
-    const uint width = ((sizes.n - 1) / N0 / get_global_size(0) + 1) * N0;
+    const uint z = get_global_id(2), height = EVEN_PART(sizes.m, M0, 1);
+    const uint width = EVEN_PART(sizes.n, N0, 0);
     const uint row = get_global_id(1) * height, col = get_global_id(0) * width;
     const uint lhs_matrix = batch_index(&sizes, OF_LHS, z), rhs_matrix = batch_index(&sizes, OF_RHS, z);
     if (row >= sizes.m || col >= sizes.n) LEAVE;

@@ -236,6 +236,11 @@ def count_tiles(problem: Product, height: int) -> int:
     return most_tiles(problem.m, problem.groups * (problem.grouped == "m"), height)
 
 
+def balanced(blocks: int, others: int, device: Description) -> int:
+    """More and narrower blocks of b, so that with the grid's other axes every core gets as many."""
+    return round_up(blocks * others, device.compute_units) // others
+
+
 def _splits(problem: Product, config: OpenCLConfig, device: Description) -> int:
     """Of k. Four items abreast read a whole cache line, and each should have a few blocks to take."""
     if not device.mali_model or config.local_size or config.m0 * config.n0 > 16 or problem.grouped == "k":
@@ -291,9 +296,8 @@ def _blocked_launch(
     }
     rows, cols = config.m0 * config.v0, config.n0 * config.h0
     across, down = ceil_div(problem.n, cols), count_tiles(problem, rows)
-    if device.is_cpu and problem.flops >= _FLOPS_WORTH_A_THREAD:  # narrower blocks, as many for every core
-        others = down * problem.batch_size
-        across = round_up(across * others, device.compute_units) // others
+    if device.is_cpu and problem.flops >= _FLOPS_WORTH_A_THREAD:
+        across = balanced(across, down * problem.batch_size, device)
     return Launch(
         assemble(kernel, device, defines),
         ("a", "b", *itertools.chain(*epilogue_buffers(problem))),

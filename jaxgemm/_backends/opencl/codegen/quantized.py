@@ -7,6 +7,7 @@ from typing import Any
 from jaxgemm._backends.opencl.codegen.assembly import FORMATS, Defines, assemble
 from jaxgemm._backends.opencl.codegen.gemm import (
     CHUNK_ADDITIONS,
+    balanced,
     count_tiles,
     epilogue_buffers,
     product_defines,
@@ -18,7 +19,7 @@ from jaxgemm._backends.opencl.description import Description
 from jaxgemm._core import checks
 from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.formats import TABLES, ZERO_POINT
-from jaxgemm._core.layout import ceil_div, round_up
+from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import INT32, Major, Operand, Product
 
 GROUP_SIZE = 64  # on a GPU
@@ -181,8 +182,7 @@ def _blocked(
     defines["RUN"] = 0 if problem.has_integer_sums else run_length(problem.k // config.k0, CHUNK_ADDITIONS)
     grid = [ceil_div(cols, n0 * config.h0), ceil_div(rows, config.m0 * config.v0), problem.batch_size]
     grid[not swap] = count_tiles(problem, n0 * config.h0 if swap else config.m0 * config.v0)
-    others = math.prod(grid) // grid[swap]  # as many blocks of b for every core
-    grid[swap] = round_up(math.prod(grid), device.compute_units) // others
+    grid[swap] = balanced(grid[swap], grid[not swap] * problem.batch_size, device)
     # The strides of the batch are in the order of the kernel's operands.
     strides = replace(problem, a=problem.b, b=problem.a) if swap else problem
     return Launch(
@@ -208,10 +208,8 @@ def _bytes(
         "H0": config.h0,
         "RUN": 0,
     }
-    across = ceil_div(problem.n, n0 * config.h0)
     down = ceil_div(problem.m, config.m0 * config.v0)
-    others = down * problem.batch_size  # narrower blocks, as many for every core
-    across = round_up(across * others, device.compute_units) // others
+    across = balanced(ceil_div(problem.n, n0 * config.h0), down * problem.batch_size, device)
     defines = {
         **defines,
         "SPAN": span,
