@@ -220,6 +220,15 @@ DEFINE_WIDEN(1) DEFINE_WIDEN(2) DEFINE_WIDEN(4) DEFINE_WIDEN(8) DEFINE_WIDEN(16)
         total = after; \
     } while (0)
 
+// Of `count` vectors of several lanes. Afterwards lane i of x, counted on through its vectors, has the sum of
+// vector i. Each round adds neighbouring lanes, and puts two vectors into one.
+#define ADD_ACROSS_LANES(type, lanes, count, x) \
+    UNROLL for (int merged = 1; merged < lanes; merged *= 2) UNROLL for (int each = 0; each < count; each += 2) { \
+        if (each > 0 && each * merged >= count) continue; \
+        const type one = x[each], other = x[each + ((each + 1) * merged < count)]; \
+        x[each / 2] = (type)(one.even, other.even) + (type)(one.odd, other.odd); \
+    }
+
 // A program's roundings, in f32, to nearest with ties to even.
 #define AS_BITS(lanes, x) REINTERPRET(uint, lanes, x)
 #define ROUND_TO_BF16(lanes, x) \

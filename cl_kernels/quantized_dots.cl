@@ -35,19 +35,13 @@ INLINE Partial add_products(Partial sum, const Floats a, const Floats b)
     return sum;
 }
 
-// Each round adds neighbouring lanes, and puts two vectors into one.
 INLINE Sums across_lanes(Partial sums[N0])
 {
     SUM lanes[N0 + PARTIAL_LANES];
-#if PARTIAL_LANES > 1
-    UNROLL for (int merged = 1; merged < PARTIAL_LANES; merged *= 2) {
-        UNROLL for (int j = 0; j < N0; j += 2) {
-            if (j > 0 && j * merged >= N0) continue;
-            const Partial first = sums[j], second = sums[j + ((j + 1) * merged < N0)];
-            sums[j / 2] = (Partial)(first.even, second.even);
-            ADD_TO(WIDTH, sums[j / 2], (Partial)(first.odd, second.odd));
-        }
-    }
+#if PARTIAL_LANES > 1 && INTEGER_SUMS  // which wrap
+    ADD_ACROSS_LANES(VECTOR(uint, WIDTH), WIDTH, N0, ((VECTOR(uint, WIDTH) *)sums));
+#elif PARTIAL_LANES > 1
+    ADD_ACROSS_LANES(Partial, WIDTH, N0, sums);
 #endif
     UNROLL for (int j = 0; j < N0; j += PARTIAL_LANES) SCATTER(SUM, PARTIAL_LANES, sums[j / PARTIAL_LANES], lanes, j);
     return GATHER(SUM, LANES, lanes, 0);
@@ -94,9 +88,19 @@ typedef char Bytes __attribute__((vector_size(32)));
 #define TABLE_BYTES(shift) TWICE(CONVERT(uchar, 16, as_uint16((float16)(TABLE)) >> shift))
 #endif
 
-INLINE Floats from_nibbles(const Words words, const int nibble)
+// Shifts bound AVX2. So a nibble stays in the top of its word, as 2^28 times its value, and a load that starts
+// up to three bytes early brings an odd one there.
+#if USE_CLANG && WIDTH == 8 && defined(__AVX2__) && !RHS_TABLE && RHS_SCALES < 2 && !defined(BYTE_DOT)
+#define STAYS_ON_TOP 1
+#endif
+
+INLINE Floats from_nibbles(__global const uchar *p, const int nibble)
 {
-#if LOOKS_UP_BYTES
+    const Words words = READ(uint, WIDTH, 0, p);
+#if STAYS_ON_TOP
+    const Words top = nibble % 2 ? READ(uint, WIDTH, 0, p + nibble / 2 - 3) : words << (28 - 4 * nibble);
+    return CONVERT(float, WIDTH, as_int8(top & 0xf0000000));
+#elif LOOKS_UP_BYTES
     // In this order, interleaving the two bytes of each value leaves it in its word's lane.
     const Bytes order = TWICE((uchar16)(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const Words codes = __builtin_astype(LOOK_UP(__builtin_astype(words, Bytes), order), Words) >> nibble % 2 * 4 & 0x0f0f0f0f;
@@ -152,6 +156,21 @@ INLINE Staged stage(OPERAND_PARAMETERS(LHS, lhs), const uint2 line, const uint f
 }
 #endif
 
+#if STAYS_ON_TOP
+// Divides a row by 2^28, but for lanes with nothing above 2^-63, which could underflow. Returns the factor that
+// each lane's sum still needs.
+INLINE Floats shrink(Staged staged[][M0], const int row, const uint steps)
+{
+    Words bits = 0;
+    NO_UNROLL for (uint step = 0; step < steps; step++)
+        UNROLL for (int v = 0; v < 8; v++) bits |= as_uint8(staged[step][row].values[v]);
+    const int8 is_large = (bits & 0x60000000) != 0;
+    NO_UNROLL for (uint step = 0; step < steps; step++)
+        UNROLL for (int v = 0; v < 8; v++) staged[step][row].values[v] *= is_large ? (Floats)0x1p-28f : 1;
+    return is_large ? (Floats)1 : 0x1p-28f;
+}
+#endif
+
 // The scale, or the offset, of each word of a step.
 INLINE Floats of_words(__global const STORED(RHS_SCALE_FORMAT) *entries, const uint2 line, const size_t along)
 {
@@ -183,13 +202,23 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
 
 #if WORD_LANES  // the item's tiles share their rows, in the order of the nibbles
     Staged staged[MOST_STEPS][M0];
-    NO_UNROLL for (uint step = 0; step < (share.k_end + OVERLAPS * (STEP - 1)) / STEP; step++) {
+    const uint steps = (share.k_end + OVERLAPS * (STEP - 1)) / STEP;
+    NO_UNROLL for (uint step = 0; step < steps; step++) {
         const uint first = MIN(step * STEP, sizes.k - STEP);
         NO_UNROLL for (int i = 0; i < M0; i++) {
             const uint2 line = lhs_line(&sizes, lhs_matrix, MIN(row + i, sizes.m - 1));
             staged[step][i] = stage(OPERAND(lhs), line, first, step * STEP - first);
         }
     }
+#endif
+#if STAYS_ON_TOP
+    Floats factors[M0];
+    NO_UNROLL for (int i = 0; i < M0; i++) factors[i] = shrink(staged, i, steps);
+    Words first_line[1 + MOST_STEPS];  // a copy, since nothing may be read before B
+    if (col == 0) __builtin_memcpy(first_line + 1, rhs, sizes.k / 2);
+#define LINE_AT(start) ((start) ? rhs + (start) : (__global const uchar *)(size_t)(first_line + 1))
+#else
+#define LINE_AT(start) (rhs + (start))
 #endif
 
 #if SPLITS > 1
@@ -226,11 +255,17 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
 #if WORD_LANES
             const Staged *const a = staged[along / STEP];
             const INDEX first = OVERLAPS ? MIN(along, k - STEP) : along;
-#define WORDS_OF(j) READ(uint, WIDTH, 0, rhs + cols[j].x + first / 2)
+            __global const uchar *words_at[N0];
+            UNROLL for (int j = 0; j < N0; j++) {
+                words_at[j] = LINE_AT(cols[j].x) + first / 2;
+#if STAYS_ON_TOP
+                __asm__("" : "+r"(words_at[j]));  // or each of its loads would get a pointer of its own
+#endif
+            }
 #define SCALE_OF(j) (RHS_SCALES ? of_words(rhs_scales, cols[j], first) : 1)
 #ifdef BYTE_DOT
             UNROLL for (int j = 0; j < N0; j++) {
-                const Words words = WORDS_OF(j) ^ 0x88888888;
+                const Words words = READ(uint, WIDTH, 0, words_at[j]) ^ 0x88888888;
                 const Quads even = REINTERPRET(int, WIDTH, words & 0x0f0f0f0f), odd = REINTERPRET(int, WIDTH, words >> 4 & 0x0f0f0f0f);
                 const Floats scale = SCALE_OF(j);
                 UNROLL for (int i = 0; i < M0; i++) {
@@ -245,7 +280,7 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
             UNROLL for (int line = 0; line < N0; line += TURNS) {
                 Floats parts[M0][N0];
                 UNROLL for (int v = 0; v < 8; v++) UNROLL for (int j = line; j < line + TURNS; j++) {
-                    Floats b = from_nibbles(WORDS_OF(j), v);
+                    Floats b = from_nibbles(words_at[j], v);
                     if (RHS_SCALES == 2) b = SCALED(RHS, b, SCALE_OF(j), of_words(rhs_offsets, cols[j], first));
                     UNROLL for (int i = 0; i < M0; i++) parts[i][j] = v ? parts[i][j] + a[i].values[v] * b : a[i].values[v] * b;
                 }
@@ -303,6 +338,9 @@ void quantized_dots(OPERAND_PARAMETERS(LHS, lhs), OPERAND_PARAMETERS(RHS, rhs), 
         }
 #if RUN
         EACH_SUM(i, j) sums[i][j] += earlier[i][j];
+#endif
+#if STAYS_ON_TOP
+        EACH_SUM(i, j) sums[i][j] *= factors[i];
 #endif
 #if K_LEFTOVER
         NO_UNROLL for (uint along = whole_steps_end + split * WIDTH; along < k; along += SPLITS * WIDTH)

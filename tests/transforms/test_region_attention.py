@@ -63,6 +63,22 @@ def test_ragged_sizes_flat_inputs_and_a_row_that_sees_nothing(queries, dtype):
         assert_close(fast(*args), exactly(attend, *args), 1e-5 if dtype == "float32" else 2.0**-6)
 
 
+def test_cores_share_out_any_stretches_of_a_cache():
+    """Each head has a mask of its own, and the last case hides everything from one of them."""
+    q, k, v = normal((3, 1, 16), *[(3, 300, 16)] * 2)
+    fast, keys = jax.jit(on_opencl(attend)), np.arange(300)
+    for lows, highs in [
+        ((0, 0, 0), (1, 1, 1)),
+        ((299, 299, 299), (300, 300, 300)),
+        ((70, 100, 64), (200, 101, 97)),
+        ((0, 270, 130), (20, 300, 140)),
+        ((40, 0, 40), (170, 0, 170)),
+    ]:
+        is_visible = (keys >= np.reshape(lows, (3, 1, 1))) & (keys < np.reshape(highs, (3, 1, 1)))
+        assert_close(fast(q, k, v, is_visible), exactly(attend, q, k, v, is_visible), 1e-5)
+    assert kernels_of(attend, q, k, v, is_visible) == {"attention"}
+
+
 def test_a_mask_of_heads_is_part_of_the_attention():
     def masked(q, k, v, heads):
         return jnp.einsum("hqk,h->hqk", jax.nn.softmax(q @ k.mT), heads) @ v

@@ -1,5 +1,7 @@
 """Every kernel at small, ragged sizes. CI runs this file on PoCL, under Oclgrind and on Intel's runtime."""
 
+import ctypes
+import mmap
 import random
 from dataclasses import replace
 
@@ -17,9 +19,15 @@ from jaxgemm._backends.opencl.choice.rules import fits
 from jaxgemm._backends.opencl.codegen import assembly as kernels
 from jaxgemm._backends.opencl.codegen import job
 from jaxgemm._backends.opencl.codegen.gemm import schedule_addition, schedule_product
-from jaxgemm._backends.opencl.codegen.quantized import BlockedConfig, BytesConfig
+from jaxgemm._backends.opencl.codegen.quantized import (
+    BlockedConfig,
+    BytesConfig,
+    DotsConfig,
+    schedule_quantized,
+)
 from jaxgemm._backends.opencl.codegen.rearrange import schedule_rearrangement
 from jaxgemm._backends.opencl.description import cpu_features
+from jaxgemm._backends.opencl.runtime.runtime import Runtime
 from jaxgemm._core.blocks import E4M3, INT4, INT8
 from jaxgemm._core.formats import AFFINE, TABLES, ZERO_POINT, Scaled
 from jaxgemm._core.layout import Layout
@@ -211,6 +219,25 @@ def test_the_last_step_of_words_may_overlap_the_one_before(as_cpu):
         as_cpu, quantized(product(2, 21, 352, transpose_b=True), (INT4, 1, 32, F16, AFFINE))
     )
     assert "#define OVERLAPS 1" in job.launches[0].source.text
+
+
+@pytest.mark.parametrize("dotting_cpu", ["AVX2-8"], indirect=True)
+@pytest.mark.parametrize("n", [1, 9])
+@pytest.mark.parametrize("size", [2.0**-120, 2.0**-63, 1.0, 2.0**110])
+def test_nibbles_on_top_of_words_keep_f32s_range_and_read_nothing_before_b(dotting_cpu, n, size):
+    """The weights start right after a page that cannot be read. One row has that size, and one has 1."""
+    problem, rng = quantized(product(2, n, 200, transpose_b=True), (INT4, 1, 8)), np.random.default_rng(0)
+    a = (rng.uniform(0.5, 1.5, (2, 200)) * [[size], [1]]).astype(F32)
+    values, scales = rng.integers(-8, 8, (n, 200)), rng.uniform(1, 2, (n, 25)).astype(F32)
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data), mmap.PAGESIZE, 0) == 0
+    b, result = pages[mmap.PAGESIZE :][: 100 * n], np.zeros((2, n), F32)
+    b[:] = (values[:, ::2] & 15 | values[:, 1::2] << 4 & 255).ravel()
+    runtime = Runtime(dotting_cpu.device, dotting_cpu.description)
+    job = schedule_quantized(problem, DotsConfig(m0=2, n0=2), runtime.description)
+    runtime.run(job, [a, b, scales, result])
+    weights = values * scales.repeat(8, 1).astype(F64)
+    assert (abs(result - a @ weights.T) <= 2.0**-22 * a.astype(F64) @ abs(weights.T)).all()
 
 
 INTEGER_WEIGHTS = [
