@@ -21,6 +21,7 @@ from jaxgemm._backends.opencl.codegen.assembly import Source
 from jaxgemm._backends.opencl.runtime import helpers, pocl
 from jaxgemm._backends.opencl.runtime.programs import Programs
 from jaxgemm._backends.opencl.runtime.runtime import Runtime
+from jaxgemm._backends.opencl.runtime.sequences import addresses_of
 from jaxgemm._tools.bench import networks
 
 pytestmark = needs_regions
@@ -86,6 +87,17 @@ def test_a_token_is_one_launch(launches, is_stacked, values):
     launches.clear()
     jax.block_until_ready(fast(params, *others))
     assert launches == ["sequence"]
+
+
+def test_addresses_are_read_from_objects_only_where_they_hold_them():
+    class Holder:
+        def __init__(self, array):
+            self.__array__ = array.__array__
+
+    for _ in range(2):
+        arrays = [np.zeros(9)[i:] for i in range(3)]
+        for given in arrays, [*map(Holder, arrays)]:
+            assert [*addresses_of(given)] == [x.ctypes.data for x in arrays]
 
 
 @pytest.mark.parametrize("limit", [1 << 16, resource.RLIM_INFINITY])

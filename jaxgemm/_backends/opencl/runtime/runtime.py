@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 import pyopencl as cl
 
 from jaxgemm._backends.opencl.codegen.job import Job
@@ -92,7 +91,7 @@ class Runtime:
     def build_kernels(self, jobs: Sequence[Job]) -> None:
         self._locked(Session.build, jobs)
 
-    def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
+    def run(self, job: Job, arrays: Sequence[Any]) -> list[cl.Event]:
         interrupts.install()
         return self._locked(Session.run, job, arrays)
 
@@ -101,7 +100,7 @@ class Runtime:
         idle: list[tuple[Session, PreboundKernel]] = []
 
         def in_place(_context: object, outputs: list[Any], *inputs: Any) -> None:
-            self.run(job, [x.__array__() for x in (*inputs, *outputs)])
+            self.run(job, [*inputs, *outputs])
 
         def by_prebound_kernel(_context: object, outputs: list[Any], *inputs: Any) -> None:
             """Written flat and without the lock: here every call of a function costs a microsecond or two."""

@@ -12,8 +12,28 @@ from jaxgemm._backends.opencl.codegen.sequence import Sequence
 from jaxgemm._backends.opencl.runtime.launching import wait_for
 
 _IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-# NumPy's ABI has an array's address right after the object's header. `x.ctypes.data` takes a microsecond.
-_DATA, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
+_AllMemory = ctypes.c_int64 * (1 << 59)
+_address_fields: dict[type, int | None] = {}
+
+
+def _field(objects: np.ndarray, number: int) -> np.ndarray:
+    """That word of each object. The view of all memory gets no name, since to print it would crash."""
+    return np.frombuffer(_AllMemory.from_address(8), np.int64)[objects // 8 + (number - 1)]
+
+
+def addresses_of(arrays: Any) -> np.ndarray:
+    """Of NumPy's arrays, or of a callback's buffers.
+
+    Asking hundreds of them takes a twentieth of a token's time. So only the first of a type are asked. That
+    shows which word of such an object holds its address, if any does.
+    """
+    kind, objects = type(arrays[0]), np.fromiter(map(id, arrays), np.int64, len(arrays))
+    if (known := _address_fields.get(kind)) is not None:
+        return _field(objects, known)
+    asked = np.array([x.__array__().ctypes.data for x in arrays], np.int64)
+    matches = (i for i in range(kind.__basicsize__ // 8) if (_field(objects, i) == asked).all())
+    _address_fields[kind] = next(matches, None)
+    return asked
 
 
 class BoundSequence:
@@ -39,7 +59,7 @@ class BoundSequence:
     def run(self, arrays: Any) -> cl.Event:
         """As `Session.run`."""
         (windows, outputs, end), addresses, (inputs, starts, _) = self._given, self._addresses, self._windows
-        given = [_pointer_at(id(x) + _DATA).value for x in arrays]
+        given = addresses_of(arrays)
         addresses[:windows], addresses[outputs:end] = given[:windows], given[windows:]
         addresses[windows:outputs] = addresses[inputs] + starts
         self._counts[:] = 0

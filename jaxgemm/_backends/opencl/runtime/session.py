@@ -115,11 +115,15 @@ class Session:
             resident=[resident, slots],
         )
 
-    def run(self, job: Job, arrays: Sequence[np.ndarray]) -> list[cl.Event]:
-        """`arrays` are the job's inputs, then its outputs, all C-contiguous. Returns the kernels' events."""
+    def run(self, job: Job, arrays: Sequence[Any]) -> list[cl.Event]:
+        """Returns the kernels' events.
+
+        `arrays` are the job's inputs, then its outputs: C-contiguous NumPy arrays, or a callback's buffers.
+        """
         bound = self._bound.get(job) or self.bind(job)
         if bound.sequence:
             return [bound.sequence.run(arrays)]
+        arrays = [x.__array__() for x in arrays]
         if job.windows:
             given = len(job.inputs) - len(job.windows)
             flat = {i: as_bytes(arrays[i]) for i in {x.input for x in job.windows}}
