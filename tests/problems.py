@@ -217,6 +217,8 @@ def draw_quantized(draw, largest):
                 problem.stored_as(None, Major.K), k=round_up(problem.k, draw.choice([128, 256]))
             )
             lines, k, m = 1, draw.choice([16, 32, 32, 64]), draw.randint(17, 130)
+        elif draw.random() < 0.4 and problem.dtype in HALF_TYPES:  # as in a backward pass
+            lines, k = draw.choice([16, 32, 48, 64, 128, 320]), draw.choice([1, 1, 1, 24])
         block = lines, k, draw.choice([F32, F16, BF16]), form
         inputs = tuple(
             x._replace(shape=(*x.batch, m if x.shape[-2] > 1 else 1, x.shape[-1])) for x in problem.inputs

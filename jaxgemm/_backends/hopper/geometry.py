@@ -14,7 +14,7 @@ from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._core.blocks import INT4, INT8, byte_shape
 from jaxgemm._core.groups import most_tiles
 from jaxgemm._core.layout import ceil_div, round_up
-from jaxgemm._core.problem import BF16, BOOL, F32, HALF_TYPES, INT32, Input, Major, Product
+from jaxgemm._core.problem import BF16, BOOL, F16, F32, HALF_TYPES, INT32, Input, Major, Product
 from jaxgemm._core.program import Program
 
 WGMMA_ROWS, WGMMA_COLS = 64, 256  # the columns are a maximum
@@ -148,13 +148,44 @@ class Geometry:
         return runs[0] if is_aligned and (scales.lines, scales.k) == (1, self.scale_run) else 0
 
     @property
+    def terms(self) -> list[str]:
+        """Those of `expansion.Terms` that the weights need."""
+        if not (scales := self.problem.a.scales):
+            return []
+        # A small scale would be subnormal in f16 long before its weights are.
+        unit, rest = self.dtype == F16 != scales.dtype, scales.format.has_offset
+        zero = unit or (rest and self.problem.a.dtype in (INT4, INT8))
+        return ["scale", *["rest"] * rest, *["zero"] * zero, *["unit"] * unit]
+
+    @property
+    def term_rows(self) -> int:
+        """Of scales with no run: how many blocks of lines a tile can meet, or else 0.
+
+        XLA then works out the terms of each k, and TMA brings them with each step's codes.
+        """
+        scales, tile_m = self.problem.a.scales, self.config.tile_m
+        if not (self.expands and scales) or self.scale_run:
+            return 0
+        latest_start = scales.lines - math.gcd(scales.lines, tile_m)
+        return ceil_div(min(latest_start + tile_m, self.problem.m), scales.lines)
+
+    @property
+    def staged_scales(self) -> list[jax.ShapeDtypeStruct]:
+        """What a stage holds of either kind."""
+        if self.staged_runs and (scales := self.problem.a.scales):
+            shape = self.config.tile_m, self.staged_runs
+            return [jax.ShapeDtypeStruct(shape, scales.dtype)] * scales.format.entries
+        shape = self.term_rows, self.step_k
+        return [jax.ShapeDtypeStruct(shape, self.dtype) for _ in self.terms] if self.term_rows else []
+
+    @property
     def table(self) -> str:
         return self.problem.a.scales.format.table if self.problem.a.scales else ""
 
     @property
     def table_bytes(self) -> int:
-        """In shared memory, where a byte's two codes are neighbours along k. Each lane has its own copy."""
-        return 256 * 32 * 4 * bool(self.table and self.a_k_major)
+        """In shared memory, with both values of each byte. Each lane has its own copy."""
+        return 256 * 32 * 4 * bool(self.table)
 
     @property
     def promotes(self) -> bool:
@@ -477,9 +508,8 @@ class Geometry:
     @property
     def stage_bytes(self) -> int:
         a_lines = self.config.tile_m // ((4 if self.problem.a.dtype == INT4 else 2) if self.expands else 1)
-        scales = self.problem.a.scales
-        entries = self.staged_runs * scales.format.entries * scales.dtype.itemsize if scales else 0
-        return (a_lines + self.loaded_cols) * SWIZZLE * self.config.depth + self.config.tile_m * entries
+        scales = sum(x.size * x.dtype.itemsize for x in self.staged_scales)
+        return (a_lines + self.loaded_cols) * SWIZZLE * self.config.depth + scales
 
     def _stages_beside(self, slots: int) -> int:
         chunk_bytes = WGMMA_ROWS * self.chunk_cols * sum(dtype.itemsize for dtype in self._staged_dtypes)
@@ -502,10 +532,10 @@ class Geometry:
         return self._stages_beside(self.slots)
 
     def _expansion_misfit(self) -> str | None:
-        config, scales = self.config, self.original.b.scales
+        config = self.config
         if not config.swap or config.threads_load_b or self.original.gated or config.tile_n > WGMMA_COLS:
             return f"quantized weights need swap, tile_n up to {WGMMA_COLS}, rows by TMA, and no gate"
-        if self.code_block[1] > SWIZZLE or (scales and 8 * (self.scale_run or 16) < self.step_k):
+        if self.code_block[1] > SWIZZLE or 0 < 8 * self.scale_run < self.step_k:
             return f"a step may have {SWIZZLE} bytes of each line of weights, and 8 runs of scales"
         if self.problem.grouped and (self.cluster_size > 1 or config.tile_n % 16):
             return "quantized experts take no clusters, and a tile_n that is a multiple of 16"

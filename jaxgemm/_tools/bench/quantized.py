@@ -90,47 +90,39 @@ def rounded_rows(group: str, shape: Shape, libraries: Mapping[str, Library], bac
 
 
 def in_format(
-    group: str, shape: Shape, dtype: str, values: str, size: int, symmetric: bool, backend: str | None
+    group: str,
+    shape: Shape,
+    dtype: str,
+    values: str,
+    size: int,
+    symmetric: bool,
+    backend: str | None,
+    *,
+    is_backward: bool = False,
 ) -> Case:
-    """As `weight_only`, for 4-bit weights that `quantize` makes, which may have a table or offsets."""
+    """As `weight_only`, for 4-bit weights that `quantize` makes, which may have a table or offsets.
+
+    For the input's gradient, as QLoRA needs it, the groups run along n and the weights lie as they are.
+    """
     m, n, k, _ = shape
 
     def rounded(w: Any) -> jaxgemm.Quantized:
-        return jaxgemm.quantize(w, values, block=(size, 1), symmetric=symmetric)
+        return jaxgemm.quantize(w, values, block=(1, size) if is_backward else (size, 1), symmetric=symmetric)
 
     def check(inputs: Sequence[np.ndarray], result: np.ndarray) -> Error:
-        (x, w), rows, cols = inputs, sample(m), sample(n)
+        (x, w), rows, cols = inputs, sample(m), np.arange(n - size, n) if is_backward else sample(n)
         weights = np.asarray(rounded(w[:, cols].astype("float32")).dequantize(), np.float64)
         return compare(result[np.ix_(rows, cols)], x[rows].astype(np.float64) @ weights)
 
+    details = " with offsets" * (not symmetric) + ", backward" * is_backward
     return dataclasses.replace(
         weight_only(group, shape, dtype, "int4", size, backend=backend),
-        name=f"{shape} {dtype} by {values} in groups of {size}" + " with offsets" * (not symmetric),
+        name=f"{shape} {dtype} by {values} in groups of {size}{details}",
         operands=(RandomArray((m, k), dtype), RandomArray((k, n), dtype, k**-0.5)),
         xla=None,
         check=check,
         libraries={dtype: lambda x, w: bind_jax(_matmul, (x, rounded(w).dequantize()))},
-        prepare=lambda x, w: (x, jaxgemm.prepack(rounded(w), backend=backend)),
-    )
-
-
-def backward(group: str, shape: Shape, dtype: str, size: int, backend: str | None) -> Case:
-    """The input's gradient, as QLoRA needs it: by int4 weights `(k, n)` whose groups run along n."""
-
-    def rounded(w: Any) -> jaxgemm.Quantized:
-        return jaxgemm.quantize(w, "int4", block=(1, size))
-
-    def check(inputs: Sequence[np.ndarray], result: np.ndarray) -> Error:
-        (x, w), rows = inputs, sample(shape.m)
-        weights = np.asarray(rounded(w[:, -size:].astype("float32")).dequantize(), np.float64)
-        return compare(result[rows, -size:], x[rows].astype(np.float64) @ weights)
-
-    return dataclasses.replace(
-        in_format(group, shape, dtype, "int4", size, True, backend),
-        name=f"{shape} {dtype} by int4 in groups of {size}, backward",
-        check=check,
-        libraries={dtype: lambda x, w: bind_jax(_matmul, (x, rounded(w).dequantize()))},
-        prepare=lambda x, w: (x, rounded(w)),
+        prepare=lambda x, w: (x, rounded(w) if is_backward else jaxgemm.prepack(rounded(w), backend=backend)),
     )
 
 

@@ -193,11 +193,11 @@ def _weight_only(rows: Iterable[int], options: Options) -> Iterator[Case]:
 
 def _formats(options: Options) -> Iterator[Case]:
     forms = ("int4", 128, True), ("int4", 32, True), ("int4", 32, False), ("nf4", 64, True)
+    dtype, backend = options.dtypes()[0], options.backend
     for form, m in itertools.product(forms, (32, 64, 128, 512)):
-        yield quantized.in_format(
-            f"m = {m}", Shape(m, 13824, 5120), options.dtypes()[0], *form, options.backend
-        )
-    yield quantized.backward("m = 512", Shape(512, 5120, 13824), options.dtypes()[0], 128, options.backend)
+        yield quantized.in_format(f"m = {m}", Shape(m, 13824, 5120), dtype, *form, backend)
+    for form in forms:
+        yield quantized.in_format("m = 512", Shape(512, 5120, 13824), dtype, *form, backend, is_backward=True)
 
 
 def _both_quantized(options: Options) -> Iterator[Case]:

@@ -42,6 +42,14 @@ CASES = {
         quantized(product(32, 200, 136), (INT4, 64, 1, BF16, ZERO_POINT)),
         swapped(192, 32, depth=2),
     ),
+    "the same with a table, blocks that straddle tiles, split k": (
+        quantized(product(24, 330, 523, "f16"), (INT4, 48, 1, F32, Scaled("nf4"))),
+        swapped(128, 24, depth=4, splits=2),
+    ),
+    "groups of 24 along k that 32 lines share, two bands": (
+        quantized(product(20, 300, 100, "bf16", "nt"), (INT4, 32, 24, F32, AFFINE)),
+        swapped(256, 24),
+    ),
     "int8 with columns' scales, shared loads": (
         quantized(product(40, 72, 144, "bf16", "nt"), (INT8, 1, None)),
         swapped(64, 16, cluster_n=2),

@@ -63,7 +63,7 @@ def _geometries(problem: Product, chip: Chip) -> Iterator[Geometry]:
             (x for x in deepest if not x.misfit() and x.step_k <= max(64, problem.k // 4)), None
         ):
             most = 1 if problem.grouped else max(1, min(found.wave // found.tiles, problem.k // 512))
-            loads_offsets = has_offsets and not found.staged_runs
+            loads_offsets = has_offsets and not found.staged_scales
             stages = 3 if loads_offsets and 4 * found.stage_bytes > _BESIDE_OFFSETS else 4
             for splits in {nonempty_splits(found.k_steps, x) for x in (1, ceil_div(most, 2), most)}:
                 yield replace(found, config=replace(found.config, splits=splits, stages=stages))

@@ -6,7 +6,7 @@ Where k is not contiguous, those two rows take neighbouring lines, whose codes c
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -143,14 +143,13 @@ def as_floats(
     k_major: bool,
     dtype: np.dtype,
     table: str,
-    entries: Sequence[jax.Array],
     *,
     is_biased: bool,
     interpret: bool,
 ) -> jax.Array:
     """The values of those codes in a 16-bit type. If int4 `is_biased`, they have `pairs.int4_bias` added.
 
-    For a table, `entries` has `pairs.table_in_lanes`. With k contiguous, `look_up_pairs` is faster.
+    Only the interpreter takes a table here. A card uses `look_up_pairs`.
     """
     if interpret and code_dtype != INT4:
         return lax.bitcast_convert_type(loaded.astype(np.uint8), code_dtype).astype(F32).astype(dtype)
@@ -168,24 +167,16 @@ def as_floats(
         joining = f"prmt.b32 w, $1, 0, {0x4140 if is_integer else 0x4410};"
 
     def text(pair: int) -> str:
-        values = (
-            pairs.from_table("$0", "t2", "w", pair, "$3")
-            if table
-            else pairs.from_codes("$0", "w", pair, code_dtype, kind) + " mov.b32 $0, t1;" * is_biased
-        )
+        values = pairs.from_codes("$0", "w", pair, code_dtype, kind) + " mov.b32 $0, t1;" * is_biased
         return f"{{ .reg .b32 w; {pairs.declarations(kind)} {joining} {values} }}"
 
-    @plgpu.inline_mgpu(
-        arg_types=(ACC_LAYOUT, *[PER_THREAD] * len(entries)),
-        return_type=_matrix_type(loaded.shape[1], dtype),
-    )
-    def convert(_: Any, loaded: Any, *entries: Any) -> Any:
-        shared = [element(x.registers.item(), 0) for x in entries]
-        operands = ([element(x, 0), element(y, 0), *shared] for x, y in loaded.registers.reshape(-1, 2))
+    @plgpu.inline_mgpu(arg_types=(ACC_LAYOUT,), return_type=_matrix_type(loaded.shape[1], dtype))
+    def convert(_: Any, loaded: Any) -> Any:
+        operands = ([element(x, 0), element(y, 0)] for x, y in loaded.registers.reshape(-1, 2))
         texts = itertools.cycle((text(0), text(0 if k_major else 1)))  # for rows g and g + 8
-        return _matrix((ptx(next(texts), "=r" + ",r" * len(x), x, x[0].type) for x in operands), dtype)
+        return _matrix((ptx(next(texts), "=r,r,r", x, x[0].type) for x in operands), dtype)
 
-    return convert(loaded, *entries)
+    return convert(loaded)
 
 
 def fill_table(smem: Ref, table: str, dtype: np.dtype) -> None:
@@ -207,17 +198,34 @@ def fill_table(smem: Ref, table: str, dtype: np.dtype) -> None:
     plgpu.commit_smem()
 
 
-def look_up_pairs(smem: Ref, loaded: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`as_floats` for a table's codes with k contiguous, from what `fill_table` stored."""
+def look_up_pairs(smem: Ref, loaded: jax.Array, k_major: bool, dtype: np.dtype) -> jax.Array:
+    """`as_floats` from what `fill_table` stored. Unless `k_major`, `along_k` must follow."""
 
     @plgpu.inline_mgpu(arg_types=(read_only(), ACC_LAYOUT), return_type=_matrix_type(loaded.shape[1], dtype))
     def look(_: Any, source: Any, loaded: Any) -> Any:
         start = _shared_address(source, arith.muli(_thread_bits(0, 5), _word(4)))
         text = "{ .reg .b32 a; mad.lo.u32 a, $1, 128, $2; ld.shared.b32 $0, [a]; }"
-        given = (element(x, 0) for x in loaded.registers.flat[::2])
+        squares = loaded.registers.reshape(-1, 2, 2)  # of two lines by two of k
+        given = (element(x, 0) for x in (squares[:, :, 0] if k_major else squares[:, 0]).flat)
         return _matrix((ptx(text, "=r,r,r", [x, start], x.type) for x in given), dtype)
 
     return look(smem, loaded)
+
+
+def along_k(x: jax.Array) -> jax.Array:
+    """Transposes each square of a lane's two rows by its two columns."""
+
+    @plgpu.inline_mgpu(arg_types=(_WGMMA,), return_type=_matrix_type(x.shape[1], x.dtype))
+    def transpose(_: Any, given: Any) -> Any:
+        words = _words(given)
+        squares = itertools.product(
+            zip(words[::2], words[1::2], strict=True), (pairs.LOW_HALVES, pairs.HIGH_HALVES)
+        )
+        return _matrix(
+            (ptx(f"prmt.b32 $0, $1, $2, {half};", "=r,r,r", y, y[0].type) for y, half in squares), x.dtype
+        )
+
+    return transpose(x)
 
 
 def rough_quotient(x: jax.Array, y: jax.Array, limit: float, *, interpret: bool) -> jax.Array:
@@ -276,20 +284,5 @@ def repeat_columns(x: jax.Array, first: int, times: int, *, interpret: bool) -> 
         return [
             _matrix([ptx(text, "=r,r", [y], y.type) for y in words] * (times // 8), x.dtype) for text in texts
         ]
-
-    return repeat(x)
-
-
-def repeat_rows(x: jax.Array, rows: range, *, interpret: bool) -> jax.Array:
-    """Of 64 x 8 16-bit floats: those of each warp's 16 rows, side by side, in all 16."""
-    if interpret:
-        return x.reshape(4, 16, 8)[:, rows.start : rows.stop].reshape(4, -1).repeat(16, 0)
-
-    @plgpu.inline_mgpu(arg_types=(_WGMMA,), return_type=_matrix_type(8 * len(rows), x.dtype))
-    def repeat(_: Any, given: Any) -> Any:
-        words = [
-            _from_lane(_words(given)[i // 8], arith.ori(_thread_bits(0, 2), _word(i % 8 * 4))) for i in rows
-        ]
-        return _matrix((word for word in words for _ in range(2)), x.dtype)
 
     return repeat(x)

@@ -26,8 +26,8 @@ from jaxgemm._backends.hopper.inline.transposing import load_transposed
 from jaxgemm._backends.hopper.kernels import epilogue
 from jaxgemm._backends.hopper.kernels.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.kernels.block_scales import BlockScales, prepare_scales
-from jaxgemm._backends.hopper.kernels.expansion import Expansion, prepare_entries
-from jaxgemm._backends.hopper.kernels.launch import divide, gather_results, launch, quotient, when
+from jaxgemm._backends.hopper.kernels.expansion import Expansion, prepare_entries, staged_block
+from jaxgemm._backends.hopper.kernels.launch import divide, gather_results, launch, when
 from jaxgemm._backends.hopper.kernels.scheduler import (
     CLUSTER_M,
     CLUSTER_N,
@@ -77,8 +77,8 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
         def produce() -> None:
             if share_registers:
                 plgpu.set_max_registers(geometry.producer_registers, action="decrease")
-            beside_a = scales_gmem if geometry.staged_runs else gate_gmem
-            main_loop.produce(scheduler, [a_gmem, *beside_a], b_gmem)
+            staged = scales_gmem if geometry.staged_scales else ()
+            main_loop.produce(scheduler, [a_gmem, *gate_gmem], b_gmem, staged)
 
         def consume() -> None:
             if share_registers:
@@ -99,7 +99,7 @@ def gemm(hopper: Any, problem: Product, config: GemmConfig, *operands: jax.Array
                 if geometry.promotes:
                     sums = main_loop.sum_promoted(work, first_row, BlockScales(geometry, tile, scales_gmem))
                 elif geometry.expands:
-                    expansion = Expansion(geometry, work, tile.row, scales_gmem, table, interpret)
+                    expansion = Expansion(geometry, work, first_row, scales_gmem, table, interpret)
                     sums = main_loop.sum_expanded(work, first_row, expansion)
                 else:
                     sums = [main_loop.multiply(work, first_row)]
@@ -203,13 +203,10 @@ def _scratch_types(geometry: Geometry, interpret: bool) -> dict[str, Any]:
     arrivals = geometry.a_copies * config.depth + (
         1 if geometry.threads_load_b else geometry.b_strips * config.depth
     )
-    scale_rings = []
+    scale_rings = [plgpu.SMEM((geometry.stages, *x.shape), x.dtype) for x in geometry.staged_scales]
     if geometry.expands:
         bands, block = config.tile_m // WGMMA_ROWS, geometry.code_block
-        if geometry.staged_runs and (scales := geometry.problem.a.scales):
-            shape = geometry.stages * bands, WGMMA_ROWS, geometry.staged_runs
-            scale_rings = [plgpu.SMEM(shape, scales.dtype)] * scales.format.entries
-        shape, arrivals = (geometry.stages * bands, *block), bands * (1 + len(scale_rings)) + config.depth
+        shape, arrivals = (geometry.stages * bands, *block), bands + len(scale_rings) + config.depth
         a_ring = [plgpu.SMEM(shape, byte_type(geometry.problem.a.dtype), transforms=(Swizzle(block[1]),))]
     else:
         a_ring = _ring(geometry, a_dtype, config.tile_m, geometry.a_strips, geometry.a_k_major, interpret)
@@ -269,8 +266,10 @@ class MainLoop:
             a, b = a * bf16x6.TERMS + a_term, b * bf16x6.TERMS + b_term
         return work.first_k + step * self.geometry.step_k, a, b
 
-    def produce(self, scheduler: TileScheduler, a_gmem: Sequence[Ref], b_gmem: Ref) -> None:
-        """There is an a for each accumulator, or else an a and the scales that are staged with it."""
+    def produce(
+        self, scheduler: TileScheduler, a_gmem: Sequence[Ref], b_gmem: Ref, scales_gmem: Sequence[Ref]
+    ) -> None:
+        """There is an a for each accumulator, and an array of scales for each of their rings."""
         geometry = self.geometry
 
         def load_tile(work: Work) -> None:
@@ -279,6 +278,9 @@ class MainLoop:
                 in_use = work.earlier_steps + i >= geometry.stages
                 when(in_use, lambda: plgpu.barrier_wait(self.emptied.at[stage]))
                 self._load([x.at[a] for x in a_gmem], b_gmem.at[b], work, k, stage)
+                for gmem, ring in zip(scales_gmem, self.scale_rings, strict=True):
+                    block = gmem.at[a].at[staged_block(geometry, work.tile.row, k)]
+                    plgpu.copy_gmem_to_smem(block, ring.at[stage], self._filled(work, stage))
                 return self._next(stage)
 
             lax.fori_loop(0, work.k_steps * geometry.passes, load_step, work.stage)
@@ -298,7 +300,7 @@ class MainLoop:
         rows, cols = geometry.loaded_rows // geometry.a_copies, geometry.loaded_cols // geometry.b_strips
         a_ring, b_ring = self.destinations
         if geometry.expands:
-            self._load_codes(a_gmem, tile.row, k, stage, done)
+            self._load_codes(a_gmem[0], tile.row, k, stage, done)
             a_gmem = ()
         for block in range(config.depth):
             ks = pl.ds(k + block * geometry.block_k, geometry.block_k)
@@ -329,7 +331,7 @@ class MainLoop:
             plgpu.barrier_arrive(done)
 
     def _load_codes(
-        self, gmem: Sequence[Ref], first_line: jax.Array, k: jax.Array, stage: jax.Array, done: Ref
+        self, gmem: Ref, first_line: jax.Array, k: jax.Array, stage: jax.Array, done: Ref
     ) -> None:
         """A whole step in each row, since TMA is no faster for a short one."""
         geometry, bands = self.geometry, self.geometry.config.tile_m // WGMMA_ROWS
@@ -338,16 +340,11 @@ class MainLoop:
             line = _lines(first_line + band * WGMMA_ROWS, WGMMA_ROWS, geometry.problem.m).start
             row, col = (line, k)[:: 1 if geometry.a_k_major else -1]
             plgpu.copy_gmem_to_smem(
-                gmem[0].at[pl.ds(row, rows), pl.ds(col >> int(is_nibbles), cols)],
+                gmem.at[pl.ds(row, rows), pl.ds(col >> int(is_nibbles), cols)],
                 self.destinations[0].at[stage * bands + band],
                 done,
                 collective_axes=CLUSTER_N if geometry.config.cluster_n > 1 else None,
             )
-            for source, ring in zip(gmem[1:], self.scale_rings, strict=True):
-                runs = pl.ds(quotient(k, geometry.scale_run), geometry.staged_runs)
-                plgpu.copy_gmem_to_smem(
-                    source.at[pl.ds(line, rows), runs], ring.at[stage * bands + band], done
-                )
 
     def _wait(self, work: Work, step: jax.Array, stage: jax.Array) -> None:
         """Until the stage is full. Other groups' terms leave both operands, since 0 * NaN is NaN."""
@@ -479,11 +476,11 @@ class MainLoop:
         def start(sums: list[jax.Array], terms: Any, stage: jax.Array) -> Iterator[None]:
             first = stage * (config.tile_m // WGMMA_ROWS) + first_band
             b = b_ring.at[pl.ds(stage * config.depth, config.depth)]
-            if self.scale_rings:
-                terms = [
-                    expansion.terms(expansion.load_staged(self.scale_rings, first + i)) for i in range(bands)
-                ]
-            for k, band, a in expansion.parts([a_ring.at[first + i] for i in range(bands)], terms):
+            codes_smem, scales_smem = (
+                [a_ring.at[first + i] for i in range(bands)],
+                [x.at[stage] for x in self.scale_rings],
+            )
+            for k, band, a in expansion.parts(codes_smem, scales_smem, terms):
                 sums[band] = wgmma.start_sum(sums[band], a, b, k, interpret=self.interpret)
                 yield
 
