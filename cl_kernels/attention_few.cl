@@ -74,7 +74,7 @@ void attention_few(__global float *states, ATTENTION_PARAMETERS MARK_PARAMETER)
         NO_UNROLL for (int i = 0; merges && i < rows * sizes.splits; i++) {
             __global const float *state = states + i * STATE;
             const int row = i / sizes.splits;
-            const Floats next = LARGER((Floats)state[TOP], top[row]), decay = exp(top[row] - next), own = exp(state[TOP] - next);
+            const Floats next = LARGER((Floats)state[TOP], top[row]), decay = EXP(top[row] - next), own = EXP(state[TOP] - next);
             top[row] = next, total[row] = total[row] * decay + state[TOTAL] / LANES * own, seen[row] |= (int)state[SEEN];
             EACH_PART(d, VALUE)
                 sums[row][d] = sums[row][d] * decay.s0 + LOAD(f32, float, VALUE_LANES, 0, state + d * VALUE_LANES) * own.s0;

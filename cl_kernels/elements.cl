@@ -239,10 +239,29 @@ DEFINE_WIDEN(1) DEFINE_WIDEN(2) DEFINE_WIDEN(4) DEFINE_WIDEN(8) DEFINE_WIDEN(16)
 #define ROUND_TO_F16(lanes, x) \
     copysign(fabs(x) >= 65520 ? (VECTOR(float, lanes))INFINITY : fabs(x) + F16_SHIFTER(lanes, x) - F16_SHIFTER(lanes, x), x)
 
+// PoCL's exp is a call, around which every register is spilled. This is 2^n exp(r), within two units in the last
+// place. Adding 1.5 * 2^23 leaves n in the low bits, and 2^n goes as two factors so that neither overflows.
+#if USE_CLANG && defined(__x86_64__) && !USE_FP64
+#define DEFINE_EXP(Floats, Words) \
+    INLINE __attribute__((overloadable)) Floats EXP(const Floats given) \
+    { \
+        const Floats x = given < -104 ? 0 : given > 89 ? 89 : given; \
+        const Floats shifted = x * M_LOG2E_F + 0x1.8p23f, n = shifted - 0x1.8p23f; \
+        const Floats r = n * 2.1219444e-4f + (n * -0.693359375f + x); \
+        const Floats tail = 0.49999994f + r * (0.16666521f + r * (0.041668389f + r * (0.00836871f + r * 0.0013814613f))); \
+        const Words whole = as_##Words(shifted), part = whole >> 1; \
+        const Floats y = (1 + (r + r * r * tail)) * as_##Floats((part + 127) << 23); \
+        return given < -104 ? 0 : y * as_##Floats((whole - part + 127) << 23); \
+    }
+DEFINE_EXP(float, uint) DEFINE_EXP(float2, uint2) DEFINE_EXP(float4, uint4) DEFINE_EXP(float8, uint8) DEFINE_EXP(float16, uint16)
+#else
+#define EXP exp
+#endif
+
 // In f32. PoCL's own take as long as a product with k = 300. The polynomials are least-squares fits, within 2e-7.
 #define ERF(x) (fabs(x) < 1 ? (x) * ERF_OVER_X((x) * (x)) : copysign(1 - ERFC_OF_SIZE(x), x))
 #define ERFC(x) ((x) < 0 ? 2 - ERFC_OF_SIZE(x) : ERFC_OF_SIZE(x))
-#define ERFC_OF_SIZE(x) (exp(-(x) * (x)) * SCALED_ERFC(1 / (1 + 0.5f * fabs(x))))
+#define ERFC_OF_SIZE(x) (EXP(-(x) * (x)) * SCALED_ERFC(1 / (1 + 0.5f * fabs(x))))
 #define ERF_OVER_X(u) \
     (1.1283791f + (u) * (-0.3761232f + (u) * (0.112801306f + (u) * (-0.026709955f + (u) * (0.0049160267f \
      + (u) * -0.0005625399f)))))

@@ -59,11 +59,11 @@ INLINE Floats add_tile(TILE_PARAMETERS, Floats scores[STEPS], Floats *top, Float
     }
     if (!ACROSS_QUERIES) next = largest(next);
     NO_UNROLL for (int step = 0; step < STEPS; step++) {
-        const Floats exponential = exp(scores[step] - next);
+        const Floats exponential = EXP(scores[step] - next);
         added += exponential;
         scores[step] = exponential * weights[step];
     }
-    const Floats decay = exp(*top - next);
+    const Floats decay = EXP(*top - next);
     *top = next, *total = *total * decay + added;
     return decay;
 }

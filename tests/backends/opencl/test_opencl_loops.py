@@ -150,6 +150,17 @@ def test_erf_and_erfc_are_accurate_in_their_tails(runtime):
     np.testing.assert_allclose(erfc, scipy.special.erfc(wide(x)), rtol=5e-6)  # x * x is rounded
 
 
+def test_exp_is_accurate_up_to_both_ends_of_its_range(runtime):
+    x = np.float32(
+        [*np.linspace(-110, 95, 20001), 0, 88.72283, 88.72284, -1e9, 1e30, np.inf, -np.inf, np.nan]
+    )
+    (found,), _ = run_as_region(runtime, lambda x: (lax.exp(x),), x)
+    with np.errstate(over="ignore"):
+        exact = np.where(x > 88.72283, np.inf, np.exp(wide(x)))
+    np.testing.assert_allclose(found, exact, rtol=3 * 2.0**-23, atol=2.0**-126)  # OpenCL's own bound
+    assert (found[-8], found[-5], found[-2]) == (1, 0, 0)
+
+
 def draw_convolution(draw):
     rank, groups = draw.choice([1, 2, 2]), draw.choice([1, 1, 2, 8])
     channels, outputs = (1, draw.choice([1, 1, 2])) if groups == 8 else draw.choices([1, 3, 8, 18, 37], k=2)

@@ -17,7 +17,8 @@ EXPRESSIONS = {
     "max": "({0} > {1} || {0} != {0}) ? {0} : {1}",
     "min": "({0} < {1} || {0} != {0}) ? {0} : {1}",
     "pow": "pow({0}, {1})",
-    "logistic": "1 / (1 + exp(-{0}))",
+    "exp": "EXP({0})",
+    "logistic": "1 / (1 + EXP(-{0}))",
     # Drivers' tanh can stop a step short of 1, which GELU multiplies by x. From 20 on it is 1 even in f64.
     "tanh": "fabs({0}) > 20 ? sign({0}) : tanh({0})",
     "erf": "ERF({0})",
@@ -37,7 +38,7 @@ EXPRESSIONS = {
     "round_to_float16": "ROUND_TO_F16({lanes}, {0})",
 } | {
     name: name + "({0})"
-    for name in "exp exp2 expm1 log log1p sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
+    for name in "exp2 expm1 log log1p sqrt rsqrt sin cos floor ceil".split()  # noqa: SIM905
 }
 
 
