@@ -25,6 +25,11 @@
 #else
 #define INLINE static inline
 #endif
+#if USE_CLANG && (defined(__x86_64__) || defined(__aarch64__))
+#define APART_ON_CPUS static __attribute__((noinline))
+#else
+#define APART_ON_CPUS INLINE
+#endif
 // A prefetch. Mesa's way through SPIR-V ends the process at one, on a CPU too.
 #if USE_CLANG && (defined(__x86_64__) || defined(__aarch64__))
 #define REQUEST_LINE(p) __builtin_prefetch(p, 0, 2)

@@ -39,7 +39,7 @@ INLINE size_t destination(const uint pitch, const uint row, const uint col)
     const uint within_row = k / K0 * (BLOCK * K0 * GROUP) + block_start + run * RUN_STRIDE(pitch) + within_run;
     return (size_t)(line / (BLOCK * GROUP)) * pitch + within_row;
 }
-#define IS_STORED(row, col) true
+#define PADS true
 #else
 #define RUN_STRIDE(pitch) (size_t)(pitch)
 
@@ -47,8 +47,21 @@ INLINE size_t destination(const uint pitch, const uint row, const uint col)
 {
     return (size_t)col * pitch + row;
 }
-#define IS_STORED(row, col) (row < sizes.rows && col < sizes.cols)
+#define PADS false
 #endif
+
+// A tile of which only so many rows and columns lie in the source. Inlined, it would double PoCL's time to build.
+APART_ON_CPUS void move_edge(__global const BITS *source, __global BITS *out, const uint rows, const uint cols,
+                             const uint pitch, const uint out_pitch)
+{
+    NO_UNROLL for (uint i = 0; i < TILE_ROWS; i++) {
+        NO_UNROLL for (uint j = 0; j < TILE_COLS; j++) {
+            const bool inside = i < rows && j < cols;
+            if (inside || PADS)
+                out[(TRANSPOSE ? j : i) * RUN_STRIDE(out_pitch) + (TRANSPOSE ? i : j)] = inside ? source[(size_t)i * pitch + j] : 0;
+        }
+    }
+}
 
 __kernel void rearrange(__global const BITS *restrict source, __global BITS *restrict out, const Sizes sizes MARK_PARAMETER)
 {
@@ -58,14 +71,7 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
     out += (size_t)z * sizes.out_rows * sizes.out_pitch + destination(sizes.out_pitch, row, col);
 
     if (row + TILE_ROWS > sizes.rows || col + TILE_COLS > sizes.cols) {
-        NO_UNROLL for (uint i = 0; i < TILE_ROWS; i++) {
-            NO_UNROLL for (uint j = 0; j < TILE_COLS; j++) {
-                const bool inside = row + i < sizes.rows && col + j < sizes.cols;
-                if (IS_STORED(row + i, col + j))
-                    out[(TRANSPOSE ? j : i) * RUN_STRIDE(sizes.out_pitch) + (TRANSPOSE ? i : j)] =
-                        inside ? source[(size_t)i * sizes.cols + j] : 0;
-            }
-        }
+        move_edge(source, out, sizes.rows - MIN(row, sizes.rows), sizes.cols - MIN(col, sizes.cols), sizes.cols, sizes.out_pitch);
         LEAVE;
     }
 
