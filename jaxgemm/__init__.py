@@ -12,8 +12,8 @@ from jaxgemm._api.products import gemm, gemm_reshaped
 from jaxgemm._api.quantized import Quantized, quantize
 from jaxgemm._api.ragged import ragged_dot
 from jaxgemm._api.stacked import Stacked
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.opencl_config import OpenCLConfig
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._passes import lowering as _lowering  # noqa: F401
 from jaxgemm._tools.tuning.tune import tune
 

@@ -103,6 +103,14 @@ def opencl(request):
 
 
 @pytest.fixture
+def opencl_on_cpu(opencl):
+    from jaxgemm._backends.opencl.runtime.runtime import open_runtime
+
+    if not open_runtime().description.is_cpu:
+        pytest.skip("needs a CPU as the OpenCL device")
+
+
+@pytest.fixture
 def emulation(opencl, monkeypatch):
     """The OpenCL device at hand stands in for a Mali."""
     monkeypatch.setenv("JAXGEMM_OPENCL_AS", "Mali-G610")

@@ -14,7 +14,6 @@ from jaxgemm._backends.hopper.config import GemmConfig
 from jaxgemm._backends.hopper.other_cards import open_backend
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.codegen.gemm import sum_type
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import E4M3, E5M2, INT4, INT8
 from jaxgemm._core.formats import AFFINE, TABLES, ZERO_POINT, Scaled
 from jaxgemm._core.layout import Layout, round_up
@@ -34,6 +33,7 @@ from jaxgemm._core.problem import (
     Scales,
 )
 from jaxgemm._core.program import Builder
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._ir.graph import Graph
 from jaxgemm._ir.names import ELEMENTWISE
 from jaxgemm._ir.nodes import Scope

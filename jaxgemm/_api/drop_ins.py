@@ -16,7 +16,7 @@ from jaxgemm._api.packed import Packed, as_array, unpacked
 from jaxgemm._api.products import label_matrices, on_factors
 from jaxgemm._api.quantized import Quantized
 from jaxgemm._core import checks
-from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._dispatch import planner
 from jaxgemm._dispatch.coverage import beyond_kernels, multiplies_bytes
 from jaxgemm._dispatch.plans import Request

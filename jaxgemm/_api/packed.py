@@ -13,10 +13,11 @@ from jax.typing import ArrayLike
 from jaxgemm._api.quantized import Quantized, as_quantized, dequantized, is_quantized
 from jaxgemm._api.stand_in import InferenceOnlyError, StandIn, refusing_derivatives
 from jaxgemm._core import checks, weights
-from jaxgemm._core.backend import Config, UnsupportedError
+from jaxgemm._core.backend import Config
 from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import Layout, Packing
 from jaxgemm._core.problem import Product
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.target import find_target
 from jaxgemm._core.versions import version_of
 from jaxgemm._dispatch import planner, registry

@@ -20,11 +20,12 @@ from jaxgemm._backends.cuda import pipeline
 from jaxgemm._backends.pallas import cost_estimate
 from jaxgemm._core import affine, checks, groups
 from jaxgemm._core.attention import Attention
-from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError
+from jaxgemm._core.backend import Backend, Config, Kernel
 from jaxgemm._core.blocks import INT4, INT8, Shape
 from jaxgemm._core.formats import FORMATS, look_up
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import F32, INT32, Addition, Elementwise, Operand, Problem, Product, Rearrangement
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch.registry import Passes, Provider
 from jaxgemm._ir.graph import Graph

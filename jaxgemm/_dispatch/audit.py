@@ -6,11 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.formats import AFFINE, Scaled
 from jaxgemm._core.layout import Layout
 from jaxgemm._core.problem import INT32, Input, Major, Operand, Patches, Product, Scales, Storage
-from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.reasons import Cause, Reason, UnsupportedError
 from jaxgemm._dispatch import records, region_choice, registry
 from jaxgemm._dispatch.plans import Plan
 from jaxgemm._dispatch.records import Record

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from jaxgemm._core.backend import Backend, Config, UnsupportedError
+from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.blocks import Quantization, Shape
 from jaxgemm._core.problem import Problem, Product
-from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.reasons import Cause, Reason, UnsupportedError
 from jaxgemm._core.target import LoweringContext, Target
 from jaxgemm._dispatch import records, registry
 from jaxgemm._dispatch.plans import Plan, Request, on_xla

@@ -17,8 +17,9 @@ from typing import Any
 import filelock
 
 from jaxgemm._core.attention import Attention
-from jaxgemm._core.backend import Backend, Config, UnsupportedError
+from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.problem import F32, Problem, Product
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.target import cache_folder
 from jaxgemm._dispatch.registry import XLA
 

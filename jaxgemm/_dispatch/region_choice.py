@@ -5,7 +5,8 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Literal, get_args
 
-from jaxgemm._core.backend import Backend, UnsupportedError
+from jaxgemm._core.backend import Backend
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._dispatch import records
 
 Choice = Literal["estimated", "none", "all"]

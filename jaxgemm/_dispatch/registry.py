@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxgemm._core.backend import Backend, Config, UnsupportedError
+from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.blocks import Quantization, Shape
 from jaxgemm._core.problem import Problem
-from jaxgemm._core.reasons import Reason
+from jaxgemm._core.reasons import Reason, UnsupportedError
 from jaxgemm._core.target import LoweringContext, Target, find_target
 
 XLA = "xla"  # which runs whatever no kernel does

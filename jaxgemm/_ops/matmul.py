@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._core import checks, plain, stacks
-from jaxgemm._core.backend import Backend, UnsupportedError, launch_once
+from jaxgemm._core.backend import Backend, launch_once
 from jaxgemm._core.blocks import INT8, Shape
 from jaxgemm._core.problem import (
     F32,
@@ -28,7 +28,7 @@ from jaxgemm._core.problem import (
     accumulator_type,
 )
 from jaxgemm._core.program import Builder, Program
-from jaxgemm._core.reasons import Cause
+from jaxgemm._core.reasons import Cause, UnsupportedError
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import planner, registry
 from jaxgemm._dispatch.coverage import beyond_kernels, kernel_precision, multiplies_bytes

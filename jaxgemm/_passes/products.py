@@ -8,10 +8,9 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import VALUE_TYPES
 from jaxgemm._core.problem import F16, F64
-from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.reasons import Cause, Reason, UnsupportedError
 from jaxgemm._core.target import LoweringContext
 from jaxgemm._dispatch import registry
 from jaxgemm._dispatch.plans import Plan, on_xla

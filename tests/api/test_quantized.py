@@ -242,7 +242,7 @@ def test_arrays_of_qwix(kernels, zero_point):
     assert_close(jaxgemm.accelerate(jnp.matmul, backend=kernels)(X, w), expected)
 
 
-def test_a_cpu_takes_opencl_for_large_weights_with_no_tuning(opencl):
+def test_a_cpu_takes_opencl_for_large_weights_with_no_tuning(opencl_on_cpu):
     def backend_for(m, n, k):
         w = jax.eval_shape(lambda: quantize(jnp.zeros((k, n)), "int4", block=(32, 1)))
         with jax.default_device(jax.devices("cpu")[0]):

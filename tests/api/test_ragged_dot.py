@@ -218,7 +218,7 @@ def test_known_experts_stay_on_a_mali(emulation):
     assert jaxgemm.explain(fast, X, SIZES).totals[2:] == (1, 2 * X.nbytes + SIZES.nbytes)
 
 
-def test_a_cpu_takes_opencl_for_many_groups(opencl):
+def test_a_cpu_takes_opencl_for_many_groups(opencl_on_cpu):
     def backend_for(groups, side):
         arrays = (
             jax.ShapeDtypeStruct(*x)

@@ -14,9 +14,9 @@ from problems import EPILOGUES, check, product, with_epilogue
 
 from jaxgemm._backends.interpreter import InterpreterBackend
 from jaxgemm._backends.tpu.backend import TpuBackend
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import BF16, BOOL, F16, F32, MAX_INPUTS, MAX_MATRIX_INPUTS, MAX_RESULTS, Input
 from jaxgemm._core.program import OPERATIONS, Builder
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._dispatch import registry
 
 M, N, K = 21, 70, 45

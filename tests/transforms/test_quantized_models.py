@@ -142,7 +142,7 @@ NESTED = {
 
 @pytest.mark.parametrize("name", NESTED)
 @pytest.mark.slow
-def test_weights_stay_quantized_inside_control_flow(name):
+def test_weights_stay_quantized_inside_control_flow(opencl_on_cpu, name):
     assert (
         check(NESTED[name], X, weights(4, K, K), products=4 if name == "scan over a stack" else 1) < 4 * K * K
     )

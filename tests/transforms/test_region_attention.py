@@ -12,7 +12,6 @@ from oracle import assert_close, normal, wide
 from problems import needs_regions
 
 import jaxgemm
-from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 from jaxgemm._tools.bench import networks
 
 pytestmark = [needs_regions, pytest.mark.filterwarnings("error:jaxgemm forms no region")]
@@ -21,10 +20,7 @@ on_opencl = functools.partial(jaxgemm.accelerate, backend="opencl")
 
 @pytest.fixture(autouse=True, params=["cpu", "mali"])
 def device(request, opencl):
-    if request.param == "mali":
-        request.getfixturevalue("emulation")
-    elif not open_runtime().description.is_cpu:
-        pytest.skip("needs a CPU as the OpenCL device")
+    request.getfixturevalue("emulation" if request.param == "mali" else "opencl_on_cpu")
     return request.param
 
 

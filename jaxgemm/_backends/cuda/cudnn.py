@@ -14,8 +14,9 @@ from jaxgemm._backends import softmax
 from jaxgemm._backends.hopper.chip import find_chip
 from jaxgemm._core import masks
 from jaxgemm._core.attention import D_PRODUCT, KEYS, QUERIES, VALUE_WIDTH, WIDTH, Attention, Labels
-from jaxgemm._core.backend import Kernel, UnsupportedError
+from jaxgemm._core.backend import Kernel
 from jaxgemm._core.problem import HALF_TYPES
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.target import Target
 from jaxgemm._jax import internals
 

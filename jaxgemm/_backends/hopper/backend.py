@@ -20,7 +20,7 @@ from jaxgemm._backends.hopper.config import (
 )
 from jaxgemm._backends.hopper.geometry import Geometry, gemv_misfit, is_exact_f32
 from jaxgemm._core.attention import Attention
-from jaxgemm._core.backend import Backend, Config, Kernel, UnsupportedError, launch_once, why_not_lowered
+from jaxgemm._core.backend import Backend, Config, Kernel, launch_once, why_not_lowered
 from jaxgemm._core.formats import FORMATS
 from jaxgemm._core.problem import (
     BF16,
@@ -33,7 +33,7 @@ from jaxgemm._core.problem import (
     Product,
     Rearrangement,
 )
-from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.reasons import Cause, Reason, UnsupportedError
 from jaxgemm._core.target import Purpose
 
 _OLDEST_JAX = (0, 11, 2)

@@ -12,10 +12,10 @@ from jaxgemm._backends.hopper.backend import INSTEAD, HopperBackend, check_jax
 from jaxgemm._backends.hopper.chip import CHIPS, find_chip, load_chip
 from jaxgemm._backends.hopper.choice import quantized
 from jaxgemm._backends.hopper.config import WeightOnlyConfig
-from jaxgemm._core.backend import Choice, Config, UnsupportedError
+from jaxgemm._core.backend import Choice, Config
 from jaxgemm._core.blocks import E4M3, E5M2
 from jaxgemm._core.problem import Problem, Product
-from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.reasons import Cause, Reason, UnsupportedError
 
 # By compute capability: the KB of shared memory that a block can have, and the names of cards.
 _GENERATIONS = {

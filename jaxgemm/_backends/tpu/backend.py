@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 from jaxgemm._backends.tpu import gemm, moves
-from jaxgemm._core.backend import Backend, Kernel, UnsupportedError
+from jaxgemm._core.backend import Backend, Kernel
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import BF16, F16, F32, Addition, Product, Rearrangement
+from jaxgemm._core.reasons import UnsupportedError
 
 _MIB = 1 << 20
 

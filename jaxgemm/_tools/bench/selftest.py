@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxgemm._backends.opencl.backend import OpenCLBackend
 from jaxgemm._backends.opencl.choice.search import selftest_configs
-from jaxgemm._core.backend import Backend, UnsupportedError
+from jaxgemm._core.backend import Backend
 from jaxgemm._core.problem import Major
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._tools.accuracy import RandomArray
 from jaxgemm._tools.bench import cases, grouped, models, networks, quantized
 from jaxgemm._tools.bench.cases import Case

@@ -9,8 +9,8 @@ import jax
 from tabulate import tabulate
 
 from jaxgemm._backends.opencl.runtime import diagnose
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import FLOAT_TYPES
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.target import find_target
 from jaxgemm._dispatch import audit, records, registry
 from jaxgemm._tools.bench import cases

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._dispatch import audit
 from jaxgemm._tools.cli import bench, devices, kernel, selftest, tune
 

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from jaxgemm._core.backend import Backend, Config, UnsupportedError
+from jaxgemm._core.backend import Backend, Config
 from jaxgemm._core.problem import Problem, Product
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._tools import timing
 from jaxgemm._tools.timing import Call
 from jaxgemm._tools.tuning.workload import Workload, ragged_neighbours

@@ -13,9 +13,9 @@ from jaxgemm._backends.hopper.config import MAX_SPLITS, AttentionConfig
 from jaxgemm._backends.hopper.geometry import WGMMA_ROWS
 from jaxgemm._backends.hopper.sweep import Sweep, sweeps
 from jaxgemm._core.attention import FEW_QUERIES, KEYS, QUERIES, VALUE_WIDTH, WIDTH, Attention
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.layout import ceil_div, round_up
 from jaxgemm._core.masks import MOST_SPLIT_TILES, plain_scale
+from jaxgemm._core.reasons import UnsupportedError
 
 WIDEST = 256
 _MOST_SPLITS, _MERGING = 32, 0.04

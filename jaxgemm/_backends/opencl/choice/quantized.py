@@ -22,10 +22,10 @@ from jaxgemm._backends.opencl.codegen.quantized import (
     width,
 )
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import INT4, INT8
 from jaxgemm._core.layout import ceil_div
 from jaxgemm._core.problem import Product
+from jaxgemm._core.reasons import UnsupportedError
 
 _SHORT_K = 1024  # a longer sum has a second accumulator
 _FEW_ROWS = 8  # on a CPU. From here on, vectors of rows are full enough

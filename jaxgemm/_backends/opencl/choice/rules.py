@@ -15,11 +15,11 @@ from jaxgemm._backends.opencl.codegen.gemm import (
     sum_type,
 )
 from jaxgemm._backends.opencl.description import Description
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import Shape
 from jaxgemm._core.layout import round_up
 from jaxgemm._core.opencl_config import OpenCLConfig, is_blocked, lhs_layout, rhs_layout
 from jaxgemm._core.problem import Addition, Problem, Product
+from jaxgemm._core.reasons import UnsupportedError
 
 _MAX_SIDE = 2**31 - 1  # kernels count columns, and the rows of a whole batch, in 32 bits, and elements in 64
 _MAX_TILE = 512

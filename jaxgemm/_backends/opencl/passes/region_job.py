@@ -20,9 +20,9 @@ from jaxgemm._backends.opencl.region.builder import DTYPES, JobBuilder
 from jaxgemm._backends.opencl.region.expressions import ZERO, Expression, constant, make
 from jaxgemm._backends.opencl.region.loops import IDENTITIES as NEUTRAL
 from jaxgemm._core.attention import Attention, Labels
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import Product
 from jaxgemm._core.program import COMPARISONS
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.target import Target
 from jaxgemm._dispatch import records
 from jaxgemm._dispatch.plans import Plan

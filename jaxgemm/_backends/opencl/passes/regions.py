@@ -23,9 +23,8 @@ from jaxgemm._backends.opencl.description import NAME, may_have_mali
 from jaxgemm._backends.opencl.passes import partition, unrolling
 from jaxgemm._backends.opencl.passes.attention import attend_p, offer_attention, plan_of
 from jaxgemm._backends.opencl.passes.placement import CACHED_SCORES, Placement, is_prepacked, is_step
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.problem import F64
-from jaxgemm._core.reasons import Cause, Reason
+from jaxgemm._core.reasons import Cause, Reason, UnsupportedError
 from jaxgemm._dispatch import audit, region_choice, registry
 from jaxgemm._dispatch.plans import Plan, RegionPlan, Request
 from jaxgemm._ir import constants

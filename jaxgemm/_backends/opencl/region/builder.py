@@ -12,9 +12,9 @@ from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.region.arrays import Array, dense_index
 from jaxgemm._backends.opencl.region.expressions import Expression, Index, make
 from jaxgemm._backends.opencl.region.loops import loop_launch
-from jaxgemm._core.backend import UnsupportedError
 from jaxgemm._core.blocks import INT8, Shape
 from jaxgemm._core.problem import BF16, BOOL, F16, F32
+from jaxgemm._core.reasons import UnsupportedError
 from jaxgemm._core.weights import Origin
 
 DTYPES = F32, F16, BF16, BOOL  # that formulas compute with

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from jaxgemm._backends.opencl.description import Description
 from jaxgemm._backends.opencl.runtime import discovery
-from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.reasons import UnsupportedError
 
 
 class ListedDevice(NamedTuple):

@@ -16,7 +16,7 @@ from jaxgemm._backends.opencl.runtime.discovery import describe, select_device
 from jaxgemm._backends.opencl.runtime.launching import EventError, PreboundKernel
 from jaxgemm._backends.opencl.runtime.memory import Retained, Transfer
 from jaxgemm._backends.opencl.runtime.session import Session
-from jaxgemm._core.backend import UnsupportedError
+from jaxgemm._core.reasons import UnsupportedError
 
 Result = TypeVar("Result")
 
