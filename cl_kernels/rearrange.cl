@@ -50,15 +50,15 @@ INLINE size_t destination(const uint pitch, const uint row, const uint col)
 #define PADS false
 #endif
 
-// A tile of which only so many rows and columns lie in the source. Inlined, it would double PoCL's time to build.
-APART_ON_CPUS void move_edge(__global const BITS *source, __global BITS *out, const uint rows, const uint cols,
-                             const uint pitch, const uint out_pitch)
+// A tile that reaches past the source. Inlined, it would double PoCL's time to build.
+APART_ON_CPUS void move_edge(__global const BITS *source, __global BITS *out, const uint row, const uint col,
+                             const uint rows, const uint cols, const uint out_pitch)
 {
     NO_UNROLL for (uint i = 0; i < TILE_ROWS; i++) {
         NO_UNROLL for (uint j = 0; j < TILE_COLS; j++) {
-            const bool inside = i < rows && j < cols;
+            const bool inside = row + i < rows && col + j < cols;
             if (inside || PADS)
-                out[(TRANSPOSE ? j : i) * RUN_STRIDE(out_pitch) + (TRANSPOSE ? i : j)] = inside ? source[(size_t)i * pitch + j] : 0;
+                out[(TRANSPOSE ? j : i) * RUN_STRIDE(out_pitch) + (TRANSPOSE ? i : j)] = inside ? source[(size_t)i * cols + j] : 0;
         }
     }
 }
@@ -71,7 +71,7 @@ __kernel void rearrange(__global const BITS *restrict source, __global BITS *res
     out += (size_t)z * sizes.out_rows * sizes.out_pitch + destination(sizes.out_pitch, row, col);
 
     if (row + TILE_ROWS > sizes.rows || col + TILE_COLS > sizes.cols) {
-        move_edge(source, out, sizes.rows - MIN(row, sizes.rows), sizes.cols - MIN(col, sizes.cols), sizes.cols, sizes.out_pitch);
+        move_edge(source, out, row, col, sizes.rows, sizes.cols, sizes.out_pitch);
         LEAVE;
     }
 

@@ -522,7 +522,6 @@ PIECES = {
     "multiply_add": lambda: expanding("nt", (INT4, 1, 32, BF16, AFFINE)),
     "rough_quotient": lambda: expanding("nt", (INT4, 1, 32, F32, AFFINE)),
     "repeat_columns": lambda: expanding("nt", (INT8, 1, 16)),
-    "repeat_rows": lambda: expanding("nn", (INT4, 16, 1)),
     "start_afresh": lambda: with_default((INT8, 1, 128), (INT8, 1, 128)),
 }
 
