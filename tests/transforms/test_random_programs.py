@@ -158,9 +158,8 @@ def test_large_random_programs_lower_to_the_kernels_that_explain_names(request):
     assert on_kernels > 2
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("pallas", 16), pytest.param("opencl", 3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("name", "count"), [("pallas", 16), ("opencl", 3)])
+@pytest.mark.slow
 def test_random_programs_under_random_transformations(request, monkeypatch, name, count):
     """For every other seed, y is known while tracing on OpenCL, and a softmax goes in chunks."""
     if name == "opencl":
