@@ -157,17 +157,19 @@ INLINE Staged stage(OPERAND_PARAMETERS(LHS, lhs), const uint2 line, const uint f
 #endif
 
 #if STAYS_ON_TOP
-// Divides a row by 2^28, but for lanes with nothing above 2^-63, which could underflow. Returns the factor that
-// each lane's sum still needs.
+// Divides a row by 2^28, and returns the factor that each lane's sum still needs. A lane stays as it is if that
+// would cost one of its values bits, unless another is so large that its products could overflow.
 INLINE Floats shrink(Staged staged[][M0], const int row, const uint steps)
 {
-    Words bits = 0;
+    int8 has_tiny = 0, has_huge = 0;
+    NO_UNROLL for (uint step = 0; step < steps; step++) UNROLL for (int v = 0; v < 8; v++) {
+        const int8 size = as_int8(staged[step][row].values[v]) & 0x7fffffff;
+        has_tiny |= size > 0 & size < as_int(0x1p-98f), has_huge |= size > as_int(0x1p64f);
+    }
+    const int8 stays = has_tiny & ~has_huge;
     NO_UNROLL for (uint step = 0; step < steps; step++)
-        UNROLL for (int v = 0; v < 8; v++) bits |= as_uint8(staged[step][row].values[v]);
-    const int8 is_large = (bits & 0x60000000) != 0;
-    NO_UNROLL for (uint step = 0; step < steps; step++)
-        UNROLL for (int v = 0; v < 8; v++) staged[step][row].values[v] *= is_large ? (Floats)0x1p-28f : 1;
-    return is_large ? (Floats)1 : 0x1p-28f;
+        UNROLL for (int v = 0; v < 8; v++) staged[step][row].values[v] *= stays ? 1 : (Floats)0x1p-28f;
+    return stays ? 0x1p-28f : (Floats)1;
 }
 #endif
 

@@ -240,6 +240,19 @@ def test_nibbles_on_top_of_words_keep_f32s_range_and_read_nothing_before_b(dotti
     assert (abs(result - a @ weights.T) <= 2.0**-22 * a.astype(F64) @ abs(weights.T)).all()
 
 
+@pytest.mark.parametrize("dotting_cpu", ["AVX2-8"], indirect=True)
+def test_nibbles_on_top_of_words_keep_a_tiny_input_beside_ordinary_ones(dotting_cpu):
+    """Each line of the weights picks one input."""
+    problem = quantized(product(2, 200, 200, transpose_b=True), (INT4, 1, 8))
+    a, result = np.random.default_rng(0).uniform(0.5, 1.5, (2, 200)).astype(F32), np.zeros((2, 200), F32)
+    a[0, ::3] *= 2.0**-120
+    a[1, ::5] *= 2.0**110
+    values = np.eye(200, dtype=np.uint8)
+    job = schedule_quantized(problem, DotsConfig(m0=2, n0=2), dotting_cpu.description)
+    dotting_cpu.run(job, [a, values[:, ::2] | values[:, 1::2] << 4, np.ones((200, 25), F32), result])
+    np.testing.assert_array_equal(result, a)
+
+
 INTEGER_WEIGHTS = [
     (INT4, 1, 32, F16),
     (INT4, 1, 64, F32, ZERO_POINT),
