@@ -105,6 +105,7 @@ def in_order_of_lines(sums: jax.Array, *, interpret: bool) -> jax.Array:
 def load_codes(smem: Ref, ks: range, dtype: np.dtype, k_major: bool, *, interpret: bool) -> jax.Array:
     """Of 64 lines, from bytes in rows of one swizzle: for each code, a word that holds it for `as_floats`."""
     width, per_byte = smem.shape[1], 1 + (dtype == INT4)
+    in_squares = not k_major and dtype != INT4  # a word then has two lines by two of k
     if interpret:
         x = smem[...].astype(INT32).repeat(per_byte, 1)
         return (x if k_major else x.T[line_in(lax.iota(INT32, WGMMA_ROWS))])[:, ks.start : ks.stop]
@@ -117,6 +118,8 @@ def load_codes(smem: Ref, ks: range, dtype: np.dtype, k_major: bool, *, interpre
         line = arith.muli(_thread_bits(2, 3), _word(1 if k_major else 2))
         line = arith.addi(arith.muli(_thread_bits(5, 2), _word(16)), line)
         row, col = (line, arith.muli(_thread_bits(0, 2), _word(2)))[:: 1 if k_major else -1]
+        if in_squares:  # each lane names one k's row of the warp's 16 lines
+            row, col = _thread_bits(0, 4), arith.andi(line, _word(-16))
         own = arith.addi(arith.muli(row, _word(width)), arith.divui(col, _word(per_byte)))
         own = arith.xori(own, arith.andi(arith.shrui(own, _word(3)), _word(width - 16)))  # the swizzle
         start = _shared_address(source, own)
@@ -128,8 +131,18 @@ def load_codes(smem: Ref, ks: range, dtype: np.dtype, k_major: bool, *, interpre
             word = ptx(text, "=r,r", [arith.xori(start, _word(16 * chunk))], own.type)
             return vector.broadcast(ir.VectorType.get((1,), own.type), word)
 
-        places = itertools.product(ks[::8], (0, 8), (0, 1))
-        words = [read(line, k) if k_major else read(k + i, 0) for k, line, i in places]
+        def squares(k: int) -> Iterable[Any]:
+            text = f"ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {{$0, $1}}, [$2+{k * width}];"
+            both = ptx(text, "=r,=r,r", [start], llvm.StructType.get_literal([own.type] * 2))
+            for half in 0, 1:
+                word = llvm.extractvalue(own.type, both, [half])
+                yield from [vector.broadcast(ir.VectorType.get((1,), own.type), word)] * 4
+
+        if in_squares:
+            words = [word for k in ks[::16] for word in squares(k)]
+        else:
+            places = itertools.product(ks[::8], (0, 8), (0, 1))
+            words = [read(line, k) if k_major else read(k + i, 0) for k, line, i in places]
         layout = ACC_LAYOUT.to_mgpu()
         registers = np.array(words).reshape(layout.registers_shape((WGMMA_ROWS, len(ks))))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=True)
@@ -159,10 +172,10 @@ def as_floats(
         bias = pairs.int4_bias(dtype) * is_biased
         return (look_up(nibbles, table) if table else (nibbles ^ 8) - 8 + bias).astype(dtype)
     kind, is_integer = pairs.kind_for(dtype), code_dtype in (INT4, INT8)
-    if not k_major:
-        joining = "mad.lo.u32 w, $2, 0x10000, $1;" if is_integer else "prmt.b32 w, $1, $2, 0x5140;"
-    elif code_dtype == INT4:
-        joining = "shl.b32 w, $1, 12; add.u32 w, w, $1;"
+    if code_dtype == INT4:
+        joining = "shl.b32 w, $1, 12; add.u32 w, w, $1;" if k_major else "mad.lo.u32 w, $2, 0x10000, $1;"
+    elif not k_major:
+        joining = "mov.b32 w, $1;" if is_integer else "prmt.b32 w, $1, 0, 0x3120;"
     else:
         joining = f"prmt.b32 w, $1, 0, {0x4140 if is_integer else 0x4410};"
 
