@@ -25,20 +25,17 @@
 #else
 #define INLINE static inline
 #endif
-#if USE_CLANG && (defined(__x86_64__) || defined(__aarch64__))
-#define APART_ON_CPUS static __attribute__((noinline))
-#else
-#define APART_ON_CPUS INLINE
-#endif
 // A prefetch. Mesa's way through SPIR-V ends the process at one, on a CPU too.
 #if USE_CLANG && (defined(__x86_64__) || defined(__aarch64__))
 #define REQUEST_LINE(p) __builtin_prefetch(p, 0, 2)
 #define REQUEST_LINE_INTO_L1(p) __builtin_prefetch(p, 0, 3)
 #define RARELY(condition) __builtin_expect(condition, 0)
+#define APART_ON_CPUS static __attribute__((noinline))
 #else
 #define REQUEST_LINE(p)
 #define REQUEST_LINE_INTO_L1(p)
 #define RARELY(condition) (condition)
+#define APART_ON_CPUS INLINE
 #endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

@@ -14,6 +14,7 @@ from problems import needs_kernels
 
 import jaxgemm
 from jaxgemm import accelerate, quantize
+from jaxgemm._backends.opencl.runtime.runtime import open_runtime
 
 K, N = 256, 384
 X = normal((3, K))
@@ -142,10 +143,9 @@ NESTED = {
 
 @pytest.mark.parametrize("name", NESTED)
 @pytest.mark.slow
-def test_weights_stay_quantized_inside_control_flow(opencl_on_cpu, name):
-    assert (
-        check(NESTED[name], X, weights(4, K, K), products=4 if name == "scan over a stack" else 1) < 4 * K * K
-    )
+def test_weights_stay_quantized_inside_control_flow(name):
+    is_unrolled = name == "scan over a stack" and open_runtime().description.is_cpu
+    assert check(NESTED[name], X, weights(4, K, K), products=4 if is_unrolled else 1) < 4 * K * K
 
 
 LOOPS = {

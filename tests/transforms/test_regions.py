@@ -158,17 +158,13 @@ def test_explain_names_the_step_that_ends_a_region_and_counts_trips(opencl):
 
 
 @pytest.mark.slow
-def test_by_default_a_cpu_forms_a_region_only_where_it_should_win(opencl):
-    if not open_runtime().description.is_cpu:
-        pytest.skip("needs a CPU as the OpenCL device")
+def test_by_default_a_cpu_forms_a_region_only_where_it_should_win(opencl_on_cpu):
     assert not jaxgemm.explain(jaxgemm.accelerate(mlp), X).regions
     (case,) = (case for case in models.cases(None) if case.name == "MobileNet v2")
     assert len(case.plans().regions) == 1
 
 
-def test_filters_that_are_arguments_gain_on_a_cpu_too(opencl):
-    if not open_runtime().description.is_cpu:
-        pytest.skip("needs a CPU as the OpenCL device")
+def test_filters_that_are_arguments_gain_on_a_cpu_too(opencl_on_cpu):
 
     def network(filters, x):
         for w in filters:
